@@ -1,10 +1,8 @@
 """Starting a run from a trained model, `config.init_from`, which brings its own features."""
 
-import dataclasses
 import logging
 from pathlib import Path
 
-import jax.numpy as jnp
 from ml_collections import ConfigDict
 
 from sdm_jax import loading
@@ -52,5 +50,4 @@ def features(config: ConfigDict, parent: Encoder | None) -> tuple[Backbone, Proj
     """The backbone, and the projection that the store must have, if that is settled."""
     if not parent:
         return prepare.open_backbone(config), None
-    vit = parent.backbone.vit.clone(dtype=jnp.dtype(config.features.dtype))
-    return dataclasses.replace(parent.backbone, vit=vit), parent.projection
+    return parent.backbone.with_dtype(config.features.dtype), parent.projection

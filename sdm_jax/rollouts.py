@@ -25,10 +25,12 @@ def explain(encoder: Encoder, frames: np.ndarray) -> Explained:
     """From frames of the model's size."""
     features = encoder.backbone(frames)
     features = np.asarray(encoder.projection(features)) if encoder.projection else features
-    tokens = np.stack(encoder.encode(frames), axis=1)
+    tokens = np.empty((len(frames) - 1, 2, encoder.model.width), np.float32)
     once, twice = np.empty((2, *features[1:].shape), np.float32)
-    for t, pair in enumerate(tokens):
-        once[t], twice[t] = _predict(encoder.model, encoder.params, features[t], pair)
+    last = encoder.model.bind({"params": encoder.params}).initial_tokens(1)
+    for t in range(len(tokens)):
+        last, once[t], twice[t] = _follow(encoder.model, encoder.params, features[t : t + 2], last)
+        tokens[t] = np.concatenate(last)
     return Explained(frames, features, tokens, once, twice)
 
 
@@ -39,14 +41,25 @@ def roll_out(encoder: Encoder, features: np.ndarray, tokens: np.ndarray) -> np.n
     """
     predictions = []
     for pair in tokens:
-        _, features = _predict(encoder.model, encoder.params, features, pair)
+        features = _predict(encoder.model, encoder.params, features, pair)
         predictions.append(features)
     return np.stack(predictions)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _predict(model: SDM, params: Any, features: jax.Array, tokens: jax.Array) -> list[jax.Array]:
-    """`once` and `twice` [N, C], from features [N, C] and tokens [2, D]."""
+@jax.default_matmul_precision("highest")
+def _follow(
+    model: SDM, params: Any, pair: jax.Array, last: Tokens
+) -> tuple[Tokens, jax.Array, jax.Array]:
+    """One transition's tokens [1, D], `once` and `twice` [N, C], from features [2, N, C]."""
     sdm = model.bind({"params": params})
-    _, *maps = sdm.predict(sdm.fusion(features)[None, None], Tokens(*tokens[:, None, None]))
-    return [sdm.head(x[0, 0]) for x in maps]
+    (p, r), once, twice = sdm(pair[None], last)
+    return Tokens(p[0], r[0]), sdm.head(once[0, 0]), sdm.head(twice[0, 0])
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _predict(model: SDM, params: Any, features: jax.Array, tokens: jax.Array) -> jax.Array:
+    """`twice` [N, C], from features [N, C] and tokens [2, D]."""
+    sdm = model.bind({"params": params})
+    moved = sdm.predict(sdm.fusion(features)[None, None], Tokens(*tokens[:, None, None]))
+    return sdm.head(moved.twice[0, 0])

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Self, cast
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
 import xxhash
@@ -79,6 +80,10 @@ class Backbone:
         """
         self._check(frames)
         return cast(tuple[jax.Array, jax.Array], self.vit.apply({"params": params}, frames))
+
+    def with_dtype(self, dtype: str) -> Self:
+        """The same weights, with matmuls in `dtype`."""
+        return dataclasses.replace(self, vit=self.vit.clone(dtype=jnp.dtype(dtype)))
 
     def save(self, path: str | Path) -> None:
         """Writes one safetensors file that `restore` reads with no network."""

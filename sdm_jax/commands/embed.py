@@ -1,6 +1,5 @@
 """`sdm embed`: motion tokens for each video, and its motion where the model has probes."""
 
-import contextlib
 import dataclasses
 import itertools
 import logging
@@ -8,7 +7,6 @@ import operator
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import filelock
 import numpy as np
 from tqdm import tqdm
 
@@ -19,9 +17,10 @@ from sdm_jax.embedding.folder import Entry
 from sdm_jax.embedding.inputs import Input, list_inputs
 from sdm_jax.encoder import Encoder, Motion
 from sdm_jax.errors import UserError, printable
-from sdm_jax.files import named_errors, write_atomically
+from sdm_jax.files import write_atomically
 from sdm_jax.loading import load
 from sdm_jax.readout import PROBED_TOKENS
+from sdm_jax.training.workdir import writing
 from sdm_jax.windows import check_window
 
 log = logging.getLogger(__name__)
@@ -38,7 +37,7 @@ def run(
     encoder = load(model)
     if not encoder.probes:
         log.info("%s has no probes, so there will be tokens only. `sdm probe` fits them.", model)
-    with named_errors(out, "--out"), _alone(out):
+    with writing(out, "--out", ".lock"):  # Two runs at once could give one name to two videos.
         job = _Job(encoder, out, window, source_fps)
         job.take_over()
         with tqdm(desc="Embedding", unit="frame", mininterval=1, disable=None) as bar:
@@ -124,15 +123,3 @@ class _Job:
             write_atomically(entry.path.with_suffix(".motion.csv"), motion.table(*shown))
             write_atomically(entry.path.with_suffix(".motion.png"), motion.plot(*shown))
         entry.write(**tokens._asdict(), times=times, **motions)
-
-
-@contextlib.contextmanager
-def _alone(out: Path) -> Iterator[None]:
-    """Two runs at once could give one name to two videos."""
-    out.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = filelock.FileLock(out / ".lock").acquire(blocking=False)
-    except filelock.Timeout as error:
-        raise UserError(f"{out}: another run is writing there. Give another --out.") from error
-    with lock:
-        yield

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import filelock
-import jax.numpy as jnp
 import numpy as np
 from ml_collections import ConfigDict
 
@@ -32,9 +31,8 @@ log = logging.getLogger(__name__)
 
 
 def open_backbone(config: ConfigDict) -> Backbone:
-    backbone = load_backbone(config.features.backbone, config.features.blocks)
-    vit = backbone.vit.clone(dtype=jnp.dtype(config.features.dtype))
-    return dataclasses.replace(backbone, vit=vit)
+    features = config.features
+    return load_backbone(features.backbone, features.blocks).with_dtype(features.dtype)
 
 
 def prepare(

@@ -4,9 +4,11 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from sdm_jax.probemotion.readouts import KUBRIC, RAY_CAST
+
 SOURCES = dict(
-    synthetic="ray-cast scenes of one solid on a patterned ground",
-    kubric="Kubric scenes",
+    synthetic=RAY_CAST,
+    kubric=KUBRIC,
     ssv2="Something-Something v2",
     dl3dv="DL3DV-10K",
     tfds="a TFDS dataset",

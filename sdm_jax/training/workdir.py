@@ -89,15 +89,15 @@ def earlier_run(
 
 
 @contextlib.contextmanager
-def writing(workdir: Path) -> Iterator[None]:
+def writing(workdir: Path, option: str = "--workdir", lock: str = "lock") -> Iterator[None]:
     """Makes this the only run in the folder. Its first process holds the lock."""
-    with named_errors(workdir, "--workdir"), contextlib.ExitStack() as stack:
+    with named_errors(workdir, option), contextlib.ExitStack() as stack:
         try:
             if hosts.is_first():
-                stack.enter_context(_lock(workdir / "lock"))
+                stack.enter_context(_lock(workdir / lock))
         except (BlockingIOError, filelock.Timeout) as error:
             raise UserError(
-                f"{workdir}: another run is using it. Stop that, or {ANOTHER}."
+                f"{workdir}: another run is using it. Stop that, or give another {option}."
             ) from error
         yield
 
