@@ -14,12 +14,18 @@ from sdm_jax.model.matmul import matmul
 TOKEN_INIT = nn.initializers.normal(0.02)
 
 
-def attend(q: jax.Array, k: jax.Array, v: jax.Array, flash: bool) -> jax.Array:
-    """Softmax attention on [B, L, H, d]. `flash` is cuDNN's kernel, for NVIDIA GPUs only."""
+def attend(
+    q: jax.Array, k: jax.Array, v: jax.Array, flash: bool, visible: jax.Array | None = None
+) -> jax.Array:
+    """Softmax attention on [B, L, H, d]. `flash` is cuDNN's kernel, for NVIDIA GPUs only.
+
+    `visible` is bool [B, 1, L, L], by query and key. Every query must see some key.
+    """
     if flash:
-        return jax.nn.dot_product_attention(q, k, v, implementation="cudnn")
+        return jax.nn.dot_product_attention(q, k, v, mask=visible, implementation="cudnn")
     q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
     logits = matmul(q, k.mT, jnp.float32) * q.shape[-1] ** -0.5
+    logits = logits if visible is None else jnp.where(visible, logits, -jnp.inf)
     weights = jnp.exp(logits - jax.lax.stop_gradient(logits.max(axis=-1, keepdims=True)))
     # The softmax's division comes last, where there are d numbers for each query and not L.
     mixed = matmul(weights.astype(v.dtype), v, jnp.float32) / weights.sum(axis=-1, keepdims=True)
@@ -29,11 +35,13 @@ def attend(q: jax.Array, k: jax.Array, v: jax.Array, flash: bool) -> jax.Array:
 class Dense(nn.Module):
     features: int
     dtype: DTypeLike
+    gain: float = 1.0  # on the variance of fresh weights
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         """[..., any] to [..., features]."""
-        kernel = self.param("kernel", nn.initializers.lecun_normal(), (x.shape[-1], self.features))
+        fresh = nn.initializers.variance_scaling(self.gain, "fan_in", "truncated_normal")
+        kernel = self.param("kernel", fresh, (x.shape[-1], self.features))
         bias = self.param("bias", nn.initializers.zeros, (self.features,))
         rows = x.reshape(-1, len(kernel))  # XLA's CPU weight gradients are slower with more axes.
         y = matmul(rows.astype(self.dtype), kernel.astype(self.dtype))
@@ -45,12 +53,13 @@ class Mlp(nn.Module):
     hidden: int
     width: int
     dtype: DTypeLike
+    gain: float = 1.0  # of the second layer
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         """[..., any] to [..., D]."""
         x = Dense(self.hidden, dtype=self.dtype, name="fc1")(x)
-        return Dense(self.width, dtype=self.dtype, name="fc2")(nn.gelu(x, approximate=False))
+        return Dense(self.width, self.dtype, self.gain, name="fc2")(nn.gelu(x, approximate=False))
 
 
 class SelfAttention(nn.Module):

@@ -1,0 +1,90 @@
+"""Scr4tch at full size, on a folder of your videos. The other Scr4tch configs start from this one.
+
+    python -m sdm_jax.main --config configs/scr4tch.py --config.data.videos=FOLDER
+
+It has never been trained. docs/scr4tch.md tells the authors' statements from our choices.
+"""
+
+import dataclasses
+
+from ml_collections import ConfigDict
+
+from sdm_jax.scr4tch.parts import Parts
+
+
+def get_config() -> ConfigDict:
+    config = ConfigDict()
+    config.architecture = "scr4tch"
+    config.seed = 0
+    config.steps = 300_000  # of both stages
+    config.batch_size = 192
+    config.learning_rate = 4e-4
+    config.log_every = 100
+    config.eval_every = 2_000
+    config.eval_clips = 192
+    config.checkpoint_every = 2_000
+    config.keep_checkpoints = 3
+    config.deterministic = False
+    config.fast_compile = False
+    config.profile_steps = ()
+
+    config.speed = dict(accumulate=1, remat=True)
+    config.optimizer = dict(
+        name="adamw",  # or "muon"
+        warmup_steps=3_000,
+        hold=0.0,
+        beta2=0.95,
+        weight_decay=0.05,
+        clip_norm=1.0,
+        skip_norm=2.0,  # A larger gradient makes no update; 0 never skips.
+    )
+    config.stages = dict(
+        first=0.5,  # stage 1's share of the steps
+        unrendered=0.0,  # the share of stage 2, at its start, that draws no Gaussians
+        spacing=(1, 12),  # the widest gap between a clip's frames, at a stage's start and end
+    )
+    config.model = dict(
+        patch_size=16,
+        width=768,
+        depth=24,
+        heads=12,
+        motion_tokens=64,
+        deformation_depth=2,
+        contexts=3,  # of a clip's frames; the others are targets
+        flow_cues=False,  # helps a small model: see docs/scr4tch.md
+        dtype="bfloat16",  # of the transformers' matmuls
+    )
+    config.parts = dataclasses.asdict(Parts())  # a switch for each, such as parts.routing
+    config.augment = dict(jitter=0.9, gray=0.8, blur=0.3, per_frame=True)  # chances
+    config.loss = dict(
+        mask_teacher="latent",  # or "reprojection"
+        mask_margin=0.002,
+        mask_weight=0.02,
+        depth_weight=0.02,
+        smoothness_weight=0.001,
+        reprojection_scales=1,
+        reprojection_fades=True,  # linearly to 0 over stage 2
+    )
+    config.rasteriser = dict(tile=8, capacity=1024)
+    config.features = dict(image_size=256, fps=8.0)  # of the stored frames
+    config.data = dict(
+        root="data/scr4tch",
+        store="square",
+        feed="frames",
+        frames=9,  # per clip
+        mix="videos",  # or synthetic, or both with weights
+        videos="",  # a folder of video files or image folders
+        source_fps=0.0,  # the rate of any image folders
+        synthetic=dict(clips=10_000, validation_clips=192, frames=16),
+        threads=8,
+        allow_changes=False,
+    )
+    config.evaluation = dict(  # for `sdm probe`
+        clips=512,  # ray-cast test clips
+        posed="",  # a posed sequence, or a folder of them
+        davis="",  # DAVIS 2017
+        probe_steps=400,  # of the mask probe
+        adapt_steps=0,  # also scores each posed sequence after this much test-time training
+    )
+    config.mesh = dict(fsdp=1)
+    return config

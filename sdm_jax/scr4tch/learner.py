@@ -1,0 +1,62 @@
+"""What a config asks of each device: Scr4tch's weights, and a batch's loss. It reads no data."""
+
+import dataclasses
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+
+from sdm_jax.scr4tch.augmentation import Augmentation
+from sdm_jax.scr4tch.draws import Draws
+from sdm_jax.scr4tch.loss import Objective, Terms
+from sdm_jax.scr4tch.model import Network, Params, Scr4tch, init_params
+from sdm_jax.scr4tch.parts import Parts
+from sdm_jax.scr4tch.rasteriser import Rasteriser
+from sdm_jax.scr4tch.schedule import Phase
+
+MODEL = "scr4tch"
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Batch:
+    """All that training sees of its data is the frames."""
+
+    frames: Any  # uint8 [B, N, H, W, 3]
+    keys: Any  # uint32 [B, 2], from which each clip's random choices come
+    progress: Any  # float32 [B], the share of the stage that is done
+    phase: Phase = dataclasses.field(metadata=dict(static=True))
+
+
+@dataclasses.dataclass(frozen=True)
+class Learner:
+    model: Scr4tch
+    objective: Objective
+
+    @classmethod
+    def of(cls, config: Any) -> Self:
+        size = config.features.image_size
+        objective = Objective(
+            Parts(**config.parts),
+            Augmentation(**config.augment),
+            Rasteriser(size, size, **config.rasteriser),
+            **config.loss,
+        )
+        return cls(Scr4tch(size, **config.model, remat=config.speed.remat), objective)
+
+    def init(self, key: jax.Array) -> Params:
+        return init_params(self.model, key)
+
+    def loss(self, params: Params, batch: Batch) -> tuple[jax.Array, Terms]:
+        return jax.tree.map(jnp.mean, self.losses(params, batch))
+
+    def losses(self, params: Params, batch: Batch) -> tuple[jax.Array, Terms]:
+        """Each clip's, [B]."""
+        net, nested = Network(self.model, params), self.objective.parts.nested_dropout
+
+        def of_clip(frames: jax.Array, key: jax.Array, progress: jax.Array) -> Any:
+            key = jax.random.wrap_key_data(key, impl="threefry2x32")
+            draws = Draws.of(key, self.model, len(frames), nested)
+            return self.objective(net, frames / 255, draws, batch.phase, progress)
+
+        return jax.vmap(of_clip)(batch.frames, batch.keys, batch.progress)

@@ -1,0 +1,216 @@
+"""Scr4tch's passes and heads, for one clip. docs/scr4tch.md gives what each pass may see.
+
+Axes: N views, of which c are contexts and t targets; H and W pixels, P patches, K motion tokens,
+D width. Frames are RGB from 0 to 1.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from sdm_jax.model.layers import Dense, Mlp
+from sdm_jax.scr4tch import geometry, patches
+from sdm_jax.scr4tch.geometry import Camera
+from sdm_jax.scr4tch.transformer import Transformer
+
+Params = dict[str, Any]
+
+FOCAL = 1.25  # image widths, before training
+POSE_SCALE = np.array([0.03] * 3 + [0.1] * 3, np.float32)  # of ω and c
+MASK_BIAS = -2.0
+DIAGONAL = np.array([0, 3, 1, 2])  # the quadrants of the splits at inference
+TOKENS = nn.initializers.normal(0.5)
+
+
+class Latents(NamedTuple):
+    cameras: jax.Array  # [2, N, D]: C^A and C^B
+    times: jax.Array  # [N]: τ
+    motion: jax.Array  # [K, D]: M
+    mask_logits: jax.Array  # [N, H, W]
+    features: jax.Array  # [N, P, D]
+
+
+class Scr4tch(nn.Module):
+    image_size: int = 256
+    patch_size: int = 16
+    width: int = 768
+    depth: int = 24
+    heads: int = 12
+    motion_tokens: int = 64
+    deformation_depth: int = 2
+    contexts: int = 3
+    flow_cues: bool = False
+    dtype: DTypeLike = jnp.bfloat16
+    remat: bool = False  # Activations are computed again for the gradient.
+
+    def setup(self) -> None:
+        width, pixels, exact = self.width, self.patch_size**2, jnp.float32
+        self.trunk = Transformer(self.depth, self.heads, self.dtype, remat=self.remat)
+        self.augmented_in, self.clean_in = Dense(width, self.dtype), Dense(width, self.dtype)
+        self.roles = {
+            name: self.param(name, TOKENS, (width,))
+            for name in ("reference", "camera", "time", "target", "static", "lifted")
+        }
+        self.motion_queries = self.param("motion_queries", TOKENS, (self.motion_tokens, width))
+        self.motion_order = self.param("motion_order", TOKENS, (self.motion_tokens, width))
+        self.time_out, self.time_in = Dense(1, exact), Mlp(width, width, exact)
+        self.pose_out, self.focal_out = Mlp(width, 6, exact, gain=0.01), Dense(1, exact, gain=0)
+        self.pose_in = Mlp(width, width, exact)
+        self.mask_out = Dense(pixels, exact, gain=0)
+        self.colour_out = Dense(3 * pixels, exact)
+        self.gaussian_out = Dense(12 * pixels, exact, gain=0)
+        self.deformer = Transformer(
+            self.deformation_depth, self.heads, self.dtype, alternate=False, remat=self.remat
+        )
+        self.wanted_time = Dense(width, self.dtype)
+        self.deformation_out = Dense(7 * pixels, exact, gain=0)
+
+    @property
+    def side(self) -> int:
+        """In patches."""
+        return self.image_size // self.patch_size
+
+    @nn.nowrap
+    def views(self, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """The contexts of a clip, evenly spaced from its first frame to its last, and the rest."""
+        contexts = np.linspace(0, count - 1, min(self.contexts, count)).round().astype(int)
+        return contexts, np.setdiff1d(np.arange(count), contexts)
+
+    def bootstrap(self, frames: jax.Array, reference: jax.Array, splits: jax.Array) -> Latents:
+        """From frames [N, H, W, 3], the reference's index, and the splits' patches [2, P / 2]."""
+        count, length = len(frames), self.side**2
+        inputs = self._pixels(frames)
+        if self.flow_cues:
+            cues = patches.flow_cues(frames, reference, self.patch_size)
+            inputs = jnp.concatenate([inputs, cues], axis=-1)
+        queries = jnp.stack([self.roles[name] for name in ("camera", "camera", "time")])
+        views = jnp.concatenate(
+            [self.augmented_in(inputs) + self._positions, jnp.tile(queries, (count, 1, 1))], axis=1
+        )
+        views += (np.arange(count) == reference)[:, None, None] * self.roles["reference"]
+
+        # Sides 0 and 1 are the splits, which see only themselves. Side 2 sees everything.
+        of_view = jnp.zeros(length + 3, int).at[splits[1]].set(1).at[length:].set(np.arange(3))
+        side = jnp.concatenate([jnp.tile(of_view, count), np.full(self.motion_tokens, 2)])
+        visible = (side[:, None] == side) | (side[:, None] == 2)
+        views, (motion,) = self.trunk([views, self.motion_queries[None]], visible)
+
+        features, cameras = views[:, :length], views[:, length:-1].swapaxes(0, 1)
+        times = jnp.tanh(self.time_out(views[:, -1]))[:, 0]
+        logits = patches.unpatchify(self.mask_out(features), self.patch_size)[..., 0] + MASK_BIAS
+        return Latents(cameras, times, motion, logits, features)
+
+    def time_tokens(self, times: jax.Array, kept: jax.Array) -> jax.Array:
+        """T [N, D] from τ [N]. With no motion token kept there is no time either."""
+        return self.time_in(times[:, None]) * (kept > 0)
+
+    def latent_render(
+        self,
+        contexts: jax.Array,
+        tokens: jax.Array,
+        motion: jax.Array,
+        kept: jax.Array,
+        wanted: jax.Array,
+    ) -> jax.Array:
+        """The targets' patches `wanted` [Q], as [t, Q, 3 patch_size²]. Static if `kept` is 0.
+
+        Args:
+            contexts: Clean frames [c, H, W, 3].
+            tokens: C + T of every view, [N, D].
+            kept: How many of the motion tokens [K, D] are visible.
+        """
+        given, hidden = self.views(len(tokens))
+        known = self._clean(contexts, tokens[given]) + self.roles["static"]
+        blank = self.roles["target"] + jnp.asarray(self._positions)[wanted] + tokens[hidden, None]
+
+        # Contexts are view 0, each target is a view of its own, and motion tokens are view -1.
+        sizes = [len(given) * self.side**2, *[len(wanted)] * len(hidden), self.motion_tokens]
+        view = np.repeat([*range(len(hidden) + 1), -1], sizes)
+        patches_seen = (view[:, None] >= 0) & ((view == 0) | (view[:, None] == view))
+        visible = patches_seen | self._kept(len(view), kept)
+        _, drawn, _ = self.trunk([known, blank, (motion + self.motion_order)[None]], visible)
+        return nn.sigmoid(self.colour_out(drawn))
+
+    def decode_cameras(self, tokens: jax.Array, reference: jax.Array) -> jax.Array:
+        """One split's C [N, D] to [N, 7]: ω and c from the reference, and the clip's log(f / f0)."""
+        h = self.pose_out(jnp.hstack([jnp.broadcast_to(tokens[reference], tokens.shape), tokens]))
+        focal = jnp.broadcast_to(self.focal_out(tokens).mean(), (len(tokens), 1))
+        return jnp.hstack([POSE_SCALE * (h - h[reference]), focal])
+
+    def encode_cameras(self, cameras: Camera) -> jax.Array:
+        """C' [N, D]. Each input is scaled so that a typical move is near 1."""
+        turn = (cameras.rotation - np.eye(3))[..., :2].reshape(-1, 6) / POSE_SCALE[0]
+        focal = jnp.log(cameras.focal / FOCAL)[:, None]
+        return self.pose_in(jnp.hstack([turn, cameras.centre / POSE_SCALE[3], focal]))
+
+    def gaussian_pass(self, frames: jax.Array, cameras: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """From clean frames [c, H, W, 3] and their C [c, D], to F [c, P, D] and [c, H, W, 12]."""
+        views = self._clean(frames, jax.lax.stop_gradient(cameras)) + self.roles["lifted"]
+        (features,) = self.trunk([views], np.ones((views[..., 0].size,) * 2, bool))
+        return features, patches.unpatchify(self.gaussian_out(features), self.patch_size)
+
+    def deformation(
+        self, features: jax.Array, own: jax.Array, to: jax.Array, motion: jax.Array, kept: jax.Array
+    ) -> jax.Array:
+        """g [H, W, 7] of one context, from its F [P, D], its T [D] and the wanted T [D]."""
+        length = len(features) + self.motion_tokens
+        of_patch = np.arange(length) < len(features)
+        visible = (of_patch[:, None] & of_patch) | self._kept(length, kept)
+        groups = [features + own + self.wanted_time(to), motion + self.motion_order]
+        (moved,), _ = self.deformer([x[None] for x in groups], visible)
+        return patches.unpatchify(self.deformation_out(moved), self.patch_size)
+
+    @property
+    def _positions(self) -> np.ndarray:
+        return patches.positions(self.side, self.width)
+
+    def _pixels(self, frames: jax.Array) -> jax.Array:
+        return patches.patchify(4 * frames - 2, self.patch_size)
+
+    def _clean(self, frames: jax.Array, tokens: jax.Array) -> jax.Array:
+        return self.clean_in(self._pixels(frames)) + self._positions + tokens[:, None]
+
+    def _kept(self, length: int, kept: jax.Array) -> jax.Array:
+        """bool [length]: the first `kept` motion tokens, which end a sequence."""
+        rank = np.arange(length) - (length - self.motion_tokens)
+        return (rank >= 0) & (rank < kept)
+
+
+def cameras_of(decoded: jax.Array) -> Camera:
+    """From the [..., 7] of `decode_cameras`."""
+    turn = geometry.exponential(decoded[..., :3])
+    return Camera(turn, decoded[..., 3:6], FOCAL * jnp.exp(decoded[..., 6]))
+
+
+@dataclasses.dataclass(frozen=True)
+class Network:
+    """A model's passes with its weights. Unlike a bound module's, they work under `jax.vmap`."""
+
+    model: Scr4tch
+    params: Params
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        return functools.partial(self.model.apply, {"params": self.params}, method=name)
+
+
+def init_params(model: Scr4tch, key: jax.Array) -> Params:
+    """Fresh float32 weights for both stages. They suit any number of frames."""
+
+    def every_pass(m: Scr4tch, frames: jax.Array) -> None:
+        splits, zero = patches.split_patches(jnp.asarray(DIAGONAL), m.side), jnp.array(0)
+        latents = m.bootstrap(frames, zero, splits)
+        cameras = m.encode_cameras(cameras_of(m.decode_cameras(latents.cameras[0], zero)))
+        time, *_ = m.time_tokens(latents.times, zero)
+        m.colour_out(latents.features)
+        (features, *_), _ = m.gaussian_pass(frames, cameras)
+        m.deformation(features, time, time, latents.motion, zero)
+
+    frames = jax.ShapeDtypeStruct((1, model.image_size, model.image_size, 3), jnp.float32)
+    return model.clone(remat=False).lazy_init(key, frames, method=every_pass)["params"]

@@ -1,0 +1,47 @@
+"""Square images as patches. Axes: N views, H and W pixels, P patches, C channels, D width."""
+
+import math
+
+import einops
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def patchify(images: jax.Array, size: int) -> jax.Array:
+    """[..., H, W, C] to [..., P, size² C], row by row."""
+    return einops.rearrange(images, "... (r y) (s x) c -> ... (r s) (y x c)", y=size, x=size)
+
+
+def unpatchify(patches: jax.Array, size: int) -> jax.Array:
+    rows = math.isqrt(patches.shape[-2])
+    pattern = "... (r s) (y x c) -> ... (r y) (s x) c"
+    return einops.rearrange(patches, pattern, r=rows, y=size, x=size)
+
+
+def positions(side: int, width: int) -> np.ndarray:
+    """2D sines and cosines, [P, D]. Half a period spans from the whole image to one patch."""
+    rates = np.pi / side * np.geomspace(1, side, width // 4)
+    angles = (np.indices((side, side)).reshape(2, -1).T[..., None] + 0.5) * rates
+    return np.concatenate([np.sin(angles), np.cos(angles)], axis=-1, dtype="f4").reshape(-1, width)
+
+
+def split_patches(quadrants: jax.Array, side: int) -> jax.Array:
+    """The patches of splits A and B, int [2, P / 2], from an order of the four quadrants."""
+    by_quadrant = einops.rearrange(
+        np.arange(side * side), "(a r b s) -> (a b) (r s)", a=2, b=2, r=side // 2
+    )
+    return jnp.asarray(by_quadrant)[quadrants].reshape(2, -1)
+
+
+def flow_cues(frames: jax.Array, reference: jax.Array, size: int) -> jax.Array:
+    """Each pixel's change from the reference frame, and its flow along the image's gradient.
+
+    [N, H, W, 3] to [N, P, 5 size²]. No patch reads another, so the splits stay apart.
+    """
+    pixels = patchify(frames, size).reshape(len(frames), -1, size, size, 3)
+    change = pixels - pixels[reference]
+    slope = jnp.stack(jnp.gradient((pixels + pixels[reference]) / 2, axis=(3, 2)), axis=-1)
+    strength = jnp.square(slope).sum(axis=(-2, -1))[..., None]
+    flow = -(change[..., None] * slope).sum(axis=-2) / (strength + 3e-3)
+    return jnp.concatenate([4 * change, flow], axis=-1).reshape(*pixels.shape[:2], -1)

@@ -1,0 +1,189 @@
+"""A differentiable, tiled Gaussian rasteriser with static shapes, and gsplat 1.5's constants.
+
+Axes: G Gaussians, H and W pixels, T tiles, P pixels of a tile, C its capacity.
+"""
+
+import dataclasses
+import math
+from typing import NamedTuple
+
+import einops
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sdm_jax.scr4tch.geometry import NEAR, Camera, matrix, pixel_centres
+
+FAR = 1e10
+DILATION = 0.3  # px², added to each projected covariance
+MIN_ALPHA, MAX_ALPHA = 1 / 255, 0.999
+MIN_TRANSMITTANCE = 1e-4
+LEVELS = 8  # of faintness, by which a full tile chooses what to keep
+CHUNK = 2**22  # pairs of a pixel and a Gaussian that are in memory at once
+
+
+class Gaussians(NamedTuple):
+    means: jax.Array  # [G, 3]
+    scales: jax.Array  # [G, 3], standard deviations
+    quaternions: jax.Array  # [G, 4], of unit length
+    opacities: jax.Array  # [G]
+    colours: jax.Array  # [G, 3]
+
+
+class Splats(NamedTuple):
+    """Gaussians on the image plane. One that is culled has no opacity."""
+
+    centres: jax.Array  # [G, 2], in pixels
+    covariances: jax.Array  # [G, 3]: xx, xy, yy
+    opacities: jax.Array  # [G]
+    values: jax.Array  # [G, 5]: what is blended, which is red, green, blue, 1 and z
+
+
+class Rendered(NamedTuple):
+    colour: jax.Array  # [H, W, 3], over black
+    alpha: jax.Array  # [H, W]
+    depth: jax.Array  # [H, W], the expected z
+    overflow: jax.Array  # int [], pairs of a tile and a Gaussian that were left out
+
+    @classmethod
+    def of(cls, blended: jax.Array, overflow: jax.Array) -> "Rendered":
+        """From the weighted sums of `Splats.values`, [H, W, 5]."""
+        alpha = blended[..., 3]
+        return cls(blended[..., :3], alpha, blended[..., 4] / jnp.maximum(alpha, 1e-10), overflow)
+
+    def over(self, background: jax.Array | float) -> jax.Array:
+        return self.colour + (1 - self.alpha[..., None]) * background
+
+
+def project(gaussians: Gaussians, camera: Camera, height: int, width: int) -> Splats:
+    x, y, z = camera.to_camera(gaussians.means).T
+    kept = (z > NEAR) & (z < FAR)
+    z = jnp.where(kept, z, 1)
+    focal = camera.focal * width
+    centres = jnp.stack([focal * x / z + width / 2, focal * y / z + height / 2], axis=-1)
+
+    # S = J Σ Jᵀ, with Σ = A Aᵀ in the camera's axes. J is taken no further out than 0.15 widths.
+    turned = jnp.einsum(
+        "ji,gjk->ikg", camera.rotation, matrix(gaussians.quaternions), precision="highest"
+    )
+    ax, ay, az = turned * gaussians.scales.T
+    u = focal / z * (ax - jnp.clip(x / z, -0.65 * width / focal, 0.65 * width / focal) * az)
+    v = focal / z * (ay - jnp.clip(y / z, -0.65 * height / focal, 0.65 * height / focal) * az)
+    entries = [(u * u).sum(0) + DILATION, (u * v).sum(0), (v * v).sum(0) + DILATION]
+
+    values = jnp.column_stack([gaussians.colours, jnp.ones_like(z), z])
+    return Splats(centres, jnp.stack(entries, -1), jnp.where(kept, gaussians.opacities, 0), values)
+
+
+def inverse(covariances: jax.Array) -> jax.Array:
+    """[..., 3] to [..., 3], both as xx, xy, yy."""
+    xx, xy, yy = jnp.unstack(covariances, axis=-1)
+    return jnp.stack([yy, -xy, xx], axis=-1) / jnp.maximum(xx * yy - xy * xy, 1e-10)[..., None]
+
+
+def weights(alpha: jax.Array) -> jax.Array:
+    """Each Gaussian's share of a pixel, from raw alphas [..., C] that run front to back."""
+    alpha = jnp.where(alpha < MIN_ALPHA, 0, jnp.minimum(alpha, MAX_ALPHA))
+    passed = jnp.log1p(-alpha)
+    behind = jnp.cumsum(passed, axis=-1)
+    return jnp.where(behind > math.log(MIN_TRANSMITTANCE), alpha * jnp.exp(behind - passed), 0)
+
+
+@dataclasses.dataclass(frozen=True)
+class Rasteriser:
+    """Exact while `overflow` is 0. A tile with more than `capacity` Gaussians drops the faintest."""
+
+    height: int
+    width: int
+    tile: int = 8
+    capacity: int = 1024
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        """Rows and columns of tiles."""
+        return -(-self.height // self.tile), -(-self.width // self.tile)
+
+    @jax.named_scope("rasteriser")
+    def __call__(self, gaussians: Gaussians, camera: Camera) -> Rendered:
+        splats = project(gaussians, camera, self.height, self.width)
+        members, overflow = self._assign(jax.lax.stop_gradient(splats))
+        log_opacities = jnp.log(jnp.maximum(splats.opacities, 1e-10))
+        table = jnp.column_stack(
+            [splats.centres, inverse(splats.covariances), log_opacities, splats.values]
+        )
+        padding = jnp.zeros((1, table.shape[1])).at[0, 5].set(math.log(1e-10))
+        table = jnp.concatenate([table, padding])
+
+        def blend(tile: tuple[jax.Array, jax.Array]) -> jax.Array:
+            return self._blend(table[tile[0]], tile[1])
+
+        tiles = members, self.tile * pixel_centres(*self.grid).reshape(-1, 2)
+        at_once = max(CHUNK // (self.tile**2 * self.capacity), 1)
+        if len(members) <= at_once:
+            blended = jax.vmap(blend)(tiles)
+        else:
+            blended = jax.lax.map(jax.checkpoint(blend), tiles, batch_size=at_once)
+        image = einops.rearrange(
+            blended, "(r c) (y x) v -> (r y) (c x) v", r=self.grid[0], y=self.tile
+        )
+        return Rendered.of(image[: self.height, : self.width], overflow)
+
+    def _blend(self, rows: jax.Array, middle: jax.Array) -> jax.Array:
+        """One tile's [P, 5], from its Gaussians' rows [C, 11] and its middle [2].
+
+        log α is a quadratic in the pixel's offset from the middle, so it is one matmul.
+        """
+        (u, v), (xx, xy, yy, log_opacity) = (rows[:, :2] - middle).T, rows[:, 2:6].T
+        du, dv = xx * u + xy * v, xy * u + yy * v
+        quadratic = jnp.stack([log_opacity - (u * du + v * dv) / 2, du, dv, xx, xy, yy])
+        x, y = pixel_centres(self.tile, self.tile).reshape(-1, 2).T - self.tile / 2
+        terms = np.stack([np.ones_like(x), x, y, -x * x / 2, -x * y, -y * y / 2], axis=-1)
+        log_alpha = jnp.matmul(terms, quadratic, precision="highest")
+        alpha = jnp.exp(jnp.minimum(log_alpha, 0))
+        return jnp.matmul(weights(alpha), rows[:, 6:], precision="highest")
+
+    def _assign(self, splats: Splats) -> tuple[jax.Array, jax.Array]:
+        """Each tile's Gaussians from front to back, [T, C], padded with G; and the overflow."""
+        count, tiles = len(splats.opacities), math.prod(self.grid)
+        if (tiles + 1) * LEVELS * count >= 2**32:
+            raise ValueError(f"{count:,} Gaussians on {tiles:,} tiles are too many to sort")
+        by_depth = jnp.argsort(splats.values[:, 4])
+        owner, tile, level, unlisted = self._pairs(jax.tree.map(lambda x: x[by_depth], splats))
+        # One number per pair, as XLA sorts a single array several times faster than two.
+        keys = jnp.sort((tile * LEVELS + level) * count + owner, stable=False)
+        starts = jnp.searchsorted(keys, np.arange(tiles + 1, dtype=np.uint32) * LEVELS * count)
+        places = starts[:-1, None] + np.arange(self.capacity)
+        ranks = jnp.where(places < starts[1:, None], keys[places] % count, count)
+        members = jnp.append(by_depth, count)[jnp.sort(ranks, stable=False)]
+        return members, unlisted + jnp.maximum(jnp.diff(starts) - self.capacity, 0).sum()
+
+    def _pairs(self, splats: Splats) -> tuple[jax.Array, ...]:
+        """The Gaussian, tile and faintness of each overlap, uint32 [2 T C]; and how many are left.
+
+        An unused place has the tile T.
+        """
+        tiles, sides = math.prod(self.grid), np.array([self.width, self.height])
+        xx, xy, yy = splats.covariances.T
+        # α reaches MIN_ALPHA only inside this box.
+        room = jnp.log(jnp.maximum(splats.opacities / MIN_ALPHA, 1))
+        reach = jnp.sqrt(2 * room[:, None] * jnp.stack([xx, yy], axis=-1))
+        low = jnp.clip(jnp.ceil(splats.centres - reach - 0.5), 0, sides).astype(int)
+        high = jnp.clip(jnp.floor(splats.centres + reach - 0.5), -1, sides - 1).astype(int)
+        first, spans = low // self.tile, high // self.tile - low // self.tile + 1
+        counts = jnp.where((low <= high).all(axis=-1) & (room > 0), spans.prod(axis=-1), 0)
+
+        places = np.arange(2 * tiles * self.capacity)
+        owner = jnp.repeat(np.arange(len(counts)), counts, total_repeat_length=len(places))
+        offset = places - (jnp.cumsum(counts) - counts)[owner]
+        across = jnp.maximum(spans[owner, 0], 1)
+        cell = first[owner] + jnp.stack([offset % across, offset // across], axis=-1)
+
+        # In a tile at a distance r, α is at most o·exp(-r² / 2λ), for the larger eigenvalue λ.
+        gap = jnp.abs((cell + 0.5) * self.tile - splats.centres[owner]) - (self.tile - 1) / 2
+        largest = (xx + yy) / 2 + jnp.hypot((xx - yy) / 2, xy)
+        margin = room[owner] - jnp.square(jnp.maximum(gap, 0)).sum(axis=-1) / (2 * largest[owner])
+        used = (places < counts.sum()) & (margin >= 0)
+        tile = jnp.where(used, cell[:, 1] * self.grid[1] + cell[:, 0], tiles)
+        level = jnp.clip(LEVELS * (1 + margin / math.log(MIN_ALPHA)), 0, LEVELS - 1)
+        unlisted = jnp.maximum(counts.sum() - len(places), 0)
+        return *(x.astype(jnp.uint32) for x in (owner, tile, level)), unlisted

@@ -1,0 +1,93 @@
+"""Reprojection: one view's pixels, lifted by their depth and looked up in its neighbours.
+
+Axes: N views, S of them with a depth, J neighbours, H and W pixels, C channels.
+"""
+
+import einops
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sdm_jax.scr4tch.geometry import Camera
+
+REACH = 3  # frames to either side
+
+
+def bilinear(image: jax.Array, pixels: jax.Array) -> jax.Array:
+    """[H, W, C] at pixels [..., 2], as [..., C]. The border repeats."""
+    height, width, _ = image.shape
+    last = np.array([width - 1, height - 1])
+    place = jnp.clip(pixels - 0.5, 0, last)
+    corner = jnp.minimum(jnp.floor(place), last - 1)
+    (x, y), (u, v) = jnp.unstack(corner.astype(int), axis=-1), jnp.split(place - corner, 2, -1)
+    top, bottom = ((1 - u) * image[row, x] + u * image[row, x + 1] for row in (y, y + 1))
+    return (1 - v) * top + v * bottom
+
+
+def warp(
+    images: jax.Array, cameras: Camera, sources: np.ndarray, depth: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """What the neighbours show at each source's pixels [S, J, H, W, C], and where that is valid."""
+    count, height, width, _ = images.shape
+    gaps = np.abs(np.arange(count) - sources[:, None])
+    neighbours = np.argsort(gaps, kind="stable")[:, 1 : 2 * REACH + 1]
+    near = np.take_along_axis(gaps, neighbours, axis=1) <= REACH
+
+    def look(points: jax.Array, image: jax.Array, camera: Camera) -> tuple[jax.Array, jax.Array]:
+        pixels, in_front = camera.project(points, height, width)
+        inside = ((pixels >= 0) & (pixels <= np.array([width, height]))).all(axis=-1)
+        return bilinear(image, pixels), in_front & inside
+
+    points = jax.vmap(Camera.lift)(cameras.at(sources), depth)
+    seen, valid = jax.vmap(jax.vmap(look, (None, 0, 0)))(
+        points, images[neighbours], cameras.at(neighbours)
+    )
+    return seen, valid & near[..., None, None]
+
+
+@jax.named_scope("reprojection")
+def reprojection_loss(
+    frames: jax.Array,
+    moving: jax.Array,
+    cameras: Camera,
+    sources: np.ndarray,
+    depth: jax.Array,
+    scales: int,
+) -> jax.Array:
+    """Lrep, as a mean over `scales` halvings of frames [N, H, W, 3] and depth [S, H, W]."""
+    images, losses = jnp.concatenate([frames, 1 - moving[..., None]], axis=-1), []
+    for _ in range(scales):
+        own, (seen, valid) = images[sources, None], warp(images, cameras, sources, depth)
+        weight = jax.lax.stop_gradient(valid * own[..., 3] * seen[..., 3])
+        losses.append(weighted_mean(jnp.abs(own - seen)[..., :3].mean(axis=-1), weight))
+        images, depth = _halve(images), _halve(depth[..., None])[..., 0]
+    return jnp.stack(losses).mean()
+
+
+@jax.named_scope("reprojection")
+def reprojection_error(
+    frames: jax.Array, cameras: Camera, sources: np.ndarray, depth: jax.Array
+) -> jax.Array:
+    """The squared error at each source's pixels [S, H, W], as a mean over its neighbours."""
+    seen, valid = warp(frames, cameras, sources, depth)
+    errors = jnp.square(frames[sources, None] - seen).mean(axis=-1)
+    return (valid * errors).sum(axis=1) / jnp.maximum(valid.sum(axis=1), 1)
+
+
+def smoothness_loss(frames: jax.Array, depth: jax.Array) -> jax.Array:
+    """Lsm, of frames [S, H, W, 3] and depth [S, H, W]."""
+    disparity = 1 / depth / (1 / depth).mean(axis=(1, 2), keepdims=True)
+    terms = [
+        jnp.abs(jnp.diff(disparity, axis=axis))
+        * jnp.exp(-2 * jnp.abs(jnp.diff(frames, axis=axis)).mean(axis=-1))
+        for axis in (1, 2)
+    ]
+    return terms[0].mean() + terms[1].mean()
+
+
+def weighted_mean(values: jax.Array, weights: jax.Array) -> jax.Array:
+    return (weights * values).sum() / jnp.maximum(weights.sum(), 1)
+
+
+def _halve(images: jax.Array) -> jax.Array:
+    return einops.reduce(images, "n (h 2) (w 2) c -> n h w c", "mean")
