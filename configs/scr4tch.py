@@ -26,6 +26,7 @@ def get_config() -> ConfigDict:
     config.keep_checkpoints = 3
     config.deterministic = False
     config.fast_compile = False
+    config.plain_reductions = True  # on a CPU, XLA's own loops in place of YNNPACK's
     config.profile_steps = ()
 
     config.speed = dict(accumulate=1, remat=True)
@@ -79,6 +80,7 @@ def get_config() -> ConfigDict:
         threads=8,
         allow_changes=False,
     )
+    config.adapt = dict(learning_rate=1e-4, batch_size=2)  # test-time training, on one device
     config.evaluation = dict(  # for `sdm probe`
         clips=512,  # ray-cast test clips
         posed="",  # a posed sequence, or a folder of them

@@ -14,17 +14,19 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from sdm_jax.commands.arguments import parse
-from sdm_jax.config import load_config, split_overrides
+from sdm_jax.config import is_scr4tch, load_config, split_overrides
 from sdm_jax.errors import UserError
 
 WITHOUT_BARS = ("plan", "bench", "profile")  # These run where tqdm is not installed.
 WITHOUT_WEIGHTS = ("render", *WITHOUT_BARS)  # These take only a shape from config.init_from.
+SCR4TCH_COMMANDS = dict(train="train", probe="probe", extract="extract", render="extract")
 XLA_FLAGS = dict(  # by the config key that turns each on
     deterministic=["--xla_gpu_deterministic_ops=true"],
     fast_compile=["--xla_backend_optimization_level=0"],
 )
 if importlib.metadata.version("jaxlib").startswith("0.10."):  # XLA aborts on a flag that it lacks.
     XLA_FLAGS["fast_compile"].append("--xla_cpu_use_fusion_emitters=false")
+    XLA_FLAGS["plain_reductions"] = ["--xla_cpu_experimental_ynn_fusion_type=individual_dot"]
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -54,17 +56,20 @@ def _run(arguments: Sequence[str]) -> int:
     overrides, others = split_overrides(arguments)
     options = parse(others)
     command = options.pop("command")
+    module = f"sdm_jax.commands.{command}"
     if (name := options.get("config")) is not None:
         options["config"] = load_config(name, overrides)
         if options.get("workdir", "") is None:
             default = Path("runs", Path(name).stem)
             options["workdir"] = [default] if command == "probe" else default
         _set_up_process(options["config"])
-        if options["config"].init_from and command in WITHOUT_WEIGHTS:
+        if is_scr4tch(options["config"]) and command in SCR4TCH_COMMANDS:
+            module = f"sdm_jax.scr4tch.commands.{SCR4TCH_COMMANDS[command]}"
+        elif options["config"].get("init_from") and command in WITHOUT_WEIGHTS:
             importlib.import_module("sdm_jax.finetuning").inherit(options["config"])
     elif overrides:
         raise UserError(f"--config.{next(iter(overrides))}: `sdm {command}` takes no config.")
-    run = importlib.import_module(f"sdm_jax.commands.{command}").run
+    run = importlib.import_module(module).run
     if command in WITHOUT_BARS:
         return run(**options)
     from tqdm.contrib.logging import logging_redirect_tqdm
@@ -75,7 +80,7 @@ def _run(arguments: Sequence[str]) -> int:
 
 def _set_up_process(config: ConfigDict) -> None:
     given = os.getenv("XLA_FLAGS", "")  # XLA reads them when the first device is used.
-    wanted = (flag for key, flags in XLA_FLAGS.items() if config[key] for flag in flags)
+    wanted = (flag for key, flags in XLA_FLAGS.items() if config.get(key) for flag in flags)
     os.environ["XLA_FLAGS"] = " ".join([given, *(x for x in wanted if x not in given)]).strip()
     if platform.libc_ver()[0] == "glibc":
         # By default it returns large buffers to the kernel, and every step faults them in again.

@@ -1,23 +1,31 @@
 """`sdm extract`: fills the feature store."""
 
 import logging
+from collections.abc import Sequence
 
 from ml_collections import ConfigDict
 
 from sdm_jax import finetuning
 from sdm_jax.data import mix, prepare
 from sdm_jax.data.sources import registry
+from sdm_jax.data.sources.source import Source
 from sdm_jax.data.store import Store, store_folder
 
 log = logging.getLogger(__name__)
 
 
 def run(config: ConfigDict, worker: int, workers: int) -> int:
-    """Fails if a video was unreadable. Short ones are stored, for runs with shorter clips."""
     parent = finetuning.inherit(config)
     sources = registry.training_sources(config)
     features = finetuning.features(config, parent)
     unreadable = prepare.extract(config, sources, *features, worker, workers)
+    return summarise(config, sources, unreadable, workers)
+
+
+def summarise(
+    config: ConfigDict, sources: Sequence[Source], unreadable: Sequence[str], workers: int
+) -> int:
+    """Fails if a video was unreadable. Short ones are stored, for runs with shorter clips."""
     store = Store.open(store_folder(config))
     finished = (source for source in sources if workers == 1 or prepare.is_current(store, source))
     for table in (store.table(source.name) for source in finished):

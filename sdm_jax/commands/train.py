@@ -1,8 +1,6 @@
 """`sdm train`: prepares small data, then trains or resumes."""
 
-import itertools
 import logging
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +11,6 @@ from sdm_jax import finetuning, loading
 from sdm_jax.data import mix, prepare
 from sdm_jax.data.shares import shares
 from sdm_jax.data.sources import registry
-from sdm_jax.data.store import Table
 from sdm_jax.errors import UserError
 from sdm_jax.export.folder import describe
 from sdm_jax.task import SdmTask
@@ -25,7 +22,6 @@ FIXED = (
     *("init_from", "seed", "batch_size", "model", "loss", "optimizer.name"),
     *("features.image_size", "features.fps", "features.projection", "data.frames", "data.kinds"),
 )
-NAMED = 10  # too-short videos per source
 
 log = logging.getLogger(__name__)
 
@@ -53,16 +49,16 @@ def _train(config: ConfigDict, workdir: Path) -> None:
         projection = loading.read_projection(workdir, config) if earlier else projection
         store = prepare.prepare(config, sources, backbone, projection)
         tables = {store.table(name): share for name, share in shares(config).items()}
-        _report(tables, config.data.frames)
+        mix.report(tables, config.data.frames)
         streams = mix.make_streams(tables, config.data.kinds, config.data.frames)
         task = SdmTask(config, streams, mesh, backbone)
 
         facts: dict[str, Any] = dict(
             features=loading.digests(backbone, store.projection),
-            data={t.source: dict(share=str(x), digest=t.digest) for t, x in tables.items()},
+            data=mix.describe(tables),
         )
         if earlier:
-            _check_data(workdir, earlier, facts, config.data.allow_changes)
+            workdirs.check_data(workdir, earlier, facts, config.data.allow_changes)
         hosts.check_same(facts, f"{store.folder}: holds other videos or features on each host")
         if hosts.is_first() and not earlier:
             backbone.save(workdir / loading.BACKBONE)
@@ -79,25 +75,3 @@ def _train(config: ConfigDict, workdir: Path) -> None:
         if hosts.is_first() and workdirs.saved_step(workdir) < config.steps:
             workdirs.write_record(workdir, loading.MODEL, config, devices=mesh.size, **facts)
         loop.train(task, config, mesh, workdir, initial)
-
-
-def _report(tables: Iterable[Table], frames: int) -> None:
-    for table in tables:
-        for line in itertools.islice(mix.too_short(table, frames), NAMED):
-            log.warning("Skipped %s", line)
-        usable = table.frames >= frames
-        if (unnamed := (~usable).sum() - NAMED) > 0:
-            log.warning("Skipped %d more that are too short; `sdm extract` names all.", unnamed)
-        training, held_out = (usable & ~table.held_out).sum(), (usable & table.held_out).sum()
-        log.info("%s: %d videos to train on, %d held out", table.source, training, held_out)
-
-
-def _check_data(workdir: Path, old: dict[str, Any], new: dict[str, Any], allowed: bool) -> None:
-    names = sorted(old["data"].keys() | new["data"].keys())
-    changed = [name for name in names if old["data"].get(name) != new["data"].get(name)]
-    if changed and not allowed:
-        raise UserError(
-            f"{workdir}: the videos or the share of {' and '.join(changed)} have changed since "
-            f"this run began. Accept that with --config.data.allow_changes=true, or "
-            f"{workdirs.ANOTHER}."
-        )

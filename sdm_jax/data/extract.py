@@ -44,7 +44,7 @@ class _End(NamedTuple):
 
 
 def extract_videos(
-    store: Store, source: str, videos: Mapping[str, Video], backbone: Backbone
+    store: Store, source: str, videos: Mapping[str, Video], backbone: Backbone | None
 ) -> dict[str, str]:
     """Writes videos to new shards, and returns why any failed. Both are by fingerprint."""
     failures = {}
@@ -64,10 +64,10 @@ def extract_videos(
 
 
 def _records(
-    store: Store, backbone: Backbone, items: Iterable[np.ndarray | _End]
+    store: Store, backbone: Backbone | None, items: Iterable[np.ndarray | _End]
 ) -> Iterator[shards.Record | _End]:
     """The same items in the same order, with each frame as the store holds it."""
-    if store.manifest["feed"] == "frames":
+    if backbone is None or store.manifest["feed"] == "frames":
         return (x if isinstance(x, _End) else dict(frames=[np.ascontiguousarray(x)]) for x in items)
     mesh = Mesh(np.array(jax.local_devices()), ("frames",))
     weights = jax.device_put(

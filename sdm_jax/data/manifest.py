@@ -22,18 +22,18 @@ FIT_FRAMES = 512
 FIT_TOKENS = 32_768
 
 
-def describe(config: ConfigDict, backbone: Backbone) -> dict[str, Any]:
+def describe(config: ConfigDict, backbone: Backbone | None) -> dict[str, Any]:
     """The manifest of the config's store, less the projection's digest."""
     features = config.features
-    patches, _ = map_shape(features, backbone.vit)
+    patches, _ = map_shape(features, backbone.vit) if backbone else (None, None)
     common = dict(
         format=FORMAT_VERSION,
         feed=config.data.feed,
         image_size=features.image_size,
         fps=features.fps,
-        projection=features.projection,
+        projection=features.get("projection", 0),
     )
-    if config.data.feed == "frames":  # They suit any backbone.
+    if backbone is None or config.data.feed == "frames":  # They suit any backbone.
         return common
     return common | dict(
         backbone=backbone.name,
@@ -80,10 +80,10 @@ def create(folder: Path, manifest: dict[str, Any], projection: Projection | None
 
 
 def fit_projection(
-    manifest: dict[str, Any], backbone: Backbone, listed: Sequence[tuple[Source, list[Video]]]
+    manifest: dict[str, Any], backbone: Backbone | None, listed: Sequence[tuple[Source, list[Video]]]
 ) -> Projection | None:
     """Fitted on a sample of the training videos, if the manifest asks for one."""
-    if not (components := manifest["projection"]):
+    if backbone is None or not (components := manifest["projection"]):
         return None
     training = [(v, source) for source, videos in listed for v in videos if not v.held_out]
     chosen = sorted(training, key=lambda pair: pair[0].fingerprint)[:FIT_FRAMES]

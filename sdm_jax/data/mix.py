@@ -1,7 +1,9 @@
 """Which kind of clip fills each slot of a batch."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+import itertools
+import logging
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from fractions import Fraction
 
 import numpy as np
@@ -9,6 +11,10 @@ import numpy as np
 from sdm_jax.data.store import Table
 from sdm_jax.errors import UserError
 from sdm_jax.labels import Label
+
+NAMED = 10  # too-short videos per source
+
+log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -49,6 +55,22 @@ def make_streams(
                 )
             streams.append(Stream(table, label, share * weight / sum(weights), *sides))
     return sorted(streams, key=lambda stream: stream.label)
+
+
+def describe(shares: Mapping[Table, Fraction]) -> dict[str, dict[str, str]]:
+    """For a run's record."""
+    return {t.source: dict(share=str(x), digest=t.digest) for t, x in shares.items()}
+
+
+def report(tables: Iterable[Table], frames: int) -> None:
+    for table in tables:
+        for line in itertools.islice(too_short(table, frames), NAMED):
+            log.warning("Skipped %s", line)
+        usable = table.frames >= frames
+        if (unnamed := (~usable).sum() - NAMED) > 0:
+            log.warning("Skipped %d more that are too short; `sdm extract` names all.", unnamed)
+        training, held_out = (usable & ~table.held_out).sum(), (usable & table.held_out).sum()
+        log.info("%s: %d videos to train on, %d held out", table.source, training, held_out)
 
 
 def too_short(table: Table, frames: int) -> Iterator[str]:

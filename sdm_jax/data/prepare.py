@@ -38,13 +38,14 @@ def open_backbone(config: ConfigDict) -> Backbone:
 def prepare(
     config: ConfigDict,
     sources: Sequence[Source],
-    backbone: Backbone,
+    backbone: Backbone | None,
     projection: Projection | None = None,
     command: str = "sdm extract",
 ) -> Store:
     """The store, after any small extraction that it needs. An up-to-date one is only read.
 
     Args:
+        backbone: None for a model that reads the frames themselves.
         projection: A trained model's, which the store must then have.
         command: What the user is told to run if the job is large.
     """
@@ -62,7 +63,7 @@ def prepare(
 def extract(
     config: ConfigDict,
     sources: Sequence[Source],
-    backbone: Backbone,
+    backbone: Backbone | None,
     projection: Projection | None = None,
     worker: int = 0,
     workers: int = 1,

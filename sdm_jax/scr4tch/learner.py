@@ -14,8 +14,6 @@ from sdm_jax.scr4tch.parts import Parts
 from sdm_jax.scr4tch.rasteriser import Rasteriser
 from sdm_jax.scr4tch.schedule import Phase
 
-MODEL = "scr4tch"
-
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)

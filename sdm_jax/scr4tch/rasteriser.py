@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sdm_jax.scr4tch.geometry import NEAR, Camera, matrix, pixel_centres
+from sdm_jax.scr4tch.geometry import NEAR, Camera, matrix, multiply, pixel_centres
 
 FAR = 1e10
 DILATION = 0.3  # px², added to each projected covariance
@@ -63,10 +63,8 @@ def project(gaussians: Gaussians, camera: Camera, height: int, width: int) -> Sp
     centres = jnp.stack([focal * x / z + width / 2, focal * y / z + height / 2], axis=-1)
 
     # S = J Σ Jᵀ, with Σ = A Aᵀ in the camera's axes. J is taken no further out than 0.15 widths.
-    turned = jnp.einsum(
-        "ji,gjk->ikg", camera.rotation, matrix(gaussians.quaternions), precision="highest"
-    )
-    ax, ay, az = turned * gaussians.scales.T
+    turned = matrix(multiply(camera.quaternion * np.array([1, -1, -1, -1]), gaussians.quaternions))
+    ax, ay, az = jnp.moveaxis(turned, 0, -1) * gaussians.scales.T
     u = focal / z * (ax - jnp.clip(x / z, -0.65 * width / focal, 0.65 * width / focal) * az)
     v = focal / z * (ay - jnp.clip(y / z, -0.65 * height / focal, 0.65 * height / focal) * az)
     entries = [(u * u).sum(0) + DILATION, (u * v).sum(0), (v * v).sum(0) + DILATION]

@@ -22,7 +22,6 @@ CAMERA_TURN = 0.005  # radians: the deviation about each axis
 OBJECT_GROWTH = 1.35  # over SDM's objects
 OBJECT_STEP = (0.2, 0.5)
 UNSTEADINESS = 0.3  # each step's deviation along each axis, as a share of the mean step
-MAX_FRAMES = 16  # A longer path could leave the dome or meet the ground.
 
 
 def draw_scene(split: str, index: int, frames: int) -> recipe.Scene:

@@ -32,8 +32,8 @@ class Task(Protocol):
     def init(self, key: jax.Array) -> Any:
         """Fresh weights."""
 
-    def loss(self, params: Any, batch: Any, *constants: Any) -> jax.Array:
-        """The mean over one device's part of a batch."""
+    def loss(self, params: Any, batch: Any, *constants: Any) -> Any:
+        """The mean over one device's part of a batch, or that and a dict of other means to log."""
 
     def batches(self, steps: range) -> Generator[Any]:
         """On the devices. A step's batch must not depend on where the range starts."""
@@ -93,7 +93,7 @@ def train(task: Task, config: ConfigDict, mesh: Mesh, workdir: Path, initial: An
                     row |= _evaluate(task, state, step, checkpoints)
                 if metrics:
                     metrics.write(step, row)
-                bar.set_postfix(loss=f"{row['loss']:.4f}", refresh=False)
+                bar.set_postfix(loss=f"{row.get('loss', math.nan):.4f}", refresh=False)
                 meter.reset()
             if last or stop or step % config.checkpoint_every == 0:
                 _check_finite(outputs, step, checkpoints)
@@ -158,6 +158,8 @@ def _evaluate(task: Task, state: State, step: int, checkpoints: Checkpoints) -> 
 def _check_finite(outputs: Any, step: int, checkpoints: Checkpoints) -> dict[str, float]:
     """Waits for a step's figures, and stops the run before a bad state can be saved."""
     values = {name: float(x) for name, x in jax.device_get(outputs or {}).items()}
+    if values.pop("skipped", False):  # The state is the one from before the step.
+        return {name: x for name, x in values.items() if math.isfinite(x)}
     for name, value in values.items():
         if not math.isfinite(value):
             kept = f"The checkpoint of step {checkpoints.latest} is kept"

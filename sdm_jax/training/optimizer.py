@@ -1,11 +1,20 @@
 """AdamW or Muon, with clipping and a warm-up, hold and cosine schedule."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
+
+SKIP_AFTER = 200  # steps; the first gradients are large by nature
+
+
+class Skipping(NamedTuple):
+    done: jax.Array  # int [], updates, made or not
+    skips: jax.Array  # int []
+    skipped: jax.Array  # bool [], whether the last one was
+    inner: Any
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,6 +27,7 @@ class Optimizer:
     beta2: float = 0.999
     weight_decay: float = 0.0
     clip_norm: float = 1.0
+    skip_norm: float = 0.0  # If set, a larger or non-finite gradient makes no update.
 
     def rate(self, done: Any) -> jax.Array:
         """The rate of the update that follows `done` others. No update of a run has rate 0."""
@@ -44,7 +54,34 @@ class Optimizer:
                 weight_decay=self.weight_decay,
                 mask=lambda tree: _by_kind(tree, True, False),
             )
-        return optax.chain(optax.clip_by_global_norm(self.clip_norm), update)
+        clipped = optax.chain(optax.clip_by_global_norm(self.clip_norm), update)
+        return _skipping(clipped, self.skip_norm) if self.skip_norm else clipped
+
+
+def skip_figures(state: Any) -> dict[str, jax.Array]:
+    if not isinstance(state, Skipping):
+        return {}
+    return dict(skipped=state.skipped, skipped_share=state.skips / state.done)
+
+
+def _skipping(inner: optax.GradientTransformation, limit: float) -> optax.GradientTransformation:
+    """A skip leaves the weights and moments as they are. Counts go on, and so the schedule does."""
+
+    def init(params: Any) -> Skipping:
+        return Skipping(jnp.int32(0), jnp.int32(0), jnp.bool_(False), inner.init(params))
+
+    def update(gradients: Any, state: Any, params: Any = None) -> tuple[Any, Skipping]:
+        norm = optax.tree.norm(gradients)
+        skip = ~jnp.isfinite(norm) | ((norm > limit) & (state.done >= SKIP_AFTER))
+        updates, moved = inner.update(gradients, state.inner, params)
+        kept = jax.tree.map(
+            lambda old, new: new if new.dtype == jnp.int32 else jnp.where(skip, old, new),
+            *(state.inner, moved),
+        )
+        updates = jax.tree.map(lambda x: jnp.where(skip, 0, x), updates)
+        return updates, Skipping(state.done + 1, state.skips + skip, skip, kept)
+
+    return optax.GradientTransformation(init, update)
 
 
 def _by_kind(params: Any, kernel: Any, other: Any) -> Any:

@@ -1,6 +1,5 @@
 """One jitted, donated training step for any loss."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,6 +8,7 @@ import optax
 from jax.sharding import Mesh, PartitionSpec
 
 from sdm_jax.training import sharding
+from sdm_jax.training.optimizer import skip_figures
 from sdm_jax.training.sharding import AXES, BY_CLIP, DATA, FSDP
 
 
@@ -22,8 +22,9 @@ class Trainer:
 
     Args:
         init: From a key to weights.
-        loss: From weights, one device's clips and any constants to the clips' mean loss. Each
-            device runs it alone, so nothing inside it, such as a scan, can wait on another.
+        loss: From weights, one device's clips and any constants to the clips' mean loss, or to
+            that and a dict of other means to log. Each device runs it alone, so nothing inside it,
+            such as a scan, can wait on another.
         accumulate: Each device takes its clips in this many parts, one after another.
 
     `step(state, batch, *constants)` gives the next state and its figures. Constants, such as frozen
@@ -33,7 +34,7 @@ class Trainer:
     def __init__(
         self,
         init: Callable[[jax.Array], Any],
-        loss: Callable[..., jax.Array],
+        loss: Callable[..., Any],
         optimizer: optax.GradientTransformation,
         mesh: Mesh,
         accumulate: int = 1,
@@ -46,24 +47,32 @@ class Trainer:
         shardings = jax.tree.map(lambda x: x.sharding, self.shapes)
         specs = jax.tree.map(lambda x: x.spec, shardings.params)
 
+        def share(params: Any, clips: Any, constants: Any) -> tuple[jax.Array, Any]:
+            result = loss(params, clips, *constants)
+            value, terms = result if isinstance(result, tuple) else (result, {})
+            figures = jax.tree.map(lambda x: x / mesh.size / accumulate, terms | dict(loss=value))
+            return figures["loss"], figures
+
         @jax.shard_map(
             mesh=mesh,
             in_specs=(specs, BY_CLIP, PartitionSpec()),
             out_specs=(PartitionSpec(), specs),
             check_vma=False,
         )
-        def loss_and_gradients(shards: Any, batch: Any, constants: Any) -> tuple[jax.Array, Any]:
-            params = jax.tree.map(_gather, shards, specs)
-            share = jax.value_and_grad(lambda p, x: loss(p, x, *constants) / mesh.size / accumulate)
-            value, gradients = _sum_over_parts(functools.partial(share, params), batch, accumulate)
-            return jax.lax.psum(value, AXES), jax.tree.map(_sum_and_scatter, gradients, specs)
+        def loss_and_gradients(shards: Any, batch: Any, constants: Any) -> tuple[Any, Any]:
+            params, gradient = jax.tree.map(_gather, shards, specs), jax.grad(share, has_aux=True)
+            gradients, figures = _sum_over_parts(
+                lambda clips: gradient(params, clips, constants), batch, accumulate
+            )
+            return jax.lax.psum(figures, AXES), jax.tree.map(_sum_and_scatter, gradients, specs)
 
         def step(state: State, batch: Any, *constants: Any) -> tuple[State, dict[str, jax.Array]]:
-            value, gradients = loss_and_gradients(state.params, batch, constants)
+            figures, gradients = loss_and_gradients(state.params, batch, constants)
             with jax.named_scope("optimizer"):
                 updates, moments = optimizer.update(gradients, state.optimizer, state.params)
                 state = State(optax.apply_updates(state.params, updates), moments)
-                return state, dict(loss=value, gradient_norm=optax.tree.norm(gradients))
+                figures |= dict(gradient_norm=optax.tree.norm(gradients), **skip_figures(moments))
+                return state, figures
 
         self.init = jax.jit(fresh, out_shardings=shardings)
         self.step = jax.jit(step, donate_argnums=0, out_shardings=(shardings, None))

@@ -37,7 +37,7 @@ def read_record(workdir: Path, model: str) -> dict[str, Any]:
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise UserError(f"{path}: is not the record of a run. Restore it, or {ANOTHER}.") from error
     if found != model:
-        raise UserError(f"{workdir}: holds a run of {found}, not of {model}; {ANOTHER}.")
+        raise UserError(f"{workdir}: holds a run of {found}, not of {model}. Give another folder.")
     if version > FORMAT_VERSION:
         raise UserError(
             f"{path}: format {version} is newer than the {FORMAT_VERSION} that this version "
@@ -86,6 +86,17 @@ def earlier_run(
     for key in changed:
         log.info("config.%s changes from %r to %r", key, old[key], new[key])
     return record
+
+
+def check_data(workdir: Path, old: dict[str, Any], new: dict[str, Any], allowed: bool) -> None:
+    """Of two records."""
+    names = sorted(old["data"].keys() | new["data"].keys())
+    changed = [name for name in names if old["data"].get(name) != new["data"].get(name)]
+    if changed and not allowed:
+        raise UserError(
+            f"{workdir}: the videos or the share of {' and '.join(changed)} have changed since "
+            f"this run began. Accept that with --config.data.allow_changes=true, or {ANOTHER}."
+        )
 
 
 @contextlib.contextmanager

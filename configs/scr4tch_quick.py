@@ -1,0 +1,28 @@
+"""A small Scr4tch that learns both stages on two CPU cores, from ray-cast scenes.
+
+    make scr4tch
+
+docs/scr4tch.md gives what it reaches, and why it departs from the full-size recipe.
+"""
+
+from ml_collections import ConfigDict
+
+from sdm_jax.config import load_config
+
+
+def get_config() -> ConfigDict:
+    config = load_config("scr4tch")
+    config.update(steps=12_000, batch_size=8, learning_rate=2e-3)
+    config.update(log_every=100, eval_every=1_000, eval_clips=64, checkpoint_every=1_000)
+    config.speed.remat = False
+    config.optimizer.update(name="muon", warmup_steps=100, hold=0.5)
+    config.stages.update(first=0.2, unrendered=0.7, spacing=(1, 2))
+    config.model.update(patch_size=8, width=64, depth=4, heads=2, motion_tokens=8)
+    config.model.update(deformation_depth=1, contexts=2, flow_cues=True, dtype="float32")
+    config.augment.update(blur=0.0, per_frame=False)
+    config.loss.update(mask_teacher="reprojection", reprojection_scales=3, reprojection_fades=False)
+    config.rasteriser.update(tile=4, capacity=128)
+    config.features.image_size = 32
+    config.data.update(root="data/scr4tch_quick", frames=3, mix="synthetic", threads=1)
+    config.data.synthetic.update(clips=8_000, validation_clips=256, frames=5)
+    return config

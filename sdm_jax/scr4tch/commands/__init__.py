@@ -1,0 +1,1 @@
+"""The commands that a Scr4tch config runs in its own way."""

@@ -1,0 +1,51 @@
+"""Block matching against the reference frame: an input that helps a small model find motion.
+
+It has no weights. No quadrant reads another, so the splits stay apart.
+Axes: N views, H and W pixels, P patches, Q patches along a quadrant's side, S shifts.
+"""
+
+import einops
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sdm_jax.scr4tch.patches import patchify
+
+SOFTNESS = 0.5  # A shift counts 1/e as much once its cost is this share above the best.
+NOISE = 1e-3  # in a cost
+
+
+@jax.named_scope("flow_cues")
+def flow_cues(frames: jax.Array, reference: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
+    """From frames [N, H, W, 3] and the patches' size.
+
+    Returns:
+        Each patch's flow, its spread and its cost, [N, P, 6]; and each pixel's error under that
+        flow and under none, [N, P, 2 size²].
+    """
+    reach = size // 2
+    shifts = np.indices((2 * reach + 1,) * 2).reshape(2, -1).T - reach
+    quadrants = einops.rearrange(frames, "n (a h) (b w) c -> c h w n (a b)", a=2, b=2)
+    side = quadrants.shape[1]
+    margins = [(0, 0), (reach, reach), (reach, reach), (0, 0)]
+    padded = jnp.pad(quadrants[:, :, :, reference], margins, constant_values=np.nan)
+
+    def errors_at(shift: jax.Array) -> jax.Array:
+        moved = jax.lax.dynamic_slice(padded, (0, *shift, 0), (3, side, side, 4))
+        return sum(iter(jnp.square(quadrants - moved[:, :, :, None]))) / 3
+
+    errors = einops.rearrange(
+        jax.vmap(errors_at)(shifts + reach),
+        "s (r y) (t x) n (a b) -> n (a r b t) s (y x)",
+        **dict(y=size, x=size, a=2),
+    )
+    inside = ~jnp.isnan(errors)
+    errors = jnp.where(inside, errors, 0)
+    costs = errors.sum(axis=-1) / inside.sum(axis=-1)
+    best = costs.min(axis=-1, keepdims=True)
+    chances = jax.nn.softmax(-costs / (SOFTNESS * best + NOISE))
+    flow = chances @ shifts
+    spread = chances @ np.square(shifts) - jnp.square(flow)
+    of_patch = jnp.concatenate([flow, jnp.log(spread + 0.1) / 2, jnp.sqrt(best) * 8, costs[..., len(shifts) // 2, None] ** 0.5 * 4], axis=-1)
+    left = jnp.einsum("nps,npsq->npq", chances, errors)
+    return of_patch, 4 * jnp.sqrt(jnp.concatenate([left, errors[:, :, len(shifts) // 2]], -1))

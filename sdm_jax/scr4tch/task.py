@@ -1,0 +1,111 @@
+"""Scr4tch as a task for the training loop: its batches, and its held-out figures."""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Callable, Generator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh
+from ml_collections import ConfigDict
+
+from sdm_jax.data import pipeline
+from sdm_jax.data.batch import AnyBatch
+from sdm_jax.data.mix import Stream
+from sdm_jax.data.pipeline import Window
+from sdm_jax.scr4tch.learner import Batch, Learner
+from sdm_jax.scr4tch.schedule import Schedule
+from sdm_jax.training import sharding
+
+Chosen = tuple[list[Window], np.ndarray]  # a clip's frames, each by itself; and its key, uint32 [2]
+
+
+def spaced(rng: np.random.Generator, length: int, frames: int, widest: float) -> np.ndarray:
+    """Evenly spaced frames of a video, int [frames], with any gap up to `widest` that fits."""
+    gap = 1 + int(rng.random() * min(widest, (length - 1) // (frames - 1)))
+    return rng.integers(length - gap * (frames - 1)) + gap * np.arange(frames)
+
+
+class Scr4tchTask:
+    constants = ()
+
+    def __init__(
+        self, config: ConfigDict, streams: Sequence[Stream], mesh: Mesh, schedule: Schedule
+    ) -> None:
+        self._config, self._streams, self._mesh, self._schedule = config, streams, mesh, schedule
+        self._sampler = pipeline.Sampler(
+            streams, config.batch_size, config.data.frames, config.seed
+        )
+        learner = Learner.of(config)
+        self.init, self.loss, self._losses = learner.init, learner.loss, jax.jit(learner.losses)
+        self._step = 0  # of the last training batch; held-out clips are scored in its phase
+
+    def batches(self, steps: range) -> Generator[Batch]:
+        reading = self._read(self._choose, steps, self._config.batch_size)
+        with contextlib.closing(reading):
+            for self._step, (frames, keys) in zip(steps, reading, strict=True):
+                yield self._batch(frames, keys)
+
+    def evaluate(self, params: Any) -> dict[str, float]:
+        """On adjacent frames, with the same random choices every time."""
+        config = self._config
+        dealt = [
+            pipeline.held_out_windows(x, config.data.frames, math.ceil(config.eval_clips * x.share))
+            for x in self._streams
+        ]
+        if not (starts := list(itertools.chain(*dealt))):
+            return {}
+        size = config.batch_size // config.speed.accumulate
+
+        def choose(step: int, slot: int) -> Chosen:
+            stream, video, start = starts[i := (step * size + slot) % len(starts)]
+            frames = [Window(stream, video, start + t) for t in range(config.data.frames)]
+            return frames, np.array([0, i], np.uint32)
+
+        with contextlib.closing(self._read(choose, range(-(-len(starts) // size)), size)) as parts:
+            sharded = (self._losses(params, self._batch(*x)) for x in parts)
+            rows = [
+                multihost_utils.process_allgather(dict(loss=loss, **terms), tiled=True)
+                for loss, terms in sharded
+            ]
+        return {
+            f"held_out_{name}": float(np.concatenate([x[name] for x in rows])[: len(starts)].mean())
+            for name in rows[0]
+        }
+
+    def _choose(self, step: int, slot: int) -> Chosen:
+        stream, video, _ = self._sampler.window(step, slot)
+        rng = np.random.default_rng([self._config.seed, step, slot])
+        widest = self._schedule.widest_spacing(step)
+        frames = spaced(rng, stream.table.frames[video], self._config.data.frames, widest)
+        key = rng.integers(2**32, size=2, dtype=np.uint32)
+        return [Window(stream, video, int(t)) for t in frames], key
+
+    def _read(
+        self, choose: Callable[[int, int], Chosen], steps: range, batch_size: int
+    ) -> Generator[tuple[jax.Array, np.ndarray]]:
+        """Each step's frames on the devices, and this host's keys."""
+        slots, keys = sharding.local_slots(self._mesh, batch_size), {}
+
+        def windows_of(step: int) -> list[Window]:
+            clips, keys[step] = zip(*(choose(step, slot) for slot in slots), strict=True)
+            return list(itertools.chain(*clips))
+
+        def place(batch: AnyBatch) -> Any:
+            frames = batch[0].reshape(len(slots), -1, *batch[0].shape[2:])
+            return sharding.place_batch(frames, self._mesh)
+
+        batches: Any = pipeline.stream_batches(
+            windows_of, steps, 1, place, self._config.data.threads
+        )
+        with contextlib.closing(batches):
+            for step, frames in zip(steps, batches, strict=True):
+                yield frames, np.stack(keys.pop(step))
+
+    def _batch(self, frames: jax.Array, keys: np.ndarray) -> Batch:
+        progress = np.full(len(keys), self._schedule.progress(self._step), np.float32)
+        placed = sharding.place_batch((keys, progress), self._mesh)
+        return Batch(frames, placed[0], placed[1], self._schedule.phase(self._step))
