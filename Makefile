@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo model smoke test lint
+.PHONY: install demo model scr4tch smoke test lint
 
 install: .venv/installed
 
@@ -12,6 +12,10 @@ demo: .venv/installed
 
 model: demo
 	$(BIN)/sdm export --model runs/quick --out models/quick
+
+scr4tch: .venv/installed
+	$(BIN)/sdm train --config configs/scr4tch_quick.py
+	$(BIN)/sdm probe --config configs/scr4tch_quick.py
 
 smoke: .venv/installed
 	$(BIN)/sdm train --config configs/smoke.py

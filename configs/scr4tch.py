@@ -53,6 +53,7 @@ def get_config() -> ConfigDict:
         deformation_depth=2,
         contexts=3,  # of a clip's frames; the others are targets
         flow_cues=False,  # helps a small model: see docs/scr4tch.md
+        turn_scale=0.1,  # radians for each unit of the camera head's output
         dtype="bfloat16",  # of the transformers' matmuls
     )
     config.parts = dataclasses.asdict(Parts())  # a switch for each, such as parts.routing
@@ -61,10 +62,12 @@ def get_config() -> ConfigDict:
         mask_teacher="latent",  # or "reprojection"
         mask_margin=0.002,
         mask_weight=0.02,
+        mask_balance=1.0,  # the weight of a pixel that the teacher calls moving
         depth_weight=0.02,
         smoothness_weight=0.001,
         reprojection_scales=1,
         reprojection_fades=True,  # linearly to 0 over stage 2
+        noise_backdrop=True,  # behind the Gaussians; or the contexts' mean colour
     )
     config.rasteriser = dict(tile=8, capacity=1024)
     config.features = dict(image_size=256, fps=8.0)  # of the stored frames

@@ -106,6 +106,7 @@ def get_config() -> ConfigDict:
         frames=(2, 3, 4, 5, 6, 7),  # context lengths, beside each task's standard one
         epochs=100,
         descriptors="",  # a folder of descriptors from other models; see docs/probes.md
+        scr4tch="",  # a Scr4tch run, whose camera and motion tokens are scored too
         object_axes="camera",  # or "world"
         dl3dv_units="scene",  # or "raw"
         static_cameras="",  # a folder of camera estimates for DAVIS and YouTube-VOS

@@ -1,32 +1,21 @@
 """Parses the command line, runs one command, and turns a user's mistake into one message."""
 
-import ctypes
-import importlib.metadata
-import importlib.util
+import importlib
 import logging
-import os
-import platform
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ml_collections import ConfigDict
-
+from sdm_jax import process
 from sdm_jax.commands.arguments import parse
 from sdm_jax.config import is_scr4tch, load_config, split_overrides
 from sdm_jax.errors import UserError
+from sdm_jax.process import XLA_FLAGS as XLA_FLAGS
 
 WITHOUT_BARS = ("plan", "bench", "profile")  # These run where tqdm is not installed.
 WITHOUT_WEIGHTS = ("render", *WITHOUT_BARS)  # These take only a shape from config.init_from.
-SCR4TCH_COMMANDS = dict(train="train", probe="probe", extract="extract", render="extract")
-XLA_FLAGS = dict(  # by the config key that turns each on
-    deterministic=["--xla_gpu_deterministic_ops=true"],
-    fast_compile=["--xla_backend_optimization_level=0"],
-)
-if importlib.metadata.version("jaxlib").startswith("0.10."):  # XLA aborts on a flag that it lacks.
-    XLA_FLAGS["fast_compile"].append("--xla_cpu_use_fusion_emitters=false")
-    XLA_FLAGS["plain_reductions"] = ["--xla_cpu_experimental_ynn_fusion_type=individual_dot"]
+SCR4TCH_COMMANDS = {x: x for x in ("train", "probe", "extract", "bench")} | dict(render="extract")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -62,7 +51,7 @@ def _run(arguments: Sequence[str]) -> int:
         if options.get("workdir", "") is None:
             default = Path("runs", Path(name).stem)
             options["workdir"] = [default] if command == "probe" else default
-        _set_up_process(options["config"])
+        process.set_up(options["config"])
         if is_scr4tch(options["config"]) and command in SCR4TCH_COMMANDS:
             module = f"sdm_jax.scr4tch.commands.{SCR4TCH_COMMANDS[command]}"
         elif options["config"].get("init_from") and command in WITHOUT_WEIGHTS:
@@ -76,19 +65,6 @@ def _run(arguments: Sequence[str]) -> int:
 
     with logging_redirect_tqdm([logging.getLogger("sdm_jax")]):
         return run(**options)
-
-
-def _set_up_process(config: ConfigDict) -> None:
-    given = os.getenv("XLA_FLAGS", "")  # XLA reads them when the first device is used.
-    wanted = (flag for key, flags in XLA_FLAGS.items() if config.get(key) for flag in flags)
-    os.environ["XLA_FLAGS"] = " ".join([given, *(x for x in wanted if x not in given)]).strip()
-    if platform.libc_ver()[0] == "glibc":
-        # By default it returns large buffers to the kernel, and every step faults them in again.
-        mallopt, trim_threshold, mmap_max, arena_max = ctypes.CDLL(None).mallopt, -1, -4, -8
-        mallopt(trim_threshold, -1)
-        mallopt(mmap_max, 0)
-        if not any(map(importlib.util.find_spec, ["jax_plugins", "libtpu"])):
-            mallopt(arena_max, 1)  # Only the first arena can keep a buffer above 64 MB.
 
 
 if __name__ == "__main__":

@@ -75,7 +75,7 @@ def _add_trainers_commands(commands: Any) -> None:
     ):
         shared.add_argument("--workers", type=int, default=1, help="processes that share the job")
         shared.add_argument("--worker", type=int, default=0, help="which of them this is, from 0")
-    probe = add("probe", "score a run's tokens with ProbeMotion, and write its report")
+    probe = add("probe", "score a run (SDM's with ProbeMotion), and write its report")
     probe.add_argument(
         "--workdir",
         type=as_path,
@@ -102,7 +102,7 @@ def _add_trainers_commands(commands: Any) -> None:
     bench.add_argument(
         "--parts",
         nargs="+",
-        choices=["step", "pipeline", "extraction", "training"],
+        choices=["step", "pipeline", "extraction", "training", "rasteriser"],
         default=["step"],
         help="what to time (default: step)",
     )
@@ -132,12 +132,20 @@ def _add_users_commands(commands: Any) -> None:
     visualize.add_argument("--start", type=float, default=0, help="in seconds (default: 0)")
     visualize.add_argument("--frames", type=int, default=20, help="at most (default: 20)")
     export = _add(commands, "export", "write a model as a folder that PyTorch loads without JAX")
+    reconstruct = _add(commands, "reconstruct", "find a video's cameras and 4D scene", dash)
+    reconstruct.add_argument("video", type=Path, metavar="VIDEO")
+    reconstruct.add_argument("--model", required=True, help="the work directory of a Scr4tch run")
+    reconstruct.add_argument("--fps", type=float, help="the rate to read (default: the model's)")
+    reconstruct.add_argument(
+        "--adapt-steps", type=int, default=0, help="first train on this video for so many steps"
+    )
     for command in (embed, visualize, export):
         command.add_argument(
             "--model", required=True, help="a work directory, an export, or a Hugging Face name"
         )
+    for command in (embed, visualize, export, reconstruct):
         command.add_argument("--out", type=_on_a_disk, required=True, help="the folder to write")
-    for command in (embed, visualize):
+    for command in (embed, visualize, reconstruct):
         command.add_argument("--source-fps", type=float, help="the rate of any folders of images")
     similar = _add(commands, "similar", "list the embedded videos that move most like one", dash)
     similar.add_argument("video", type=Path, metavar="VIDEO", help="an embedded one, or its .npz")

@@ -11,12 +11,14 @@ from typing import Any
 import jax
 from ml_collections import ConfigDict
 
-from sdm_jax.commands.printing import columns, scaled
+from sdm_jax.commands.printing import columns, rate, scaled
 from sdm_jax.errors import UserError
 
 
 def run(config: ConfigDict, parts: Sequence[str], rounds: int, no_compile: bool, json: bool) -> int:
     """Each part's libraries are imported only for it: the step's needs no data library."""
+    if "rasteriser" in parts:
+        raise UserError("--parts: only Scr4tch has a rasteriser. Give --config scr4tch_quick.")
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the GPU.
     figures: dict[str, Any] = dict(
         backend=jax.default_backend(), device=jax.devices()[0].device_kind
@@ -53,7 +55,7 @@ def _text(figures: dict[str, Any]) -> str:
         rows += [
             (
                 name,
-                _rate(x, "clips"),
+                rate(x, "clips"),
                 scaled(x["flops_per_clip"], "FLOP"),
                 f"{x['mfu']:.0%}",
                 f"{x['compile_s']:.0f} s",
@@ -73,11 +75,11 @@ def _text(figures: dict[str, Any]) -> str:
                 "Start",
                 "Memory",
             ),
-            ("raw preadv", _rate(pipeline["raw"], "clips"), "", ""),
+            ("raw preadv", rate(pipeline["raw"], "clips"), "", ""),
             *(
                 (
                     f"pipeline, {int(clips):,} clips",
-                    _rate(x, "clips"),
+                    rate(x, "clips"),
                     f"{x['start_s']:.2f} s",
                     scaled(x["peak_bytes"], "B"),
                 )
@@ -90,13 +92,8 @@ def _text(figures: dict[str, Any]) -> str:
             f"The pipeline has {pipeline['share_of_raw']:.0%} of the raw rate.",
         ]
     if extraction := figures.get("extraction"):
-        lines += ["", f"Extraction: {_rate(extraction, 'frames')} frames/s."]
+        lines += ["", f"Extraction: {rate(extraction, 'frames')} frames/s."]
     if training := figures.get("training"):
         waiting = f"{training['data_wait_share']:.1%} of it waiting for data"
-        lines += ["", f"Training: {_rate(training, 'clips')} clips/s, {waiting}."]
+        lines += ["", f"Training: {rate(training, 'clips')} clips/s, {waiting}."]
     return "\n".join(lines)
-
-
-def _rate(row: dict[str, Any], unit: str) -> str:
-    median, low, high = map(scaled, [row[f"{unit}_per_s"], *row["spread"]])
-    return f"{median} ({low} to {high})"

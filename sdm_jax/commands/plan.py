@@ -12,7 +12,7 @@ from ml_collections import ConfigDict
 from sdm_jax.commands.printing import columns, scaled
 from sdm_jax.errors import UserError, gist
 from sdm_jax.performance.plan import plan
-from sdm_jax.performance.workload import Workload
+from sdm_jax.performance.workload import workload_of
 
 MAX_DEVICES = 1024
 
@@ -26,7 +26,7 @@ def run(
     json: bool,
 ) -> int:
     chosen = _described(topology) if topology else _real_or_fake(devices)
-    figures = plan(Workload(config, chosen), rate, disk * 1e9)
+    figures = plan(workload_of(config, chosen), rate, disk * 1e9)
     print(dumps(figures) if json else _text(figures, rate, disk))
     return 0
 

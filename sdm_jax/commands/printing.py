@@ -1,6 +1,7 @@
 """Figures for a terminal."""
 
 from collections.abc import Sequence
+from typing import Any
 
 
 def scaled(number: float, unit: str = "") -> str:
@@ -15,3 +16,9 @@ def scaled(number: float, unit: str = "") -> str:
 def columns(rows: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def rate(row: dict[str, Any], unit: str) -> str:
+    """A median with its range."""
+    median, low, high = map(scaled, [row[f"{unit}_per_s"], *row["spread"]])
+    return f"{median} ({low} to {high})"

@@ -18,10 +18,11 @@ from sdm_jax.probemotion.evaluate import Evaluator
 from sdm_jax.probemotion.results import Results, Score, Summary, summarise
 from sdm_jax.probemotion.tasks import registry
 from sdm_jax.reporting import maps, views
+from sdm_jax.reporting.page import REPORT
 from sdm_jax.reporting.report import write_report
 from sdm_jax.training.metrics import read_metrics
 
-SCORES, SUMMARY, REPORT = "probes.json", "probes_summary.json", "report.html"
+SCORES, SUMMARY = "probes.json", "probes_summary.json"
 # Runs that differ in these are not seeds of one experiment.
 EXPERIMENT = (
     *("steps", "batch_size", "learning_rate", "optimizer.", "model.", "loss.", "features."),

@@ -10,10 +10,13 @@ import jax
 from ml_collections import ConfigDict
 
 from sdm_jax.commands.printing import columns, scaled
+from sdm_jax.config import is_scr4tch
 from sdm_jax.files import named_errors
 from sdm_jax.performance import trace
 from sdm_jax.performance.stages import STAGES
-from sdm_jax.performance.workload import RunningStep, Workload
+from sdm_jax.performance.workload import RunningStep, Workload, workload_of
+from sdm_jax.scr4tch.schedule import Schedule
+from sdm_jax.scr4tch.workload import Scr4tchWorkload
 from sdm_jax.training import tracing
 from sdm_jax.training import workdir as workdirs
 
@@ -31,7 +34,7 @@ def run(config: ConfigDict, workdir: Path, json: bool) -> int:
             workload = _as_run(config, workdir)
         else:
             log.info("%s has no trace (see config.profile_steps). Using random clips.", workdir)
-            folder, workload = workdir / RANDOM, Workload(config, jax.devices())
+            folder, workload = workdir / RANDOM, workload_of(config, jax.devices())
             _trace_random(workload, folder)
         times = trace.read_times(path or trace.newest_trace(folder) or folder)
     stages = {
@@ -49,11 +52,15 @@ def run(config: ConfigDict, workdir: Path, json: bool) -> int:
 
 def _as_run(config: ConfigDict, workdir: Path) -> Workload:
     """The run's own step, in its own slots, which may have had more devices than this host."""
-    record = workdirs.read_record(workdir, "sdm")
+    record = workdirs.read_record(workdir, config.get("architecture", "sdm"))
     config.update(record["config"])
     config.batch_size //= record["devices"]
     config.mesh.fsdp = 1
-    return Workload(config, jax.devices()[:1])
+    if not is_scr4tch(config):
+        return Workload(config, jax.devices()[:1])
+    schedule = Schedule(config.steps, record["border"], config.stages.unrendered, (1, 1))
+    phase = schedule.phase(max(config.profile_steps, default=config.steps) - 1)
+    return Scr4tchWorkload.in_phase(config, jax.devices()[:1], phase)
 
 
 def _trace_random(workload: Workload, folder: Path) -> None:

@@ -29,10 +29,10 @@ def list_images(folder: str | os.PathLike[str]) -> list[Path]:
         raise UserError(
             f"{folder}: cannot be listed ({error.strerror}). Give a folder that you can read."
         ) from error
-    return sorted(paths, key=_natural_order)
+    return sorted(paths, key=natural_order)
 
 
-def _natural_order(path: Path) -> tuple[list[str | int], str]:
+def natural_order(path: Path) -> tuple[list[str | int], str]:
     parts = re.split(r"(\d+)", path.stem.lower())
     return [int(part) if i % 2 else part for i, part in enumerate(parts)], path.name
 

@@ -80,7 +80,9 @@ def create(folder: Path, manifest: dict[str, Any], projection: Projection | None
 
 
 def fit_projection(
-    manifest: dict[str, Any], backbone: Backbone | None, listed: Sequence[tuple[Source, list[Video]]]
+    manifest: dict[str, Any],
+    backbone: Backbone | None,
+    listed: Sequence[tuple[Source, list[Video]]],
 ) -> Projection | None:
     """Fitted on a sample of the training videos, if the manifest asks for one."""
     if backbone is None or not (components := manifest["projection"]):

@@ -5,8 +5,7 @@ from typing import Any
 import jax
 from ml_collections import ConfigDict
 
-from sdm_jax.backbones.architectures import map_shape
-from sdm_jax.data.batch import count_bytes, feature_fields, frame_fields
+from sdm_jax.data.batch import count_bytes
 from sdm_jax.data.shares import RENDERED, shares
 from sdm_jax.performance import counting
 from sdm_jax.performance.workload import Workload, device_bytes
@@ -17,23 +16,15 @@ SECONDS = dict(ssv2=(168_913 + 24_777) * 4, dl3dv=7_000 * 69)
 
 def plan(workload: Workload, rate: float, disk: float) -> dict[str, Any]:
     """For `rate` clips/s per device, and disks that read `disk` bytes/s in all."""
-    config, mesh, vit = workload.config, workload.mesh, workload.learner.vit
+    config, mesh = workload.config, workload.mesh
     frames, uncounted = _stored_frames(config)
-    features = count_bytes(feature_fields(*map_shape(config.features, vit)))
-    pooled = 2 * 4 * vit.channels
-    images = count_bytes(frame_fields(config.features.image_size))
     feeds = {
         feed: dict(
             store_bytes=round(frames * stored),
             read_bytes_per_s=read * config.data.frames * rate * mesh.size,
         )
-        for feed, read, stored in [
-            ("features", features, features + pooled),
-            ("frames", images, images),
-        ]
+        for feed, (read, stored) in workload.feeds.items()
     }
-    too_slow = feeds["features"]["read_bytes_per_s"] > disk
-    frames_help = images < features and not config.features.projection
     state = workload.trainer.shapes
     return dict(
         backend=mesh.devices.flat[0].platform,
@@ -41,7 +32,7 @@ def plan(workload: Workload, rate: float, disk: float) -> dict[str, Any]:
         params=sum(x.size for x in jax.tree.leaves(state.params)),
         flops_per_clip=sum(workload.flops.values()),
         flops_by_stage=workload.flops,
-        skips_unneeded_work=workload.learner.pattern is not None,
+        skips_unneeded_work=workload.skips_unneeded_work,
         bytes_per_device=device_bytes(workload.traced.lower().compile()),
         state_bytes_per_device=count_bytes(
             jax.tree.map(lambda x: x.update(shape=x.sharding.shard_shape(x.shape)), state)
@@ -50,8 +41,16 @@ def plan(workload: Workload, rate: float, disk: float) -> dict[str, Any]:
         **feeds[config.data.feed],
         sources_not_counted=uncounted,
         feeds=feeds,
-        recommended_feed="frames" if too_slow and frames_help else "features",
+        recommended_feed=_recommended(config, feeds, disk),
     )
+
+
+def _recommended(config: ConfigDict, feeds: dict[str, dict[str, Any]], disk: float) -> str:
+    if "features" not in feeds:
+        return "frames"
+    features, images = (feeds[x]["read_bytes_per_s"] for x in ("features", "frames"))
+    frames_help = images < features and not config.features.projection
+    return "frames" if features > disk and frames_help else "features"
 
 
 def _stored_frames(config: ConfigDict) -> tuple[float, list[str]]:

@@ -15,6 +15,13 @@ _SCOPES = {  # The first match wins.
             ("predictor", "predictor"),
         ]
     },
+    **{
+        name.replace("_", " "): rf"\b{name}\b"
+        for name in (
+            *("augmentation", "flow_cues", "bootstrap", "latent_render", "gaussian_pass"),
+            *("deformation", "rasteriser", "reprojection"),
+        )
+    },
     "head": r"\bhead\b",
     "loss": r"[/(]loss[/)]",
     "optimiser": "optimizer",

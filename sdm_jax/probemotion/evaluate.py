@@ -18,7 +18,7 @@ from sdm_jax.data.sources.notes import Notes
 from sdm_jax.data.store import Store
 from sdm_jax.encoder import Encoder
 from sdm_jax.errors import UserError
-from sdm_jax.files import write_atomically
+from sdm_jax.files import as_path, write_atomically
 from sdm_jax.model.sdm import init_params
 from sdm_jax.probemotion import external
 from sdm_jax.probemotion.descriptors import Clip, Describer
@@ -26,6 +26,8 @@ from sdm_jax.probemotion.results import HEADLINE_BASELINES, Sample, TaskResult
 from sdm_jax.probemotion.scoring import Scorer
 from sdm_jax.probemotion.targets import OBJECT
 from sdm_jax.probemotion.task import Example, Task
+from sdm_jax.scr4tch import trained
+from sdm_jax.scr4tch.descriptors import describe
 
 SAMPLES = 4
 PAPER_EPOCHS = 100
@@ -39,6 +41,8 @@ class Evaluator:
         self._untrained = jax.jit(init_params, static_argnums=0)(
             run.model, jax.random.key(run.config.seed)
         )
+        other = config.probe.get("scr4tch")
+        self._scr4tch = trained.load(as_path(other)) if other else None
         # Neighbouring tasks, such as camera and object, often share their clips.
         self._tokens = functools.lru_cache(maxsize=1)(self._compute_tokens)
 
@@ -98,11 +102,11 @@ class Evaluator:
         self, folder: Path, clips: Sequence[Clip], lengths: Sequence[int], standard: int
     ) -> list[tuple[str, int, np.ndarray]]:
         wanted = [*((self.run.params, n) for n in lengths), (self._untrained, standard)]
-        *trained, untrained = Describer(Store.open(folder), clips).tokens(self.run.model, wanted)
+        *learned, untrained = Describer(Store.open(folder), clips).tokens(self.run.model, wanted)
         return [
             *(
                 (name, n, x)
-                for n, xs in zip(lengths, trained, strict=True)
+                for n, xs in zip(lengths, learned, strict=True)
                 for name, x in xs.items()
             ),
             *((f"untrained_{name}", standard, x) for name, x in untrained.items()),
@@ -114,6 +118,9 @@ class Evaluator:
         if folder := self.config.probe.descriptors:
             for name, x in external.read_external(Path(folder).expanduser(), task.name, clips):
                 yield name, task.frames, x
+        if self._scr4tch:
+            found = describe(self._scr4tch, task.sources, clips, task.frames, self.config.features)
+            yield from ((name, task.frames, x) for name, x in found.items())
         for name, x in Describer(store, clips).baselines(task.frames):
             # The headline ones read only the last pair, so they are the same at every length.
             for frames in lengths if name in HEADLINE_BASELINES else [task.frames]:

@@ -13,7 +13,7 @@ def format_results(results: Results) -> str:
     for task in results.tasks:
         scores = {score.descriptor: score for score in task.scores if score.headline}
         shown = [*OURS, f"untrained_{task.token}", *HEADLINE_BASELINES]
-        shown += [name for name in scores if name.startswith("external_")]
+        shown += [name for name in scores if name.startswith(("scr4tch_", "external_"))]
         pick = min if scores["primary"].metric == "mse" else max
         shown.append(pick(scores.keys() - set(shown), key=lambda x: (scores[x].validated, x)))
         lines += _heading(scores["primary"], "validated      95% interval    best")

@@ -9,7 +9,7 @@ from sdm_jax.probemotion.results import HEADLINE_BASELINES, Score, Summary
 Row = TypeVar("Row", Score, Summary)
 
 TOKENS = dict(primary="p", residual="r", both="p and r")
-GROUPS = ("ours", "untrained", "frozen", "external")
+GROUPS = ("ours", "untrained", "frozen", "scr4tch", "external")
 
 
 def group(descriptor: str) -> str:
@@ -17,7 +17,7 @@ def group(descriptor: str) -> str:
     if descriptor in TOKENS:
         return "ours"
     prefix = descriptor.partition("_")[0]
-    return prefix if prefix in ("untrained", "external") else "frozen"
+    return prefix if prefix in ("untrained", "scr4tch", "external") else "frozen"
 
 
 def label(descriptor: str) -> str:
@@ -27,6 +27,8 @@ def label(descriptor: str) -> str:
             return f"SDM, {TOKENS[descriptor]}"
         case "untrained":
             return f"Untrained, {TOKENS[rest]}"
+        case "scr4tch":
+            return f"Scr4tch, {rest} tokens"
         case "external":
             return f"External, {rest}"
     words = descriptor.replace("_all_", ", all ").replace("cls_", "CLS ")

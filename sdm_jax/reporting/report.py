@@ -1,6 +1,5 @@
-"""One run's report: an HTML file that holds its own pictures and needs no scripts or network."""
+"""One SDM run's report: its probes, its training and its predictions."""
 
-import importlib.resources
 import io
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,17 +9,12 @@ import numpy as np
 from ml_collections import ConfigDict
 from PIL import Image
 
-from sdm_jax.files import write_atomically
 from sdm_jax.probemotion.results import Results, Sample, Summary, TaskResult
-from sdm_jax.reporting import figures, published, tables
+from sdm_jax.reporting import figures, page, published, tables
 from sdm_jax.reporting.descriptors import TOKENS, label, ordered, shortlist
 from sdm_jax.reporting.markup import Html, details, image, join, tag
 
 SCENES = ("synthetic", "kubric")  # Each has the tasks X_camera and X_object.
-HEAD = Html(
-    '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
-    '<link rel="icon" href="data:,">'
-)
 
 
 def write_report(
@@ -42,20 +36,16 @@ def write_report(
     """
     body = [
         *_header(name, config, step),
-        _section("probes", "Probes", *_probes(results)),
-        _section("tokens", "p against r", *_tokens(results)),
-        _section("training", "Training", *_training(metrics)),
-        _section("predictions", "Predictions", *_predictions(pictures or {})),
-        _section("runs", "Over several runs", *_runs(summary)),
-        *(_section(task.name, task.name, *_task(task)) for task in results.tasks),
-        _section("skipped", "Skipped tasks", *_skipped(results)),
-        _section("published", "Published on other data", *_published()),
+        page.section("probes", "Probes", *_probes(results)),
+        page.section("tokens", "p against r", *_tokens(results)),
+        page.section("training", "Training", *_training(metrics)),
+        page.section("predictions", "Predictions", *_predictions(pictures or {})),
+        page.section("runs", "Over several runs", *_runs(summary)),
+        *(page.section(task.name, task.name, *_task(task)) for task in results.tasks),
+        page.section("skipped", "Skipped tasks", *_skipped(results)),
+        page.section("published", "Published on other data", *_published()),
     ]
-    style = Html((importlib.resources.files(__package__) / "style.css").read_text("utf-8"))
-    head = tag("head", HEAD, tag("title", f"SDM: {name}"), tag("style", style))
-    page = tag("html", head, tag("body", *body), lang="en")
-    # A file name that is not valid UTF-8 reaches here as lone surrogates.
-    write_atomically(path, f"<!doctype html>\n{page}\n".encode(errors="backslashreplace"))
+    page.write(path, f"SDM: {name}", body)
 
 
 def _header(name: str, config: ConfigDict, step: int) -> Iterator[Html]:
@@ -86,7 +76,7 @@ def _probes(results: Results) -> Iterator[Html]:
         " scores follow the paper and pick both on the test clips, which flatters them.",
     )
     yield tables.overview(results.tasks)
-    yield _note(
+    yield page.note(
         "Validated scores. Untrained is this model with random weights; frozen is the backbone "
         "alone. Each is the strongest of its kind on the test clips."
     )
@@ -98,11 +88,11 @@ def _tokens(results: Results) -> Iterator[Html]:
     for scenes in SCENES:
         pair = [standard.get(f"{scenes}_{moving}", {}) for moving in ("camera", "object")]
         if all({"primary", "residual"} <= scores.keys() for scores in pair):
-            panels.append(_figure(figures.tokens(*pair), f"p against r on {scenes} scenes"))
+            panels.append(page.figure(figures.tokens(*pair), f"p against r on {scenes} scenes"))
     if panels:
         yield tag("p", "If the tokens divide the work, p is lower on camera and r on object.")
         yield tag("div", *panels, class_="panels")
-        yield _note("Validated scores; black lines are 95% intervals.")
+        yield page.note("Validated scores; black lines are 95% intervals.")
 
 
 def _predictions(pictures: Mapping[str, bytes]) -> Iterator[Html]:
@@ -138,8 +128,8 @@ def _training(metrics: figures.Metrics) -> Iterator[Html]:
         yield tag("p", "No losses were logged.")
         return
     sources = [key.partition("/")[2] for key in keys if key.startswith("held_out_loss/")]
-    panels = [_figure(figures.losses(metrics), "Loss on the whole mix")]
-    panels += [_figure(figures.losses(metrics, f"/{x}"), f"Loss on {x}") for x in sources]
+    panels = [page.figure(figures.losses(metrics), "Loss on the whole mix")]
+    panels += [page.figure(figures.losses(metrics, f"/{x}"), f"Loss on {x}") for x in sources]
     if "held_out_shuffled" in keys:
         yield tag(
             "p",
@@ -147,7 +137,7 @@ def _training(metrics: figures.Metrics) -> Iterator[Html]:
             "A model can beat predicting no change by blurring, with tokens that hold nothing.",
         )
     yield tag("div", *panels, class_="panels")
-    yield _note(
+    yield page.note(
         "The first tenth of the steps may lie off the scale. Long curves are averaged down to "
         f"{figures.CURVE_POINTS} points."
     )
@@ -165,14 +155,16 @@ def _task(task: TaskResult) -> Iterator[Html]:
     ours = [x for x in task.scores if x.descriptor in TOKENS]
     if len({x.frames for x in ours}) > 1:
         yield tag("h3", "Score against context length")
-        panel = _figure(figures.context(ours), "Validated scores and their 95% intervals")
+        panel = page.figure(figures.context(ours), "Validated scores and their 95% intervals")
         yield tag("div", panel, class_="panels")
     if task.truth is not None and task.predicted is not None:
         yield tag("h3", "Predicted against true motion")
         columns = zip(task.components, task.truth.T, task.predicted.T, strict=True)
-        panels = [_figure(figures.predictions(x, y), component) for component, x, y in columns]
+        panels = [page.figure(figures.predictions(x, y), component) for component, x, y in columns]
         yield tag("div", *panels, class_="panels small")
-        yield _note(f"From {label(task.token)}. Each dot is a test clip, in the target's units.")
+        yield page.note(
+            f"From {label(task.token)}. Each dot is a test clip, in the target's units."
+        )
     if task.samples:
         yield tag("h3", "Sample clips")
         yield join(_sample(sample, task.components) for sample in task.samples)
@@ -202,19 +194,6 @@ def _published() -> Iterator[Html]:
         "accuracy in %.",
     )
     yield tables.paper()
-
-
-def _section(anchor: str, title: str, *parts: Html) -> Html:
-    """Nothing, if there are no parts."""
-    return tag("section", tag("h2", title), *parts, id=anchor) if parts else Html()
-
-
-def _figure(svg: bytes, caption: str) -> Html:
-    return tag("figure", tag("figcaption", caption), image(svg, "image/svg+xml", caption))
-
-
-def _note(text: str) -> Html:
-    return tag("p", text, class_="note")
 
 
 def _jpeg(frame: np.ndarray) -> bytes:

@@ -2,14 +2,13 @@
 
 import io
 from collections.abc import Iterator
-from fractions import Fraction
 
-import av
 import numpy as np
 from PIL import Image
 
 from sdm_jax.encoder import Encoder
 from sdm_jax.reporting import maps
+from sdm_jax.reporting.movie import movie
 from sdm_jax.rollouts import Explained, explain, roll_out
 
 COLUMNS = 6  # frames in a figure
@@ -42,13 +41,9 @@ def figures(
 def video(encoder: Encoder, frames: np.ndarray, start: float = 0) -> bytes:
     """An MP4 with a picture for each transition, at the model's rate."""
     clip, fps = explain(encoder, frames), encoder.config.features.fps
-    pages = list(_pages(clip, start, fps))
-    with av.open(buffer := io.BytesIO(), "w", "mp4") as container:
-        rate = Fraction(fps).limit_denominator(1000)
-        stream = container.add_stream("h264", rate, width=pages[0].width, height=pages[0].height)
-        for page in pages:
-            container.mux(stream.encode(av.VideoFrame.from_image(page)))
-        container.mux(stream.encode())
+    with movie(buffer := io.BytesIO(), fps) as show:
+        for page in _pages(clip, start, fps):
+            show(page)
     return buffer.getvalue()
 
 

@@ -1,15 +1,15 @@
 """Block matching against the reference frame: an input that helps a small model find motion.
 
 It has no weights. No quadrant reads another, so the splits stay apart.
-Axes: N views, H and W pixels, P patches, Q patches along a quadrant's side, S shifts.
+Axes: N views, H and W pixels, P patches.
 """
+
+from typing import Any
 
 import einops
 import jax
 import jax.numpy as jnp
 import numpy as np
-
-from sdm_jax.scr4tch.patches import patchify
 
 SOFTNESS = 0.5  # A shift counts 1/e as much once its cost is this share above the best.
 NOISE = 1e-3  # in a cost
@@ -17,11 +17,11 @@ NOISE = 1e-3  # in a cost
 
 @jax.named_scope("flow_cues")
 def flow_cues(frames: jax.Array, reference: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
-    """From frames [N, H, W, 3] and the patches' size.
+    """From frames [N, H, W, 3] and the patches' size. Shifts reach half a patch.
 
     Returns:
-        Each patch's flow, its spread and its cost, [N, P, 6]; and each pixel's error under that
-        flow and under none, [N, P, 2 size²].
+        Each patch's flow, its spread, and the cost of the best shift and of none, [N, P, 6]; and
+        each pixel's error under that flow and under none, [N, P, 2 size²].
     """
     reach = size // 2
     shifts = np.indices((2 * reach + 1,) * 2).reshape(2, -1).T - reach
@@ -30,9 +30,10 @@ def flow_cues(frames: jax.Array, reference: jax.Array, size: int) -> tuple[jax.A
     margins = [(0, 0), (reach, reach), (reach, reach), (0, 0)]
     padded = jnp.pad(quadrants[:, :, :, reference], margins, constant_values=np.nan)
 
-    def errors_at(shift: jax.Array) -> jax.Array:
+    def errors_at(shift: Any) -> jax.Array:
         moved = jax.lax.dynamic_slice(padded, (0, *shift, 0), (3, side, side, 4))
-        return sum(iter(jnp.square(quadrants - moved[:, :, :, None]))) / 3
+        red, green, blue = jnp.square(quadrants - moved[:, :, :, None])
+        return (red + green + blue) / 3
 
     errors = einops.rearrange(
         jax.vmap(errors_at)(shifts + reach),
@@ -46,6 +47,6 @@ def flow_cues(frames: jax.Array, reference: jax.Array, size: int) -> tuple[jax.A
     chances = jax.nn.softmax(-costs / (SOFTNESS * best + NOISE))
     flow = chances @ shifts
     spread = chances @ np.square(shifts) - jnp.square(flow)
-    of_patch = jnp.concatenate([flow, jnp.log(spread + 0.1) / 2, jnp.sqrt(best) * 8, costs[..., len(shifts) // 2, None] ** 0.5 * 4], axis=-1)
-    left = jnp.einsum("nps,npsq->npq", chances, errors)
-    return of_patch, 4 * jnp.sqrt(jnp.concatenate([left, errors[:, :, len(shifts) // 2]], -1))
+    still, left = len(shifts) // 2, jnp.einsum("nps,npsq->npq", chances, errors)
+    of_patch = [flow, jnp.log(spread + 0.1) / 2, 8 * best**0.5, 4 * costs[..., still, None] ** 0.5]
+    return jnp.dstack(of_patch), 4 * jnp.sqrt(jnp.dstack([left, errors[:, :, still]]))

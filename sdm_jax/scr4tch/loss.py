@@ -48,10 +48,12 @@ class Objective:
     mask_teacher: str = "latent"
     mask_margin: float = 0.002
     mask_weight: float = 0.02
+    mask_balance: float = 1.0
     depth_weight: float = 0.02
     smoothness_weight: float = 0.001
     reprojection_scales: int = 1
     reprojection_fades: bool = True
+    noise_backdrop: bool = True
 
     def __call__(
         self, net: Network, frames: jax.Array, draws: Draws, phase: Phase, progress: jax.Array
@@ -112,15 +114,17 @@ class Objective:
             terms["smoothness"] = warping.smoothness_loss(frames[sources], depth)
         if parts.masks and self.mask_teacher == "latent":
             labels = self._worse(_mse(static), _local_mean(_mse(dynamic)))
-            terms["mask"] = (draws.kept > 0) * _cross_entropy(latents.mask_logits[targets], labels)
+            terms["mask"] = (draws.kept > 0) * self._mask_loss(latents.mask_logits[targets], labels)
         elif parts.masks:
             errors = warping.reprojection_error(frames, sg(clip.cameras), sources, sg(depth))
             labels = self._worse(errors, errors.mean(axis=(1, 2), keepdims=True))
-            terms["mask"] = _cross_entropy(latents.mask_logits[sources], labels)
+            terms["mask"] = self._mask_loss(latents.mask_logits[sources], labels)
         return terms
 
     def _bootstrap(self, net: Network, frames: jax.Array, draws: Draws) -> Latents:
-        return net.bootstrap(self.augment(draws.augmentation, frames), draws.reference, draws.splits)
+        return net.bootstrap(
+            self.augment(draws.augmentation, frames), draws.reference, draws.splits
+        )
 
     def _latent_errors(
         self,
@@ -157,7 +161,8 @@ class Objective:
         )
         eyes = jax.tree.map(lambda *x: jnp.concatenate(x), sg(cameras), routed.at(targets))
         views = jax.vmap(self.rasterise)(scenes, eyes)
-        images = views.over(jax.random.uniform(draws.background, frames.shape[1:]))
+        noise = jax.random.uniform(draws.background, frames.shape[1:])
+        images = views.over(noise if self.noise_backdrop else scene.backdrop(frames[contexts]))
         errors = _mse(images - jnp.concatenate([frames, frames[targets]]))
         dynamic, static = errors[: len(frames)], errors[len(frames) :]
         terms = dict(
@@ -188,6 +193,10 @@ class Objective:
         """Where a static scene's error [..., H, W] is clearly above its rival's."""
         return _local_mean(static) > MASK_RATIO * rival + self.mask_margin
 
+    def _mask_loss(self, logits: jax.Array, labels: jax.Array) -> jax.Array:
+        costs = optax.sigmoid_binary_cross_entropy(logits, labels)
+        return (jnp.where(labels, self.mask_balance, 1) * costs).mean()
+
 
 def _mse(difference: jax.Array) -> jax.Array:
     """e, [..., H, W]."""
@@ -199,7 +208,3 @@ def _local_mean(errors: jax.Array) -> jax.Array:
     x = jnp.pad(sg(errors), ((0, 0), (1, 1), (1, 1)), "edge")
     x = x[:, :-2] + x[:, 1:-1] + x[:, 2:]
     return (x[..., :-2] + x[..., 1:-1] + x[..., 2:]) / 9
-
-
-def _cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
-    return optax.sigmoid_binary_cross_entropy(logits, labels).mean()

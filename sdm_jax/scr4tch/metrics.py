@@ -37,7 +37,7 @@ def pose_scores(predicted: np.ndarray, true: np.ndarray) -> dict[str, tuple[floa
     """
     turned = rotation_errors(predicted, true)
     unturned = rotation_errors(np.tile(np.eye(4), (len(true), 1, 1)), true)
-    scores = {"rotation error": (turned.mean(), unturned.mean())}
+    scores = {"rotation error, degrees": (turned.mean(), unturned.mean())}
     scores |= {f"RRA@{x}": ((turned < x).mean(), (unturned < x).mean()) for x in THRESHOLDS}
     moved = np.linalg.norm(true[:, :3, 3], axis=-1) > 1e-9
     ours, theirs = predicted[moved, :3, 3], true[moved, :3, 3]
@@ -51,14 +51,18 @@ def pose_scores(predicted: np.ndarray, true: np.ndarray) -> dict[str, tuple[floa
     return {name: (float(a), float(b)) for name, (a, b) in scores.items()}
 
 
-def trajectory_error(predicted: np.ndarray, true: np.ndarray) -> float:
-    """The RMSE of centres [T, 3], after Umeyama's best rotation, shift and scale."""
+def align(predicted: np.ndarray, true: np.ndarray) -> np.ndarray:
+    """Centres [T, 3] after Umeyama's best rotation, shift and scale."""
     a, b = predicted - predicted.mean(axis=0), true - true.mean(axis=0)
     left, strengths, right = np.linalg.svd(b.T @ a)
     signs = np.array([1, 1, np.sign(np.linalg.det(left @ right))])
     scale = strengths @ signs / max(np.square(a).sum(), 1e-30)
-    residuals = scale * a @ (left * signs @ right).T - b
-    return float(np.sqrt(np.square(residuals).sum(axis=-1).mean()))
+    return scale * a @ (left * signs @ right).T + true.mean(axis=0)
+
+
+def trajectory_error(predicted: np.ndarray, true: np.ndarray) -> float:
+    """The RMSE of aligned centres [T, 3]."""
+    return float(np.sqrt(np.square(align(predicted, true) - true).sum(axis=-1).mean()))
 
 
 def psnr(image: np.ndarray, true: np.ndarray) -> np.ndarray:

@@ -16,14 +16,14 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from sdm_jax.model.layers import Dense, Mlp
-from sdm_jax.scr4tch import geometry, patches
+from sdm_jax.scr4tch import cues, geometry, patches
 from sdm_jax.scr4tch.geometry import Camera
 from sdm_jax.scr4tch.transformer import Transformer
 
 Params = dict[str, Any]
 
 FOCAL = 1.25  # image widths, before training
-POSE_SCALE = np.array([0.03] * 3 + [0.1] * 3, np.float32)  # of ω and c
+SHIFT_SCALE = 0.1  # of c
 MASK_BIAS = -2.0
 DIAGONAL = np.array([0, 3, 1, 2])  # the quadrants of the splits at inference
 TOKENS = nn.initializers.normal(0.5)
@@ -47,6 +47,7 @@ class Scr4tch(nn.Module):
     deformation_depth: int = 2
     contexts: int = 3
     flow_cues: bool = False
+    turn_scale: float = 0.1  # of ω
     dtype: DTypeLike = jnp.bfloat16
     remat: bool = False  # Activations are computed again for the gradient.
 
@@ -54,6 +55,7 @@ class Scr4tch(nn.Module):
         width, pixels, exact = self.width, self.patch_size**2, jnp.float32
         self.trunk = Transformer(self.depth, self.heads, self.dtype, remat=self.remat)
         self.augmented_in, self.clean_in = Dense(width, self.dtype), Dense(width, self.dtype)
+        self.flow_in, self.errors_in = Dense(width, self.dtype), Dense(width, self.dtype)
         self.roles = {
             name: self.param(name, TOKENS, (width,))
             for name in ("reference", "camera", "time", "target", "static", "lifted")
@@ -86,14 +88,12 @@ class Scr4tch(nn.Module):
     def bootstrap(self, frames: jax.Array, reference: jax.Array, splits: jax.Array) -> Latents:
         """From frames [N, H, W, 3], the reference's index, and the splits' patches [2, P / 2]."""
         count, length = len(frames), self.side**2
-        inputs = self._pixels(frames)
+        tokens = self.augmented_in(self._pixels(frames)) + self._positions
         if self.flow_cues:
-            cues = patches.flow_cues(frames, reference, self.patch_size)
-            inputs = jnp.concatenate([inputs, cues], axis=-1)
+            flow, errors = cues.flow_cues(frames, reference, self.patch_size)
+            tokens += self.flow_in(flow) + self.errors_in(errors)
         queries = jnp.stack([self.roles[name] for name in ("camera", "camera", "time")])
-        views = jnp.concatenate(
-            [self.augmented_in(inputs) + self._positions, jnp.tile(queries, (count, 1, 1))], axis=1
-        )
+        views = jnp.concatenate([tokens, jnp.tile(queries, (count, 1, 1))], axis=1)
         views += (np.arange(count) == reference)[:, None, None] * self.roles["reference"]
 
         # Sides 0 and 1 are the splits, which see only themselves. Side 2 sees everything.
@@ -139,21 +139,22 @@ class Scr4tch(nn.Module):
         return nn.sigmoid(self.colour_out(drawn))
 
     def decode_cameras(self, tokens: jax.Array, reference: jax.Array) -> jax.Array:
-        """One split's C [N, D] to [N, 7]: ω and c from the reference, and the clip's log(f / f0)."""
+        """One split's C [N, D] to [N, 7]: ω and c from the reference, and log(f / FOCAL)."""
         h = self.pose_out(jnp.hstack([jnp.broadcast_to(tokens[reference], tokens.shape), tokens]))
         focal = jnp.broadcast_to(self.focal_out(tokens).mean(), (len(tokens), 1))
-        return jnp.hstack([POSE_SCALE * (h - h[reference]), focal])
+        scales = np.repeat([self.turn_scale, SHIFT_SCALE], 3).astype(np.float32)
+        return jnp.hstack([scales * (h - h[reference]), focal])
 
     def encode_cameras(self, cameras: Camera) -> jax.Array:
         """C' [N, D]. Each input is scaled so that a typical move is near 1."""
-        turn = (cameras.rotation - np.eye(3))[..., :2].reshape(-1, 6) / POSE_SCALE[0]
+        turn = (cameras.rotation - np.eye(3))[..., :2].reshape(-1, 6) / self.turn_scale
         focal = jnp.log(cameras.focal / FOCAL)[:, None]
-        return self.pose_in(jnp.hstack([turn, cameras.centre / POSE_SCALE[3], focal]))
+        return self.pose_in(jnp.hstack([turn, cameras.centre / SHIFT_SCALE, focal]))
 
     def gaussian_pass(self, frames: jax.Array, cameras: jax.Array) -> tuple[jax.Array, jax.Array]:
         """From clean frames [c, H, W, 3] and their C [c, D], to F [c, P, D] and [c, H, W, 12]."""
         views = self._clean(frames, jax.lax.stop_gradient(cameras)) + self.roles["lifted"]
-        (features,) = self.trunk([views], np.ones((views[..., 0].size,) * 2, bool))
+        (features,) = self.trunk([views], jnp.ones((views[..., 0].size,) * 2, bool))
         return features, patches.unpatchify(self.gaussian_out(features), self.patch_size)
 
     def deformation(
@@ -162,7 +163,7 @@ class Scr4tch(nn.Module):
         """g [H, W, 7] of one context, from its F [P, D], its T [D] and the wanted T [D]."""
         length = len(features) + self.motion_tokens
         of_patch = np.arange(length) < len(features)
-        visible = (of_patch[:, None] & of_patch) | self._kept(length, kept)
+        visible = self._kept(length, kept) | (of_patch[:, None] & of_patch)
         groups = [features + own + self.wanted_time(to), motion + self.motion_order]
         (moved,), _ = self.deformer([x[None] for x in groups], visible)
         return patches.unpatchify(self.deformation_out(moved), self.patch_size)
@@ -179,7 +180,7 @@ class Scr4tch(nn.Module):
 
     def _kept(self, length: int, kept: jax.Array) -> jax.Array:
         """bool [length]: the first `kept` motion tokens, which end a sequence."""
-        rank = np.arange(length) - (length - self.motion_tokens)
+        rank = jnp.arange(length) - (length - self.motion_tokens)
         return (rank >= 0) & (rank < kept)
 
 

@@ -1,4 +1,4 @@
-"""Square images as patches. Axes: N views, H and W pixels, P patches, C channels, D width."""
+"""Square images as patches. Axes: H and W pixels, P patches, C channels, D width."""
 
 import math
 
@@ -32,16 +32,3 @@ def split_patches(quadrants: jax.Array, side: int) -> jax.Array:
         np.arange(side * side), "(a r b s) -> (a b) (r s)", a=2, b=2, r=side // 2
     )
     return jnp.asarray(by_quadrant)[quadrants].reshape(2, -1)
-
-
-def flow_cues(frames: jax.Array, reference: jax.Array, size: int) -> jax.Array:
-    """Each pixel's change from the reference frame, and its flow along the image's gradient.
-
-    [N, H, W, 3] to [N, P, 5 size²]. No patch reads another, so the splits stay apart.
-    """
-    pixels = patchify(frames, size).reshape(len(frames), -1, size, size, 3)
-    change = pixels - pixels[reference]
-    slope = jnp.stack(jnp.gradient((pixels + pixels[reference]) / 2, axis=(3, 2)), axis=-1)
-    strength = jnp.square(slope).sum(axis=(-2, -1))[..., None]
-    flow = -(change[..., None] * slope).sum(axis=-2) / (strength + 3e-3)
-    return jnp.concatenate([4 * change, flow], axis=-1).reshape(*pixels.shape[:2], -1)

@@ -89,7 +89,7 @@ def weights(alpha: jax.Array) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True)
 class Rasteriser:
-    """Exact while `overflow` is 0. A tile with more than `capacity` Gaussians drops the faintest."""
+    """Exact while `overflow` is 0. A tile with over `capacity` Gaussians drops the faintest."""
 
     height: int
     width: int

@@ -25,27 +25,45 @@ class Scene(NamedTuple):
     masks: jax.Array  # [N, H, W]: m, where 1 is moving
     depth: jax.Array  # [c, H, W]: z
     gaussians: Gaussians  # [N, G], at each view's time
+    backdrop: jax.Array  # [3]
     latents: Latents
 
 
-def infer(
-    net: Network, parts: Parts, frames: jax.Array, kept: jax.Array, styled: jax.Array | None = None
-) -> Scene:
-    """From frames [N, H, W, 3], with `kept` motion tokens. The bootstrap reads `styled` if given."""
-    reference = jnp.array(len(frames) // 2)
-    latents = net.bootstrap(frames if styled is None else styled, reference, inference_splits(net))
-    cameras = cameras_of(decode(net, parts, latents, reference).mean(axis=0))
-    tokens = net.encode_cameras(cameras) if parts.explicit_cameras else latents.cameras.mean(axis=0)
+def infer(net: Network, parts: Parts, frames: jax.Array, kept: jax.Array) -> Scene:
+    """From frames [N, H, W, 3], with `kept` motion tokens."""
+    latents, cameras, tokens = _observe(net, parts, frames)
     masks = moving(parts, latents)
     features, outputs = lift(net, parts, frames, tokens)
     moves = deform(net, parts, features, latents, kept)
     contexts, _ = net.model.views(len(frames))
     gaussians = jax.vmap(lambda x: place(outputs, frames[contexts], cameras.at(contexts), x))(moves)
-    return Scene(cameras, masks, depth_of(outputs), gaussians, latents)
+    return Scene(cameras, masks, depth_of(outputs), gaussians, backdrop(frames[contexts]), latents)
 
 
-def inference_splits(net: Network) -> jax.Array:
+def infer_latent(
+    net: Network, parts: Parts, frames: jax.Array, kept: jax.Array, seen: jax.Array
+) -> jax.Array:
+    """Id [t, H, W, 3], from the contexts of `frames`, and tokens that are read from `seen`."""
+    latents, _, tokens = _observe(net, parts, seen)
+    return latent_images(net, frames, jnp.stack([tokens] * 2), latents, kept, _diagonal(net))
+
+
+def _observe(net: Network, parts: Parts, frames: jax.Array) -> tuple[Latents, Camera, jax.Array]:
+    """The bootstrap's results, the mean of the two splits' cameras [N], and their C [N, D]."""
+    reference = jnp.array(len(frames) // 2)
+    latents = net.bootstrap(frames, reference, _diagonal(net))
+    cameras = cameras_of(decode(net, parts, latents, reference).mean(axis=0))
+    tokens = net.encode_cameras(cameras) if parts.explicit_cameras else latents.cameras.mean(axis=0)
+    return latents, cameras, tokens
+
+
+def _diagonal(net: Network) -> jax.Array:
     return patches.split_patches(jnp.asarray(DIAGONAL), net.model.side)
+
+
+def backdrop(contexts: jax.Array) -> jax.Array:
+    """The colour [3] that shows where no Gaussian is: the mean of frames [c, H, W, 3]."""
+    return contexts.mean(axis=(0, 1, 2))
 
 
 def moving(parts: Parts, latents: Latents) -> jax.Array:
@@ -115,15 +133,17 @@ def place(
 ) -> Gaussians:
     """One Gaussian for each pixel of the contexts, moved by one time's [c, H, W, 7] if given."""
 
-    def of_view(a: jax.Array, frame: jax.Array, camera: Camera, move: jax.Array | None) -> Gaussians:
+    def of_view(
+        a: jax.Array, frame: jax.Array, camera: Camera, move: jax.Array | None
+    ) -> Gaussians:
         z = depth_of(a)
         means = camera.lift(z)
-        scales = z[..., None] / (camera.focal * len(z)) * (0.25 + jax.nn.sigmoid(a[..., 1:4] - 1.1))
-        turns = geometry.multiply(camera.quaternion, geometry.unit(NO_TURN + a[..., 4:8]))
+        scales = z[..., None] / (camera.focal * len(z)) * (0.25 + jax.nn.sigmoid(a[..., 1:4] - 3))
+        turns = geometry.multiply(camera.quaternion, geometry.unit(a[..., 4:8] + NO_TURN))
         if move is not None:
             means += z[..., None] * camera.turn_to_world(move[..., :3])
-            turns = geometry.multiply(geometry.unit(NO_TURN + move[..., 3:]), turns)
-        return Gaussians(means, scales, turns, jax.nn.sigmoid(a[..., 8] + 2), frame + a[..., 9:] / 4)
+            turns = geometry.multiply(geometry.unit(move[..., 3:] + NO_TURN), turns)
+        return Gaussians(means, scales, turns, jax.nn.sigmoid(a[..., 8]), frame + a[..., 9:] / 4)
 
     views = jax.vmap(of_view)(outputs, frames, cameras, moves)
     return jax.tree.map(lambda x: x.reshape(-1, *x.shape[3:]), views)

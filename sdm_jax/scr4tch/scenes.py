@@ -39,7 +39,7 @@ def draw_scene(split: str, index: int, frames: int) -> recipe.Scene:
     borrowed = recipe.draw_scene("probe", seed, 1, 1.0)  # for its light, and its object's looks
     body = borrowed.body
     assert body is not None
-    place = recipe.LOOK_AT + [*rng.uniform(-1.5, 1.5, 2), 0.5]
+    place = recipe.LOOK_AT + np.append(rng.uniform(-1.5, 1.5, 2), 0.5)
     positions = place + _path(rng, frames, _heading(rng, 0.3) * rng.uniform(*OBJECT_STEP))
     body = dataclasses.replace(body, half_side=OBJECT_GROWTH * body.half_side, positions=positions)
     mover = body if index % 4 else None
@@ -51,6 +51,12 @@ def render_clip(split: str, index: int, frames: int, size: int) -> Clip:
     positions = scene.body.positions if scene.body else np.full((frames, 3), np.nan)
     images = raycast.render_scene(scene, size)
     return Clip(*images, scene.camera_to_world, recipe.intrinsics(size), positions, scene.label)
+
+
+def at(scene: recipe.Scene, cameras: np.ndarray, times: np.ndarray) -> recipe.Scene:
+    """Frame i has camera `cameras[i]`, and the mover where it was at `times[i]`."""
+    body = scene.body and dataclasses.replace(scene.body, positions=scene.body.positions[times])
+    return dataclasses.replace(scene, camera_to_world=scene.camera_to_world[cameras], body=body)
 
 
 def _heading(rng: np.random.Generator, vertical: float) -> np.ndarray:

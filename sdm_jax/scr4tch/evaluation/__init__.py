@@ -1,1 +1,1 @@
-"""What `sdm probe` measures of a Scr4tch run. True poses and masks are read only here."""
+"""Scores of a trained Scr4tch, each beside a trivial baseline."""

@@ -1,0 +1,53 @@
+"""`sdm reconstruct`: a video's cameras, motion masks, depth and Gaussians, from a Scr4tch run."""
+
+import logging
+import tempfile
+from pathlib import Path
+
+from sdm_jax import process
+from sdm_jax.data.video import iter_frames
+from sdm_jax.errors import UserError
+from sdm_jax.files import as_path, named_errors
+from sdm_jax.scr4tch import trained
+from sdm_jax.scr4tch.adaptation import adapt
+from sdm_jax.scr4tch.reconstruction import folder
+
+log = logging.getLogger(__name__)
+
+
+def run(
+    video: Path,
+    model: str,
+    out: Path,
+    fps: float | None,
+    adapt_steps: int,
+    source_fps: float | None,
+) -> int:
+    """`out` appears whole or not at all."""
+    if adapt_steps < 0:
+        raise UserError(f"--adapt-steps: {adapt_steps} is not allowed. Give 0 or more.")
+    with named_errors(out, "--out"):
+        if out.exists() and any(out.iterdir()):
+            raise UserError(f"{out}: is not empty. Remove it, or give another --out.")
+    config = trained.read_config(as_path(model))
+    process.set_up(config)
+    rate = config.features.fps if fps is None else fps
+    frames = iter_frames(video, rate, None, source_fps=source_fps)
+    network = trained.load(as_path(model))
+
+    with named_errors(out, "--out"):
+        (target := out.resolve()).parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".sdm-partial-", dir=target.parent) as scratch:
+            (partial := Path(scratch, "out")).mkdir()
+            squares = folder.write_images(partial, frames, config.features.image_size)
+            if len(squares) < (needed := config.data.frames if adapt_steps else 2):
+                raise UserError(
+                    f"{video}: is too short. It has {len(squares)} of the {needed} frames that are "
+                    f"needed, at {rate:g} a second. Give a longer video or a higher --fps."
+                )
+            if adapt_steps:
+                network = adapt(network, squares, adapt_steps, config.adapt)
+            folder.write_scene(partial, network, squares, rate)
+            partial.replace(target)
+    log.info("%s has the cameras and Gaussians of %d frames.", out, len(squares))
+    return 0

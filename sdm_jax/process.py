@@ -1,0 +1,30 @@
+"""Settings of the whole process, which must be made before any device is used."""
+
+import ctypes
+import importlib.metadata
+import importlib.util
+import os
+import platform
+
+from ml_collections import ConfigDict
+
+XLA_FLAGS = dict(  # by the config key that turns each on
+    deterministic=["--xla_gpu_deterministic_ops=true"],
+    fast_compile=["--xla_backend_optimization_level=0"],
+)
+if importlib.metadata.version("jaxlib").startswith("0.10."):  # XLA aborts on a flag that it lacks.
+    XLA_FLAGS["fast_compile"].append("--xla_cpu_use_fusion_emitters=false")
+    XLA_FLAGS["plain_reductions"] = ["--xla_cpu_experimental_ynn_fusion_type=individual_dot"]
+
+
+def set_up(config: ConfigDict) -> None:
+    given = os.getenv("XLA_FLAGS", "")  # XLA reads them when the first device is used.
+    wanted = (flag for key, flags in XLA_FLAGS.items() if config.get(key) for flag in flags)
+    os.environ["XLA_FLAGS"] = " ".join([given, *(x for x in wanted if x not in given)]).strip()
+    if platform.libc_ver()[0] == "glibc":
+        # By default it returns large buffers to the kernel, and every step faults them in again.
+        mallopt, trim_threshold, mmap_max, arena_max = ctypes.CDLL(None).mallopt, -1, -4, -8
+        mallopt(trim_threshold, -1)
+        mallopt(mmap_max, 0)
+        if not any(map(importlib.util.find_spec, ["jax_plugins", "libtpu"])):
+            mallopt(arena_max, 1)  # Only the first arena can keep a buffer above 64 MB.

@@ -1,0 +1,67 @@
+"""Test-time training: a short stage 2 on the adjacent frames of one video, with no labels."""
+
+import copy
+import dataclasses
+import tempfile
+from collections.abc import Generator
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+from ml_collections import ConfigDict
+
+from sdm_jax.scr4tch import trained
+from sdm_jax.scr4tch.learner import Batch, Learner
+from sdm_jax.scr4tch.loss import RAMP
+from sdm_jax.scr4tch.schedule import Schedule
+from sdm_jax.scr4tch.task import spaced
+from sdm_jax.scr4tch.trained import Trained
+from sdm_jax.training import loop, sharding, workdir
+
+WARM_UP = 0.1  # as a share of the steps
+
+
+class OneVideo:
+    """A task for the training loop."""
+
+    constants = ()
+
+    def __init__(self, config: ConfigDict, video: np.ndarray, mesh: Mesh) -> None:
+        self._config, self._video, self._mesh = config, video, mesh
+        learner = Learner.of(config)
+        self.init, self.loss = learner.init, learner.loss
+
+    def batches(self, steps: range) -> Generator[Batch]:
+        config, clips = self._config, self._config.batch_size
+        schedule = Schedule(config.steps, 0, config.stages.unrendered, (1, 1))
+        for step in steps:
+            rng = np.random.default_rng([config.seed, step])
+            chosen = [spaced(rng, len(self._video), config.data.frames, 1) for _ in range(clips)]
+            keys = rng.integers(2**32, size=(clips, 2), dtype=np.uint32)
+            progress = np.full(clips, RAMP, np.float32)  # Every term is in by then.
+            arrays = self._video[np.array(chosen)], keys, progress
+            frames, keys, progress = sharding.place_batch(arrays, self._mesh)
+            yield Batch(frames, keys, progress, schedule.phase(step))
+
+    def evaluate(self, params: Any) -> dict[str, float]:
+        """Nothing is held out."""
+        return {}
+
+
+def adapt(model: Trained, video: np.ndarray, steps: int, options: ConfigDict) -> Trained:
+    """On uint8 [T, H, W, 3], at least a clip long. `options` is a config's `adapt`."""
+    config = copy.deepcopy(model.config)
+    config.update(steps=steps, checkpoint_every=steps, log_every=10, profile_steps=(), **options)
+    config.optimizer.update(warmup_steps=round(WARM_UP * steps), hold=0.0)
+    config.speed.accumulate = 1
+    mesh = sharding.make_mesh(1, config.batch_size, among=jax.local_devices()[:1])
+    with tempfile.TemporaryDirectory(prefix="sdm-adapt-") as scratch:
+        folder = Path(scratch)
+        loop.train(
+            OneVideo(config, video, mesh), config, mesh, folder, jax.device_get(model.params)
+        )
+        if workdir.saved_step(folder) < steps:  # SIGTERM
+            raise KeyboardInterrupt
+        return dataclasses.replace(model, params=trained.restore(folder, config, steps))

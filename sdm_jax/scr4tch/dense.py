@@ -1,0 +1,18 @@
+"""The renderer that weighs every Gaussian at every pixel, as the rasteriser's baseline."""
+
+import jax.numpy as jnp
+
+from sdm_jax.scr4tch import rasteriser
+from sdm_jax.scr4tch.geometry import Camera, pixel_centres
+from sdm_jax.scr4tch.rasteriser import Gaussians, Rendered
+
+
+def render(gaussians: Gaussians, camera: Camera, height: int, width: int) -> Rendered:
+    splats = rasteriser.project(gaussians, camera, height, width)
+    order = jnp.argsort(splats.values[:, 4])
+    centres, covariances, opacities, values = (x[order] for x in splats)
+    x, y = jnp.unstack(pixel_centres(height, width)[:, :, None] - centres, axis=-1)  # [H, W, G]
+    xx, xy, yy = rasteriser.inverse(covariances).T
+    alpha = opacities * jnp.exp(-(xx * x * x + yy * y * y) / 2 - xy * x * y)
+    blended = jnp.matmul(rasteriser.weights(alpha), values, precision="highest")
+    return Rendered.of(blended, jnp.array(0))

@@ -1,0 +1,70 @@
+"""What a reconstruction looks like. Axes: N views, T frames, H and W pixels."""
+
+import io
+from collections.abc import Mapping
+
+import matplotlib.style
+import numpy as np
+from matplotlib.figure import Figure
+from numpy.typing import ArrayLike
+from PIL import Image
+
+from sdm_jax.reporting import maps
+from sdm_jax.reporting.figures import BLUE, GREY
+from sdm_jax.scr4tch import poses
+from sdm_jax.scr4tch.scene import Scene
+from sdm_jax.scr4tch.trained import Trained
+
+ORBIT, ORBIT_SECONDS = 0.06, 3.0  # The novel camera's circle has this radius, in median depths.
+
+
+def camera_by_time(model: Trained, scene: Scene) -> np.ndarray:
+    """[N, N, H, W, 3]: row i has view i's time, and column j has view j's camera."""
+    cameras = poses.matrices(scene.cameras)
+    return np.array([[model.draw(scene, i, x) for x in cameras] for i in range(len(cameras))])
+
+
+def grid(frames: np.ndarray, cells: np.ndarray, start: int = 0) -> Image.Image:
+    """The cells of `camera_by_time` under the input, whose first frame is number `start`."""
+    rows = {f"time {start + i}": list(to_bytes(row)) for i, row in enumerate(cells)}
+    columns = [f"camera {start + j}" for j in range(len(cells))]
+    title = "Down a column only what moves should change"
+    return maps.grid(title, columns, {"input": list(frames)} | rows)
+
+
+def page(model: Trained, frame: np.ndarray, scene: Scene, view: int, seconds: float) -> Image.Image:
+    """One view beside its render, a render from a camera that circles it, its mask and depth."""
+    pose, angle = poses.matrices(scene.cameras)[view], 2 * np.pi * seconds / ORBIT_SECONDS
+    offset = ORBIT * np.median(scene.depth) * np.array([np.cos(angle), np.sin(angle), 0])
+    own = model.render(scene, view, pose)
+    nearness = np.where(own.alpha > 0.5, scene.depth.min() / np.maximum(own.depth, 1e-6), 0)
+    cells = {
+        "input": frame,
+        "render": to_bytes(own.over(scene.backdrop)),
+        "novel view": to_bytes(model.draw(scene, view, pose @ poses.compose(np.eye(3), offset))),
+        "moving": to_bytes(scene.masks[view]),
+        "nearness": matplotlib.colormaps["magma"](nearness, bytes=True)[..., :3],
+    }
+    return maps.grid("", list(cells), {f"{seconds:.2f} s": list(cells.values())})
+
+
+@matplotlib.style.context(["default", {"font.size": 9}])
+def trajectory(paths: Mapping[str, np.ndarray]) -> bytes:
+    """A PNG of camera centres [T, 3] in the first camera's axes, by label. A dot is the start."""
+    figure = Figure((8, 3.6), layout="constrained")
+    planes = [("From above", 0, 2, 1), ("From behind", 0, 1, -1)]
+    for axes, (title, across, up, sign) in zip(figure.subplots(1, 2), planes, strict=True):
+        for (label, path), colour in zip(paths.items(), [BLUE, GREY], strict=False):
+            axes.plot(
+                path[:, across], sign * path[:, up], "o-", markevery=[0], c=colour, label=label
+            )
+        axes.set(title=title, xlabel="right", ylabel="forward" if up == 2 else "up")
+        axes.set_aspect("equal", "datalim")
+    axes.legend(frameon=False)
+    figure.savefig(buffer := io.BytesIO(), format="png", dpi=100)
+    return buffer.getvalue()
+
+
+def to_bytes(image: ArrayLike) -> np.ndarray:
+    """From 0 to 1, to uint8."""
+    return np.round(255 * np.clip(image, 0, 1)).astype(np.uint8)

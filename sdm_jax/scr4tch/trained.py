@@ -1,0 +1,132 @@
+"""A trained Scr4tch, as `sdm probe` and `sdm reconstruct` use it.
+
+Axes: N views, H and W pixels. Frames are uint8, and images are from 0 to 1.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import logging
+from pathlib import Path
+from typing import Any, Self
+
+import jax
+import numpy as np
+from ml_collections import ConfigDict
+
+from sdm_jax.errors import UserError
+from sdm_jax.rules import SCR4TCH
+from sdm_jax.scr4tch import poses, scene
+from sdm_jax.scr4tch.learner import Learner
+from sdm_jax.scr4tch.model import Latents, Network, Params, Scr4tch, init_params
+from sdm_jax.scr4tch.parts import Parts
+from sdm_jax.scr4tch.rasteriser import Rasteriser, Rendered
+from sdm_jax.scr4tch.scene import Scene
+from sdm_jax.training import workdir
+from sdm_jax.training.checkpoints import Checkpoints
+
+ROOM = 4  # A tile holds this many times what it does in training.
+
+log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Trained:
+    config: ConfigDict
+    step: int
+    params: Params
+
+    @functools.cached_property
+    def learner(self) -> Learner:
+        return Learner.of(self.config)
+
+    @property
+    def model(self) -> Scr4tch:
+        return self.learner.model
+
+    def infer(self, frames: np.ndarray, kept: int | None = None) -> Scene:
+        """One clip [N, H, W, 3], with the first `kept` motion tokens (default: all), in NumPy."""
+        return jax.device_get(_infer(*self._net, frames / np.float32(255), self._kept(kept)))
+
+    def latents(self, frames: np.ndarray) -> Latents:
+        """The bootstrap alone."""
+        return jax.device_get(_latents(*self._net, frames / np.float32(255), self._kept(None)))
+
+    def render(self, scene: Scene, time: int, pose: np.ndarray) -> Rendered:
+        """At one view's time, from a pose [4, 4]. Warns if any Gaussian was left out."""
+        gaussians = jax.tree.map(lambda x: x[time], scene.gaussians)
+        camera = poses.camera(pose, float(scene.cameras.focal[0]))
+        rasterise = self.learner.objective.rasterise
+        roomy = dataclasses.replace(rasterise, capacity=ROOM * rasterise.capacity)
+        view = jax.device_get(_render(roomy, gaussians, camera))
+        if view.overflow:
+            log.warning("A render left out %d overlaps of a faint Gaussian.", view.overflow)
+        return view
+
+    def draw(self, scene: Scene, time: int, pose: np.ndarray) -> np.ndarray:
+        """`render` as an image [H, W, 3]."""
+        return np.clip(self.render(scene, time, pose).over(scene.backdrop), 0, 1)
+
+    def latent_render(
+        self, frames: np.ndarray, kept: int | None = None, styled: np.ndarray | None = None
+    ) -> np.ndarray:
+        """The targets' images. The bootstrap sees all frames, or else the images `styled`."""
+        images = frames / np.float32(255)
+        seen = images if styled is None else styled
+        return np.asarray(_latent_render(*self._net, images, self._kept(kept), seen))
+
+    def untrained(self) -> Self:
+        params = jax.jit(init_params, static_argnums=0)(
+            self.model, jax.random.key(self.config.seed)
+        )
+        return dataclasses.replace(self, step=0, params=params)
+
+    @property
+    def _net(self) -> tuple[Scr4tch, Parts, Params]:
+        return self.model, self.learner.objective.parts, self.params
+
+    def _kept(self, kept: int | None) -> np.ndarray:
+        return np.asarray(self.model.motion_tokens if kept is None else kept)
+
+
+def load(folder: Path) -> Trained:
+    """A work directory's newest checkpoint."""
+    config, step = read_config(folder), workdir.saved_step(folder)
+    return Trained(config, step, restore(folder, config, step))
+
+
+def read_config(folder: Path) -> ConfigDict:
+    """Of a run that has reached stage 2. It uses no device."""
+    record, step = workdir.read_record(folder, SCR4TCH), workdir.saved_step(folder)
+    if step <= record["border"]:
+        raise UserError(
+            f"{folder}: has no checkpoint of stage 2, which follows step {record['border']} and "
+            "learns the cameras. Train further."
+        )
+    return ConfigDict(record["config"])
+
+
+def restore(folder: Path, config: ConfigDict, step: int) -> Params:
+    device = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+    shapes = jax.eval_shape(Learner.of(config).init, jax.random.key(0))
+    shapes = jax.tree.map(lambda x: x.update(sharding=device), shapes)
+    with contextlib.closing(Checkpoints(folder / workdir.CHECKPOINTS)) as checkpoints:
+        return checkpoints.restore(step, params=shapes)["params"]
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _infer(model: Scr4tch, parts: Parts, params: Params, *inputs: Any) -> Scene:
+    return scene.infer(Network(model, params), parts, *inputs)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _latents(model: Scr4tch, parts: Parts, params: Params, *inputs: Any) -> Latents:
+    return _infer(model, parts, params, *inputs).latents  # The compiler drops the rest.
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _latent_render(model: Scr4tch, parts: Parts, params: Params, *inputs: Any) -> jax.Array:
+    return scene.infer_latent(Network(model, params), parts, *inputs)
+
+
+_render = jax.jit(Rasteriser.__call__, static_argnums=0)
