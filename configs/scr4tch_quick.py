@@ -12,17 +12,17 @@ from sdm_jax.config import load_config
 
 def get_config() -> ConfigDict:
     config = load_config("scr4tch")
-    config.update(steps=12_000, batch_size=8, learning_rate=2e-3)
+    config.update(steps=10_000, batch_size=8, learning_rate=2e-3)
     config.update(log_every=100, eval_every=1_000, eval_clips=64, checkpoint_every=1_000)
     config.speed.remat = False
     config.optimizer.update(name="muon", warmup_steps=100, hold=0.5)
-    config.stages.update(first=0.2, unrendered=0.7, spacing=(1, 2))
+    config.stages.update(first=0.15, unrendered=0.85, spacing=(1, 2))
     config.model.update(patch_size=8, width=64, depth=4, heads=2, motion_tokens=8)
     config.model.update(deformation_depth=1, contexts=2, dtype="float32")
     config.model.update(flow_cues=True, turn_scale=0.005)
     config.augment.update(gray=0.2, blur=0.0, per_frame=False)
     config.loss.update(mask_teacher="reprojection", reprojection_scales=3, reprojection_fades=False)
-    config.loss.update(mask_balance=3.0, noise_backdrop=False)
+    config.loss.update(mask_margin=0.0003, mask_balance=2.0, noise_backdrop=False)
     config.rasteriser.update(tile=4, capacity=96)
     config.features.image_size = 32
     config.data.update(root="data/scr4tch_quick", frames=3, mix="synthetic", threads=1)

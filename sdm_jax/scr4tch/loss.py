@@ -24,6 +24,7 @@ from sdm_jax.scr4tch.schedule import Phase
 FADE, RAMP = 0.05, 0.2  # shares of stage 2: C fades to C'; the mask and depth terms come in
 CONTEXT_WEIGHT = 0.1
 MASK_RATIO = 1.25
+SLIP = 0.75  # pixels by which a static edge may miss its place
 
 Terms = dict[str, jax.Array]
 
@@ -117,7 +118,7 @@ class Objective:
             terms["mask"] = (draws.kept > 0) * self._mask_loss(latents.mask_logits[targets], labels)
         elif parts.masks:
             errors = warping.reprojection_error(frames, sg(clip.cameras), sources, sg(depth))
-            labels = self._worse(errors, errors.mean(axis=(1, 2), keepdims=True))
+            labels = self._worse(errors, _local_mean(_slip_error(frames[sources])))
             terms["mask"] = self._mask_loss(latents.mask_logits[sources], labels)
         return terms
 
@@ -201,6 +202,12 @@ class Objective:
 def _mse(difference: jax.Array) -> jax.Array:
     """e, [..., H, W]."""
     return jnp.square(difference).mean(axis=-1)
+
+
+def _slip_error(frames: jax.Array) -> jax.Array:
+    """The most e [V, H, W] that a shift by SLIP gives, to first order."""
+    down, across = jnp.gradient(frames, axis=(1, 2))
+    return SLIP**2 * (_mse(down) + _mse(across))
 
 
 def _local_mean(errors: jax.Array) -> jax.Array:
