@@ -1,6 +1,8 @@
 # Every target sets up what it needs in .venv.
 PYTHON ?= python3
 BIN := .venv/bin
+# Packages are installed uncompiled, so Python must be free to keep the bytecode of those it uses.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo model scr4tch smoke test lint
 

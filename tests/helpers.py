@@ -90,6 +90,7 @@ def with_file_limit(size):
     program = f"""
 import os, resource, sys
 resource.setrlimit(resource.RLIMIT_FSIZE, ({size}, {size}))
+os.environ["PYTHONDONTWRITEBYTECODE"] = "1"  # or it would be cut short, and kept
 os.execv(sys.argv[1], sys.argv[1:])
 """
     return [sys.executable, "-B", "-c", program]

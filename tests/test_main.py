@@ -6,7 +6,9 @@ import pytest
 from sdm_jax.main import main
 from tests.helpers import flags, own_videos
 
-COMMANDS = "train render extract probe plan bench profile embed visualize export similar"
+COMMANDS = (
+    "train render extract probe plan bench profile embed visualize export similar reconstruct"
+)
 
 
 @pytest.mark.parametrize("command", COMMANDS.split())
@@ -41,7 +43,9 @@ def test_bad_input_gets_one_message_and_writes_nothing(tmp_path, refusal, overri
 
 
 def test_an_unknown_config_lists_the_shipped_ones(refusal):
-    assert "finetune, long, quick, sdm, sdm_frames, smoke" in refusal("--config", "qick")
+    assert "finetune, long, quick, scr4tch, scr4tch_quick, scr4tch_smoke, sdm," in refusal(
+        "--config", "qick"
+    )
 
 
 def test_the_model_and_the_step_import_no_data_or_checkpoint_library():

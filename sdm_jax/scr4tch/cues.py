@@ -28,20 +28,20 @@ def flow_cues(frames: jax.Array, reference: jax.Array, size: int) -> tuple[jax.A
     quadrants = einops.rearrange(frames, "n (a h) (b w) c -> c h w n (a b)", a=2, b=2)
     side = quadrants.shape[1]
     margins = [(0, 0), (reach, reach), (reach, reach), (0, 0)]
-    padded = jnp.pad(quadrants[:, :, :, reference], margins, constant_values=np.nan)
+    padded = jnp.pad(quadrants[:, :, :, reference], margins)
 
     def errors_at(shift: Any) -> jax.Array:
         moved = jax.lax.dynamic_slice(padded, (0, *shift, 0), (3, side, side, 4))
         red, green, blue = jnp.square(quadrants - moved[:, :, :, None])
         return (red + green + blue) / 3
 
-    errors = einops.rearrange(
-        jax.vmap(errors_at)(shifts + reach),
-        "s (r y) (t x) n (a b) -> n (a r b t) s (y x)",
-        **dict(y=size, x=size, a=2),
-    )
-    inside = ~jnp.isnan(errors)
-    errors = jnp.where(inside, errors, 0)
+    def by_patch(x: Any) -> Any:
+        pattern = "s (r y) (t x) n (a b) -> n (a r b t) s (y x)"
+        return einops.rearrange(x, pattern, y=size, x=size, a=2)
+
+    places = np.indices((side, side))[..., None, None] + shifts.reshape(-1, 2, 1, 1, 1, 1)
+    inside = by_patch(((places >= 0) & (places < side)).all(axis=1).repeat(4, axis=-1))
+    errors = inside * by_patch(jax.vmap(errors_at)(shifts + reach)) + 1e-12  # The roots need it.
     costs = errors.sum(axis=-1) / inside.sum(axis=-1)
     best = costs.min(axis=-1, keepdims=True)
     chances = jax.nn.softmax(-costs / (SOFTNESS * best + NOISE))

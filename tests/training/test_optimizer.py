@@ -6,7 +6,7 @@ import optax
 import pytest
 import torch
 
-from sdm_jax.training.optimizer import Optimizer
+from sdm_jax.training.optimizer import SKIP_AFTER, Optimizer, skip_figures
 
 NORMAL = functools.partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
 PARAMS = dict(dense=dict(kernel=NORMAL((8, 6)), bias=NORMAL(6)), registers=NORMAL((4, 6)))
@@ -58,3 +58,18 @@ def test_muon_orthogonalises_and_decays_kernels_alone():
     expected["dense"]["kernel"] = -0.5 * PARAMS["dense"]["kernel"]
     for a, b, c in zip(*map(jax.tree.leaves, (decayed, plain, expected)), strict=True):
         np.testing.assert_allclose(a - b, c, atol=1e-5)
+
+
+def test_a_wild_gradient_is_skipped_and_leaves_no_trace():
+    transform = Optimizer(0.1, steps=1000, hold=1.0, skip_norm=2.0).build()
+    update, state = jax.jit(transform.update), transform.init(PARAMS)
+
+    def after(size, state):
+        updates, state = update(jax.tree.map(lambda x: size * x, PARAMS), state, PARAMS)
+        return float(optax.tree.norm(updates)), state
+
+    assert after(100, state)[0] > 0 == after(np.nan, state)[0]
+    late = state._replace(done=state.done + SKIP_AFTER)
+    size, skipped = after(100, late)
+    assert size == 0 < after(0.01, late)[0] and skip_figures(skipped)["skipped"]
+    assert not any(x.any() for x in jax.tree.leaves(skipped.inner) if x.dtype == np.float32)
