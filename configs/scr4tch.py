@@ -52,7 +52,7 @@ def get_config() -> ConfigDict:
         motion_tokens=64,
         deformation_depth=2,
         contexts=3,  # of a clip's frames; the others are targets
-        flow_cues=False,  # helps a small model: see docs/scr4tch.md
+        flow_cues=False,  # helps a small model: see docs/scr4tch-method.md
         turn_scale=0.1,  # radians for each unit of the camera head's output
         dtype="bfloat16",  # of the transformers' matmuls
     )

@@ -2,7 +2,7 @@
 
     make scr4tch
 
-docs/scr4tch.md gives what it reaches, and why it departs from the full-size recipe.
+docs/scr4tch-method.md says why it departs from the full-size recipe.
 """
 
 from ml_collections import ConfigDict

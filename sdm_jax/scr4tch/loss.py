@@ -1,4 +1,4 @@
-"""The losses of one clip. docs/scr4tch.md gives the equations.
+"""The losses of one clip. docs/scr4tch-method.md gives the equations.
 
 Axes: N views, of which c are contexts and t targets; H and W pixels.
 """

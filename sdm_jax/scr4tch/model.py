@@ -1,4 +1,4 @@
-"""Scr4tch's passes and heads, for one clip. docs/scr4tch.md gives what each pass may see.
+"""Scr4tch's passes and heads, for one clip. docs/scr4tch-method.md says what each may see.
 
 Axes: N views, of which c are contexts and t targets; H and W pixels, P patches, K motion tokens,
 D width. Frames are RGB from 0 to 1.
