@@ -135,7 +135,9 @@ def _add_users_commands(commands: Any) -> None:
     reconstruct = _add(commands, "reconstruct", "find a video's cameras and 4D scene", dash)
     reconstruct.add_argument("video", type=Path, metavar="VIDEO")
     reconstruct.add_argument("--model", required=True, help="the work directory of a Scr4tch run")
-    reconstruct.add_argument("--fps", type=float, help="the rate to read (default: the model's)")
+    reconstruct.add_argument(
+        "--fps", type=float, help="the rate to read (default: the model's, or a lower --source-fps)"
+    )
     reconstruct.add_argument(
         "--adapt-steps", type=int, default=0, help="first train on this video for so many steps"
     )

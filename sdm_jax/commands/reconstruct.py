@@ -1,8 +1,15 @@
 """`sdm reconstruct`: a video's cameras, motion masks, depth and Gaussians, from a Scr4tch run."""
 
+import contextlib
+import itertools
 import logging
+import math
+import signal
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
+
+import numpy as np
 
 from sdm_jax import process
 from sdm_jax.data.video import iter_frames
@@ -31,23 +38,38 @@ def run(
             raise UserError(f"{out}: is not empty. Remove it, or give another --out.")
     config = trained.read_config(as_path(model))
     process.set_up(config)
-    rate = config.features.fps if fps is None else fps
+    slowest = source_fps if source_fps and source_fps > 0 and video.is_dir() else math.inf
+    rate = min(config.features.fps, slowest) if fps is None else fps
     frames = iter_frames(video, rate, None, source_fps=source_fps)
     network = trained.load(as_path(model))
 
-    with named_errors(out, "--out"):
-        (target := out.resolve()).parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".sdm-partial-", dir=target.parent) as scratch:
-            (partial := Path(scratch, "out")).mkdir()
-            squares = folder.write_images(partial, frames, config.features.image_size)
-            if len(squares) < (needed := config.data.frames if adapt_steps else 2):
-                raise UserError(
-                    f"{video}: is too short. It has {len(squares)} of the {needed} frames that are "
-                    f"needed, at {rate:g} a second. Give a longer video or a higher --fps."
-                )
-            if adapt_steps:
-                network = adapt(network, squares, adapt_steps, config.adapt)
-            folder.write_scene(partial, network, squares, rate)
-            partial.replace(target)
+    with named_errors(out, "--out"), _whole_or_nothing(out.resolve()) as partial:
+        squares = folder.write_images(partial, frames, config.features.image_size)
+        if len(squares) < (needed := config.data.frames if adapt_steps else 2):
+            raise UserError(
+                f"{video}: is too short. It has {len(squares)} of the {needed} frames that are "
+                f"needed, at {rate:g} a second. Give a longer video or a higher --fps."
+            )
+        if repeats := sum(np.array_equal(*pair) for pair in itertools.pairwise(squares)):
+            log.warning("%s: %d frames repeat the one before. Try a lower --fps.", video, repeats)
+        if adapt_steps:
+            network = adapt(network, squares, adapt_steps, config.adapt)
+        folder.write_scene(partial, network, squares, rate)
     log.info("%s has the cameras and Gaussians of %d frames.", out, len(squares))
     return 0
+
+
+@contextlib.contextmanager
+def _whole_or_nothing(out: Path) -> Iterator[Path]:
+    """A folder whose entries then move to `out`, which may be a mount point or a shell's folder."""
+    home = out if out.exists() else out.parent
+    home.mkdir(parents=True, exist_ok=True)
+    handler = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it is removed
+    try:
+        with tempfile.TemporaryDirectory(prefix=".sdm-partial-", dir=home) as scratch:
+            yield Path(scratch)
+            out.mkdir(exist_ok=True)
+            for entry in sorted(Path(scratch).iterdir()):  # transforms.json is the last.
+                entry.replace(out / entry.name)
+    finally:
+        signal.signal(signal.SIGTERM, handler)

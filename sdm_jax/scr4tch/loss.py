@@ -117,8 +117,7 @@ class Objective:
             labels = self._worse(_mse(static), _local_mean(_mse(dynamic)))
             terms["mask"] = (draws.kept > 0) * self._mask_loss(latents.mask_logits[targets], labels)
         elif parts.masks:
-            errors = warping.reprojection_error(frames, sg(clip.cameras), sources, sg(depth))
-            labels = self._worse(errors, _local_mean(_slip_error(frames[sources])))
+            labels = self._unexplained(frames, sg(clip.cameras), sources, sg(depth))
             terms["mask"] = self._mask_loss(latents.mask_logits[sources], labels)
         return terms
 
@@ -189,6 +188,13 @@ class Objective:
             gap = (1 - n) * jnp.abs(x - sg(y)) + n * jnp.abs(sg(x) - y)
             terms["consistency"] = (covered[i] * gap).mean()
         return terms
+
+    def _unexplained(
+        self, frames: jax.Array, cameras: Camera, sources: np.ndarray, depth: jax.Array
+    ) -> jax.Array:
+        """Where the sources, at their depth [S, H, W], miss their neighbours by more than SLIP."""
+        errors = warping.reprojection_error(frames, cameras, sources, depth)
+        return self._worse(errors, _local_mean(_slip_error(frames[sources])))
 
     def _worse(self, static: jax.Array, rival: jax.Array) -> jax.Array:
         """Where a static scene's error [..., H, W] is clearly above its rival's."""

@@ -19,6 +19,7 @@ DILATION = 0.3  # px², added to each projected covariance
 MIN_ALPHA, MAX_ALPHA = 1 / 255, 0.999
 MIN_TRANSMITTANCE = 1e-4
 LEVELS = 8  # of faintness, by which a full tile chooses what to keep
+KEYS = 2**32  # that one sorted number can tell apart
 CHUNK = 2**22  # pairs of a pixel and a Gaussian that are in memory at once
 
 
@@ -143,15 +144,16 @@ class Rasteriser:
     def _assign(self, splats: Splats) -> tuple[jax.Array, jax.Array]:
         """Each tile's Gaussians from front to back, [T, C], padded with G; and the overflow."""
         count, tiles = len(splats.opacities), math.prod(self.grid)
-        if (tiles + 1) * LEVELS * count >= 2**32:
-            raise ValueError(f"{count:,} Gaussians on {tiles:,} tiles are too many to sort")
         by_depth = jnp.argsort(splats.values[:, 4])
         owner, tile, level, unlisted = self._pairs(jax.tree.map(lambda x: x[by_depth], splats))
-        # One number per pair, as XLA sorts a single array several times faster than two.
-        keys = jnp.sort((tile * LEVELS + level) * count + owner, stable=False)
-        starts = jnp.searchsorted(keys, np.arange(tiles + 1, dtype=np.uint32) * LEVELS * count)
+        group = tile * LEVELS + level
+        if (tiles + 1) * LEVELS * count < KEYS:  # XLA sorts one array several times as fast as two.
+            group, owner = jnp.divmod(jnp.sort(group * count + owner, stable=False), count)
+        else:
+            group, owner = jax.lax.sort((group, owner), is_stable=False, num_keys=2)
+        starts = jnp.searchsorted(group, np.arange(tiles + 1, dtype=np.uint32) * LEVELS)
         places = starts[:-1, None] + np.arange(self.capacity)
-        ranks = jnp.where(places < starts[1:, None], keys[places] % count, count)
+        ranks = jnp.where(places < starts[1:, None], owner[places], count)
         members = jnp.append(by_depth, count)[jnp.sort(ranks, stable=False)]
         return members, unlisted + jnp.maximum(jnp.diff(starts) - self.capacity, 0).sum()
 

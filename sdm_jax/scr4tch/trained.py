@@ -22,6 +22,7 @@ from sdm_jax.scr4tch.model import Latents, Network, Params, Scr4tch, init_params
 from sdm_jax.scr4tch.parts import Parts
 from sdm_jax.scr4tch.rasteriser import Rasteriser, Rendered
 from sdm_jax.scr4tch.scene import Scene
+from sdm_jax.scr4tch.schedule import Phase, Schedule
 from sdm_jax.training import workdir
 from sdm_jax.training.checkpoints import Checkpoints
 
@@ -60,7 +61,7 @@ class Trained:
         roomy = dataclasses.replace(rasterise, capacity=ROOM * rasterise.capacity)
         view = jax.device_get(_render(roomy, gaussians, camera))
         if view.overflow:
-            log.warning("A render left out %d overlaps of a faint Gaussian.", view.overflow)
+            log.warning("A render left out %d overlaps of a tile and a Gaussian.", view.overflow)
         return view
 
     def draw(self, scene: Scene, time: int, pose: np.ndarray) -> np.ndarray:
@@ -92,6 +93,14 @@ class Trained:
 def load(folder: Path) -> Trained:
     """A work directory's newest checkpoint."""
     config, step = read_config(folder), workdir.saved_step(folder)
+    border, stages = workdir.read_record(folder, SCR4TCH)["border"], config.stages
+    if (
+        Schedule(config.steps, border, stages.unrendered, stages.spacing).phase(step - 1)
+        < Phase.RENDERED
+    ):
+        log.warning(
+            "%s: stopped before it drew Gaussians, so they have not learned to move.", folder
+        )
     return Trained(config, step, restore(folder, config, step))
 
 

@@ -2,7 +2,9 @@
 
 import json
 import shutil
+import signal
 import subprocess
+from pathlib import Path
 
 import av
 import jax
@@ -19,6 +21,7 @@ from sdm_jax.scr4tch import benchmarks, poses, trained
 from sdm_jax.scr4tch.commands import bench
 from sdm_jax.scr4tch.evaluation import real
 from sdm_jax.scr4tch.rasteriser import Gaussians, Rasteriser
+from sdm_jax.scr4tch.reconstruction import folder as reconstruction
 from sdm_jax.scr4tch.schedule import Phase
 from sdm_jax.scr4tch.sources import iter_squares
 from sdm_jax.training.metrics import Metrics
@@ -121,7 +124,34 @@ def test_the_files_of_a_reconstruction_render_what_the_model_does(run, tmp_path,
     assert all(np.ptp(np.asarray(Image.open(out / x))) for x in ("grid.png", "trajectory.png"))
 
 
-def test_test_time_training_lowers_the_videos_loss_and_leaves_the_run(run, tmp_path, monkeypatch):
+def test_slow_photos_are_not_repeated_and_fill_the_shells_folder(
+    run, tmp_path, monkeypatch, capsys
+):
+    for name in ("photos", "here"):
+        (tmp_path / name).mkdir()
+    for n in range(3):
+        Image.new("RGB", (20, 20), (80 * n, 0, 0)).save(tmp_path / "photos" / f"{n}.png")
+    monkeypatch.chdir(tmp_path / "here")
+    command = ["reconstruct", "../photos", f"--model={run}", "--source-fps=1"]
+    assert main([*command, "--out=."]) == 0
+    assert len([*Path("gaussians").iterdir()]) == 3 and len([*Path().iterdir()]) == 8
+    assert "repeat" not in capsys.readouterr().err
+    assert main([*command, "--out=../fast", "--fps=2"]) == 0
+    assert "2 frames repeat" in capsys.readouterr().err
+
+
+def test_a_terminated_reconstruction_leaves_nothing(run, tmp_path, monkeypatch):
+    video = write_video(tmp_path / "a.mkv", 3, seed=0)
+    monkeypatch.setattr(
+        reconstruction, "write_scene", lambda *_: signal.raise_signal(signal.SIGTERM)
+    )
+    assert main(["reconstruct", str(video), f"--model={run}", f"--out={tmp_path}/out"]) == 130
+    assert list(tmp_path.iterdir()) == [video]
+
+
+def test_test_time_training_lowers_the_videos_loss_and_leaves_the_run(
+    run, tmp_path, monkeypatch, capsys
+):
     copy, rows = shutil.copytree(run, tmp_path / "run"), []
     record = json.loads((copy / "run.json").read_text())
     record["config"]["stages"]["unrendered"] = 1.0
@@ -133,6 +163,7 @@ def test_test_time_training_lowers_the_videos_loss_and_leaves_the_run(run, tmp_p
         assert main(["reconstruct", str(video), *options]) == 0
     assert rows[-1]["reprojection"] < 0.9 * rows[0]["reprojection"] and snapshot(copy) == before
     assert len({(tmp_path / x / "transforms.json").read_text() for x in ("0", "40")}) == 2
+    assert "stopped before it drew Gaussians" in capsys.readouterr().err
 
 
 def test_reconstruct_names_bad_input_and_writes_nothing(run, first_stage, tmp_path, refusal):
@@ -172,8 +203,10 @@ def test_every_score_has_a_baseline_and_names_stay_text(arguments, run, tmp_path
 
 
 def test_davis_is_scored(run, samples):
-    iou, *_ = real.davis(trained.load(run), davis.read(str(samples / "masks")), 2).scores
-    assert 0.03 < iou.baselines["all moving"] < 0.3
+    model = trained.load(run)
+    model.params["mask_out"]["bias"] += 100  # Every pixel moves.
+    iou, _, recall, *_ = real.davis(model, davis.read(str(samples / "masks")), 2).scores
+    assert 0.03 < iou.value == iou.baselines["all moving"] < 0.3 and recall.value == 1
 
 
 def test_its_tokens_are_probed_beside_sdms(run, tmp_path, printed):

@@ -5,12 +5,14 @@ import numpy as np
 import pytest
 
 from sdm_jax.config import load_config
-from sdm_jax.scr4tch import scene
+from sdm_jax.data.synthetic.recipe import FOCAL_LENGTH
+from sdm_jax.scr4tch import poses, scene, scenes
 from sdm_jax.scr4tch.draws import Draws
 from sdm_jax.scr4tch.learner import Learner
-from sdm_jax.scr4tch.loss import Clip
+from sdm_jax.scr4tch.loss import Clip, Objective
 from sdm_jax.scr4tch.model import cameras_of
 from sdm_jax.scr4tch.parts import Parts
+from sdm_jax.scr4tch.rasteriser import Rendered
 from tests.scr4tch.small import FRAMES, draws, network
 
 OBJECTIVE = Learner.of(load_config("scr4tch_smoke")).objective
@@ -32,6 +34,17 @@ def test_each_split_is_rendered_with_the_others_camera(net):
 
     of_a, of_b = jax.jit(jax.grad(error_in_a))(latents.cameras)
     assert of_b.all() and not of_a.any()
+
+
+def test_explicit_cameras_keep_the_splits_apart(net, monkeypatch):
+    def passed_on(self, net, frames, draws, latents, cameras, kept):
+        return np.ones((2, 1, 16, 16, 3)) * jax.numpy.sin(cameras[1]).sum()
+
+    monkeypatch.setattr(Objective, "_latent_errors", passed_on)
+    fixed, objective = draws(net), dataclasses.replace(OBJECTIVE, augment=lambda key, x: x)
+    of_b = jax.grad(lambda x: objective.stage_two(net, x, fixed, 0.5, rendered=False)["latent"])
+    seen = np.asarray(jax.jit(of_b)(FRAMES)).reshape(3, 4, 4, 4, 4, 3).any(axis=(0, 2, 4, 5))
+    assert np.flatnonzero(seen).tolist() == sorted(fixed.splits[1].tolist())
 
 
 def test_routing_lets_cameras_learn_from_static_pixels_of_the_undeformed_render_alone(net):
@@ -59,6 +72,43 @@ def test_routing_lets_cameras_learn_from_static_pixels_of_the_undeformed_render_
     assert learns(static=False, routed=True, moving=0) == (False, False, False, True)
 
 
+def test_each_depth_teaches_where_it_is_trusted(net):
+    fixed, rng = draws(net), np.random.default_rng(0)
+    outputs, depth = rng.random((2, 16, 16, 12), np.float32), 1 + rng.random((3, 16, 16))
+
+    def loss(params, outputs, depth, distilling, moving):
+        clip = Clip(FRAMES, fixed, None, moving, cameras_of(np.zeros((3, 7))), None, outputs)
+        views = Rendered(None, jax.numpy.ones(depth.shape), depth, 0)
+        clip = clip._replace(cameras=jax.tree.map(jax.numpy.asarray, clip.cameras))
+        terms = OBJECTIVE._depths(dataclasses.replace(net, params=params), clip, views)
+        return distilling * terms["distillation"] + (1 - distilling) * terms["consistency"]
+
+    gradient = jax.jit(jax.grad(loss, (0, 1, 2)))
+
+    def learns(distilling, moving):
+        """Whether the single view's depth does, the contexts', and the rendered one."""
+        masks = np.full((3, 16, 16), moving, np.float32)
+        found = gradient(net.params, outputs, depth, float(distilling), masks)
+        return [any(map(np.any, jax.tree.leaves(x))) for x in found]
+
+    assert learns(distilling=True, moving=0) == [False, True, False]
+    assert learns(distilling=False, moving=0) == [True, False, False]
+    assert learns(distilling=False, moving=1) == [False, False, True]
+
+
+def test_with_true_geometry_the_reprojection_teacher_marks_the_mover():
+    objective = Learner.of(load_config("scr4tch_quick")).objective
+    teach = jax.jit(lambda x, cameras, z: objective._unexplained(x, cameras, np.arange(3), z))
+    marked, true = [], []
+    for clip in (scenes.render_clip("test", i, 3, 32) for i in range(8)):
+        cameras = (poses.camera(x, FOCAL_LENGTH) for x in clip.camera_to_world)
+        cameras = jax.tree.map(lambda *x: np.stack(x), *cameras)
+        marked.append(teach(clip.frames / np.float32(255), cameras, clip.depth))
+        true.append(clip.mask)
+    marked, true = np.array(marked), np.array(true, bool)
+    assert marked[true].mean() > 0.5 and marked[~true].mean() < 0.15 and marked[::4].mean() < 0.02
+
+
 def test_the_gaussian_pass_sends_no_gradient_to_cameras(net):
     def total(cameras):
         return scene.lift(net, Parts(), FRAMES, cameras)[1].sum()
@@ -79,8 +129,8 @@ def test_each_switch_changes_or_removes_its_term(net, monkeypatch):
     monkeypatch.setattr(type(net), "__getattr__", compiled)
     quick = dict(rasterise=jax.jit(OBJECTIVE.rasterise), augment=lambda key, frames: frames)
 
-    def terms(**off):
-        objective = dataclasses.replace(OBJECTIVE, parts=Parts(**off), **quick)
+    def terms(options=(), **off):
+        objective = dataclasses.replace(OBJECTIVE, parts=Parts(**off), **dict(options), **quick)
         return objective.stage_two(net, FRAMES, fixed, np.float32(0.5), rendered=True)
 
     whole = terms()
@@ -88,6 +138,8 @@ def test_each_switch_changes_or_removes_its_term(net, monkeypatch):
     changed |= dict(context_only="static", deformation="dynamic", mask_gate="dynamic")
     for part, term in (changed | dict(routing="static")).items():
         assert terms(**{part: False})[term] != whole[term], part
+    other = terms(dict(mask_teacher="reprojection", noise_backdrop=False))
+    assert {x for x in whole if other[x] != whole[x]} == {"mask", "static", "dynamic"}
     left = terms(masks=False, reprojection=False, distillation=False, consistency=False)
     assert left.keys() == {"latent", "moving", "static", "dynamic", "overflow"} < whole.keys()
     assert left["moving"] == 0 < whole["moving"]

@@ -53,11 +53,12 @@ def stacked(view):
     return jax.numpy.dstack([view.colour, view.alpha, view.depth])
 
 
-@pytest.mark.parametrize("kind", ["tiled", "chunked", "dense"])
+@pytest.mark.parametrize("kind", ["tiled", "as if large", "dense"])
 def test_it_equals_a_renderer_of_all_pairs(kind, monkeypatch):
     render = Rasteriser(HEIGHT, WIDTH, tile=4, capacity=COUNT)
-    if kind == "chunked":
+    if kind == "as if large":
         monkeypatch.setattr(rasteriser, "CHUNK", 4 * 25 * COUNT)
+        monkeypatch.setattr(rasteriser, "KEYS", 0)
         render = Rasteriser(HEIGHT, WIDTH, tile=5, capacity=COUNT + 1)
     elif kind == "dense":
         render = functools.partial(dense.render, height=HEIGHT, width=WIDTH)

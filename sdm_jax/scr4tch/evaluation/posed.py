@@ -45,13 +45,14 @@ def find(root: Path) -> list[Path]:
 
 
 def read(folder: Path, size: int) -> Posed:
-    """Images go in the order of their numbers. One that is listed but absent is left out."""
+    """Images go by folder and then by number. One that is listed but absent is left out."""
     name = _layout(folder)
     try:
         listed, focal = LAYOUTS[name](folder)
         present = (x for parent in {x.parent for x in listed} for x in images.list_images(parent))
-        files = sorted((x for x in present if x in listed), key=images.natural_order)
-        poses = np.array([listed[x] for x in files], float).reshape(len(files), 4, 4)
+        found = {x: listed[y] for x in present for y in (x.with_suffix(""), x) if y in listed}
+        files = sorted(found, key=lambda x: (x.parent, images.natural_order(x)))
+        poses = np.array([found[x] for x in files], float).reshape(len(files), 4, 4)
         if not (np.isfinite(poses).all() and (np.linalg.det(poses) > 0).all()):
             raise ValueError("a pose is not a rotation and a shift")
     except UserError:
@@ -82,11 +83,20 @@ def _layout(folder: Path) -> str:
 def _nerf(folder: Path) -> Listing:
     """Camera-to-world, with OpenGL's axes."""
     content = read_json(folder / "transforms.json")
-    listed = {folder / x["file_path"]: x["transform_matrix"] @ OPENGL for x in content["frames"]}
+    listed = {
+        _or_smaller(folder / x["file_path"]): x["transform_matrix"] @ OPENGL
+        for x in content["frames"]
+    }
     camera = content | content["frames"][0]
     if "fl_x" in camera:
         return listed, camera["fl_x"] / camera["w"]
     return listed, 0.5 / math.tan(camera["camera_angle_x"] / 2)
+
+
+def _or_smaller(image: Path) -> Path:
+    """Nerfstudio's and DL3DV's cameras name `images` even where only `images_4` is kept."""
+    homes = (Path(f"{image.parent}{suffix}") for suffix in ("", "_2", "_4", "_8"))
+    return next((x for x in homes if x.is_dir()), image.parent) / image.name
 
 
 def _long_lrm(folder: Path) -> Listing:

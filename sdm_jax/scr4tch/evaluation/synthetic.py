@@ -56,7 +56,8 @@ def evaluate(model: Trained, count: int, probe_steps: int) -> Iterator[Result]:
     predicted, focals = np.array([*map(poses.matrices, found)]), np.array([x.focal for x in found])
     true = np.array([x.scene.camera_to_world for x in test])
     scores = cameras.scores(predicted, true, focals, recipe.FOCAL_LENGTH)
-    yield Result(DATA, "cameras", f"{count} clips. {cameras.NOTE}", scores)
+    note = f"{count} clips. These cameras barely turn, so RRA tells nothing. {cameras.NOTE}"
+    yield Result(DATA, "cameras", note, scores)
 
     scores = views.scores(model, ((x.frames, x.scene.camera_to_world) for x in test))
     yield Result(DATA, "withheld views", views.NOTE, scores, _withheld(model, test[:4]))

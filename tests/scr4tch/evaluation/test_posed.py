@@ -61,6 +61,21 @@ def test_every_layout_gives_the_same_sequence_and_names_damage(tmp_path, layout)
         posed.read(folder, 4)
 
 
+def test_nerfs_bare_names_smaller_copies_and_several_folders_are_read_in_order(tmp_path):
+    names = ["a/images/1", "a/images/2", "b/images/0"]
+    for n, name in enumerate(names):
+        (path := tmp_path / f"{name}.PNG".replace("images", "images_4")).parent.mkdir(
+            parents=True, exist_ok=True
+        )
+        Image.new("RGB", (8, 8), (n, n, n)).save(path)
+    matrices = (POSES * [1, -1, -1, 1]).tolist()
+    frames = [dict(file_path=x, transform_matrix=y) for x, y in zip(names, matrices, strict=True)]
+    (tmp_path / "transforms.json").write_text(json.dumps(dict(camera_angle_x=1, frames=frames)))
+    found = posed.read(tmp_path, 4)
+    np.testing.assert_allclose(found.poses, POSES, atol=1e-12)
+    assert found.frames[:, 0, 0, 0].tolist() == [0, 1, 2]
+
+
 def test_the_real_sequences_are_read(samples):
     found = {x.name: posed.read(x, 8) for x in posed.find(samples / "posed")}
     counts = dict(fox=50, kitti_1=51, mydesk=90, seven_scenes=167, tum_fr1_rpy=241)
