@@ -12,8 +12,8 @@ from sdm_jax.config import load_config
 
 def get_config() -> ConfigDict:
     config = load_config("scr4tch")
-    config.update(steps=10_000, batch_size=8, learning_rate=2e-3)
-    config.update(log_every=100, eval_every=1_000, eval_clips=64, checkpoint_every=1_000)
+    config.update(steps=5_000, batch_size=8, learning_rate=2e-3)
+    config.update(log_every=100, eval_every=500, eval_clips=64, checkpoint_every=500)
     config.speed.remat = False
     config.optimizer.update(name="muon", warmup_steps=100, hold=0.5)
     config.stages.update(first=0.15, unrendered=0.85, spacing=(1, 2))
@@ -27,4 +27,5 @@ def get_config() -> ConfigDict:
     config.features.image_size = 32
     config.data.update(root="data/scr4tch_quick", frames=3, mix="synthetic", threads=1)
     config.data.synthetic.update(clips=8_000, validation_clips=256, frames=5)
+    config.adapt.update(learning_rate=5e-4, batch_size=4)
     return config
