@@ -164,7 +164,8 @@ class Objective:
         noise = jax.random.uniform(draws.background, frames.shape[1:])
         images = views.over(noise if self.noise_backdrop else scene.backdrop(frames[contexts]))
         errors = _mse(images - jnp.concatenate([frames, frames[targets]]))
-        dynamic, static = errors[: len(frames)], errors[len(frames) :]
+        # A mean before the choice of views, or XLA spends minutes on the gradient of every pixel.
+        dynamic, static = errors[: len(frames)].mean(axis=(1, 2)), errors[len(frames) :]
         terms = dict(
             static=((1 - self.parts.routing * b * clip.moving[targets]) * static).mean(),
             dynamic=dynamic[targets].mean() + CONTEXT_WEIGHT * dynamic[contexts].mean(),
