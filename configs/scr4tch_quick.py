@@ -20,6 +20,7 @@ def get_config() -> ConfigDict:
     config.model.update(patch_size=8, width=64, depth=4, heads=2, motion_tokens=8)
     config.model.update(deformation_depth=1, contexts=2, dtype="float32")
     config.model.update(flow_cues=True, turn_scale=0.005)
+    config.parts.intrinsics = False
     config.augment.update(gray=0.2, blur=0.0, per_frame=False)
     config.loss.update(mask_teacher="reprojection", reprojection_scales=3, reprojection_fades=False)
     config.loss.update(mask_margin=0.0003, mask_balance=2.0, noise_backdrop=False)
