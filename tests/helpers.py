@@ -33,7 +33,9 @@ def write_video(path, frames, seed):
     path.parent.mkdir(parents=True, exist_ok=True)
     blocks = np.random.default_rng(seed).integers(0, 256, (8, 8, 3), dtype=np.uint8)
     image = blocks.repeat(4, axis=0).repeat(4, axis=1)
-    with av.open(str(path), "w", format="matroska") as container:
+    # Or each file gets a random id, and with it another chance of being held out.
+    options = dict(fflags="+bitexact")
+    with av.open(str(path), "w", format="matroska", options=options) as container:
         stream = container.add_stream("ffv1", 2, width=32, height=32, pix_fmt="bgr0")
         for t in range(frames):
             frame = av.VideoFrame.from_ndarray(np.roll(image, 3 * t, axis=1), format="rgb24")

@@ -26,9 +26,11 @@ def root(tmp_path_factory):
     downloads.write_youtube_vos(root / "youtube_vos", dict(a=8, b=7, c=2, d=3, e=6))
     labels = {f"clip{i}": [("pan-left", "pan-right")[i % 2]] for i in range(4)}
     downloads.write_camerabench(root / "camerabench", labels)
-    for i, path in enumerate([*root.rglob("*.webm"), *root.rglob("*.mp4")]):
+    for i, path in enumerate(sorted([*root.rglob("*.webm"), *root.rglob("*.mp4")])):
         shutil.copy(path, root / f"copy{i}.mkv")
-    for i, path in enumerate([*root.rglob("images_8"), *root.rglob("JPEGImages/**/00*.jpg")]):
+    for i, path in enumerate(
+        sorted([*root.rglob("images_8"), *root.rglob("JPEGImages/**/00*.jpg")])
+    ):
         folder = path if path.is_dir() else path.parent
         if path.is_dir() or path == min(folder.iterdir()):
             shutil.copytree(folder, root / f"copies/{i}")
