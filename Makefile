@@ -4,7 +4,7 @@ BIN := .venv/bin
 # Packages are installed uncompiled, so Python must be free to keep the bytecode of those it uses.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo model scr4tch smoke test lint
+.PHONY: install demo model builtin scr4tch smoke test lint
 
 install: .venv/installed
 
@@ -14,6 +14,13 @@ demo: .venv/installed
 
 model: demo
 	$(BIN)/sdm export --model runs/quick --out models/quick
+
+# Trains the package's own model again, and replaces it.
+builtin: .venv/installed
+	$(BIN)/sdm extract --config configs/builtin.py
+	$(BIN)/sdm train --config configs/builtin.py
+	$(BIN)/sdm probe --config configs/builtin.py
+	$(BIN)/sdm export --model runs/builtin --out sdm_jax/builtin --without-backbone
 
 scr4tch: .venv/installed
 	$(BIN)/sdm train --config configs/scr4tch_quick.py

@@ -1,9 +1,10 @@
 """Goes on from a trained model, on a folder of your own videos.
 
-    sdm train --config finetune --config.data.videos=FOLDER
+    sdm train --config finetune --config.data.videos=FOLDER --config.init_from=builtin
 
-The model's shape and features come from `init_from`. With `--config.data.mix=videos:3,synthetic:1`,
-a quarter of each batch is labelled ray-cast clips, which hold the two tokens to their roles.
+The model's shape and features come from `init_from`. If it has readouts, they are fitted again at
+the end. With `--config.data.mix=videos:3,world:1` (or `synthetic:1`), a quarter of each batch is
+labelled rendered clips, which hold the two tokens to their roles.
 """
 
 from ml_collections import ConfigDict
@@ -20,4 +21,5 @@ def get_config() -> ConfigDict:
     config.model.dtype = "float32"
     config.data.update(root="data/finetune", frames=3, mix="videos", threads=2)
     config.data.synthetic.update(clips=1_024, validation_clips=128, frames=3)
+    config.data.world.update(clips=1_024, validation_clips=128, frames=3)
     return config

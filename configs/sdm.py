@@ -48,6 +48,8 @@ def get_config() -> ConfigDict:
         registers=4,
         joint=False,  # one extractor gives both tokens
         pair_mixing=False,  # ours, not the paper's: see docs/method.md
+        matching=False,  # ours: the extractors fit the tokens to matches between patches
+        warping=False,  # ours: the predictors move the features by the tokens' displacements
         dtype="bfloat16",  # of matmuls; weights and the loss are float32
     )
     config.loss = dict(
@@ -62,6 +64,7 @@ def get_config() -> ConfigDict:
         image_size=224,
         fps=2.0,
         projection=0,  # ours: keep this many principal components; 0 keeps every channel
+        brightness=0,  # ours, for matching: a patch also holds this many squared grey samples
         dtype="float32",  # of the backbone's matmuls
     )
     config.data = dict(
@@ -69,11 +72,13 @@ def get_config() -> ConfigDict:
         store="features",  # the store's folder under the root
         feed="features",  # or "frames", which the step encodes: see sdm_frames.py
         frames=5,  # per clip
-        mix="kubric:2,ssv2:1,dl3dv:1",  # with weights; the others are synthetic, tfds and videos
+        mix="kubric:2,ssv2:1,dl3dv:1",  # with weights; or synthetic, world, tfds or videos
         kinds=(2, 1, 1),  # of rendered clips: static scene, static camera, both moving
         videos="",  # a folder of your own; half of each batch unless the mix gives its weight
         source_fps=0.0,  # the rate of any image folders among those videos
         synthetic=dict(clips=180_000, validation_clips=512, frames=10),
+        world=dict(clips=180_000, validation_clips=512, frames=5),  # ours: see docs/world.md
+        photos="",  # a folder of photographs, which then give half of the world's textures
         kubric=dict(  # see docs/kubric.md
             clips=180_000,
             validation_clips=512,
@@ -111,7 +116,15 @@ def get_config() -> ConfigDict:
         dl3dv_units="scene",  # or "raw"
         static_cameras="",  # a folder of camera estimates for DAVIS and YouTube-VOS
         synthetic=dict(clips=1_536, test_clips=512, frames=7),
+        world=dict(clips=0, test_clips=512),  # ours; with 0 clips, its tasks are left out
         kubric=dict(clips=15_000, test_clips=5_000),
+    )
+    config.readouts = dict(  # ours: they give a table of motion; see docs/builtin.md
+        fit=False,  # after training, even if no model in `init_from` had any; needs matching
+        clips=160,  # of the world, to fit them on
+        test_clips=96,
+        simulated=2_000,  # further scenes, whose matches are computed from their geometry
+        steps=400,
     )
     config.mesh = dict(fsdp=1)  # devices that share one copy of the weights and optimiser state
     return config

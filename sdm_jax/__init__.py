@@ -1,6 +1,6 @@
 """The Structured Dynamics Model in JAX.
 
-motion = sdm_jax.load("runs/quick").encode("clip.mp4")
+motion = sdm_jax.load().encode("clip.mp4")
 """
 
 import importlib

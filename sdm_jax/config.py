@@ -1,7 +1,10 @@
 """Loads a config file, applies overrides from the command line, and checks the result."""
 
 import ast
+import contextlib
 import difflib
+import functools
+import operator
 import runpy
 import traceback
 from collections.abc import Iterable, Mapping
@@ -16,6 +19,11 @@ from sdm_jax.errors import UserError
 _PACKAGE = Path(__file__).parent
 # A wheel carries the configs inside the package; a checkout has them beside it.
 SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+# Added since the first release. Their values in `sdm.py` change nothing.
+LATER_KEYS = (
+    *("model.matching", "model.warping", "features.brightness", "data.world", "data.photos"),
+    *("probe.world", "readouts"),
+)
 
 
 def load_config(name: str | Path, overrides: Mapping[str, Any] | None = None) -> ConfigDict:
@@ -25,6 +33,8 @@ def load_config(name: str | Path, overrides: Mapping[str, Any] | None = None) ->
     """
     path = _find(name)
     config = _execute(path)
+    if not is_scr4tch(config):
+        add_later_keys(config)
     known = flatten(config)
     for key, value in (overrides or {}).items():
         if key not in known:
@@ -33,6 +43,21 @@ def load_config(name: str | Path, overrides: Mapping[str, Any] | None = None) ->
         config.update_from_flattened_dict({key: typed})
     check(config)
     return config.lock()
+
+
+def add_later_keys(config: ConfigDict | dict[str, Any]) -> None:
+    """Gives an SDM config from an earlier release the keys that it lacks, as `sdm.py` has them."""
+    for key in LATER_KEYS:
+        group, _, name = key.rpartition(".")
+        if (values := config.get(group) if group else config) is not None and name not in values:
+            value = functools.reduce(operator.getitem, key.split("."), _paper_config().to_dict())
+            with values.unlocked() if isinstance(values, ConfigDict) else contextlib.nullcontext():
+                values[name] = value
+
+
+@functools.cache
+def _paper_config() -> ConfigDict:
+    return _execute(SHIPPED / "sdm.py")
 
 
 def check(config: ConfigDict) -> None:

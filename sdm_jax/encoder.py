@@ -141,5 +141,7 @@ class Encoder:
 def untrained(config: ConfigDict, backbone: Backbone) -> tuple[SDM, Params]:
     """The float32 model of a config, and the shapes of its weights."""
     channels = config.features.projection or backbone.channels
-    model = SDM(channels, **config.model).clone(dtype=jnp.float32)
+    model = SDM(channels, **config.model, brightness=backbone.vit.brightness).clone(
+        dtype=jnp.float32
+    )
     return model, jax.eval_shape(functools.partial(init_params, model), jax.random.key(0))

@@ -32,6 +32,7 @@ class Learner:
         patches, channels = map_shape(config.features, vit)
         device, speed = mesh.devices.flat[0], config.speed
         model = SDM(channels, **config.model, remat=speed.remat, unroll=speed.unroll)
+        model = model.clone(brightness=vit.brightness)
         if speed.flash_attention and not config.deterministic:
             # Some versions of JAX refuse its gradient at odd lengths. The backbone needs none.
             model = model.clone(flash=patches % 2 == 0 and _has_flash(device, model))

@@ -1,6 +1,7 @@
-"""Finds a trained model in a work directory, in an export or on the Hugging Face hub."""
+"""Finds a trained model in the package, a work directory or an export, or on the hub."""
 
 import contextlib
+import dataclasses
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ import jax
 from ml_collections import ConfigDict
 
 from sdm_jax.backbones.backbone import Backbone
+from sdm_jax.calibration import saved as saved_readouts
 from sdm_jax.data.projection import Projection
 from sdm_jax.encoder import Encoder, untrained
 from sdm_jax.errors import UserError
@@ -20,14 +22,18 @@ from sdm_jax.training.checkpoints import Checkpoints
 from sdm_jax.training.metrics import read_metrics
 
 MODEL = "sdm"
+BUILTIN, BUILTIN_FOLDER = "builtin", Path(__file__).with_name("builtin")
 BACKBONE, PROJECTION = "backbone.safetensors", "projection.safetensors"
 
 
-def load(model_dir: str | Path) -> Encoder:
-    """A work directory's newest checkpoint, or an export in a folder or on the hub.
+def load(model_dir: str | Path | None = None) -> Encoder:
+    """The built-in model, a work directory's newest checkpoint, or an export here or on the hub.
 
-    A folder needs no network, store or config file.
+    The built-in model, which is also named "builtin", downloads its backbone at first use. A work
+    directory or a whole export needs no network, store or config file.
     """
+    if model_dir is None or (model_dir == BUILTIN and not Path(BUILTIN).is_dir()):
+        return exports.read(BUILTIN_FOLDER)
     folder = as_path(model_dir) if in_bucket(model_dir) else fetch(model_dir)
     if (folder / CONFIG).exists() and not (folder / workdir.RECORD).exists():
         return exports.read(folder)
@@ -59,8 +65,10 @@ def load_run(folder: Path) -> Encoder:
         scores=[x._asdict() for result in results for x in result.scores if x.headline],
         parent=record.get("parent"),
     )
-    probes = readouts.choose(results)
-    return Encoder(config, step, backbone, projection, model, params, probes, history)
+    run = Encoder(config, step, backbone, projection, model, params, {}, history)
+    fitted_to, networks = saved_readouts.restore(folder)
+    current = networks and fitted_to == run.digest
+    return dataclasses.replace(run, probes=networks if current else readouts.choose(results))
 
 
 def read_run(folder: Path) -> dict[str, Any]:

@@ -61,5 +61,5 @@ def _follow(
 def _predict(model: SDM, params: Any, features: jax.Array, tokens: jax.Array) -> jax.Array:
     """`twice` [N, C], from features [N, C] and tokens [2, D]."""
     sdm = model.bind({"params": params})
-    moved = sdm.predict(sdm.fusion(features)[None, None], Tokens(*tokens[:, None, None]))
+    moved = sdm.predict(sdm.maps(features)[None, None], Tokens(*tokens[:, None, None]))
     return sdm.head(moved.twice[0, 0])

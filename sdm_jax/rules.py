@@ -7,7 +7,8 @@ from typing import Any
 from sdm_jax.files import in_bucket
 
 SCR4TCH = "scr4tch"
-MAX_SCENE_FRAMES = 16  # of Scr4tch's ray-cast scenes; a longer path could meet the ground
+MAX_SCENE_FRAMES = 16  # of a rendered scene; a longer path could meet the ground, or leave it
+MATCHING_WIDTHS = range(12, 133)  # up to degree 10: wider fits follow noise, and cost the cube
 
 Rule = tuple[Callable[[Any], bool], str]
 
@@ -22,6 +23,7 @@ def _one_of(*choices: str) -> Rule:
 
 _POSITIVE: Rule = (lambda x: 0 < x < math.inf, "a number above 0")
 _SHARE: Rule = (lambda x: 0 <= x <= 1, "a share from 0 to 1")
+_SCENE_LENGTH: Rule = (lambda x: 2 <= x <= MAX_SCENE_FRAMES, f"2 to {MAX_SCENE_FRAMES}")
 _COMMON: dict[str, Rule] = {
     "seed": (lambda x: 0 <= x < 2**32, "a number from 0 to 2^32 - 1"),
     "steps": _at_least(1),
@@ -65,11 +67,21 @@ _SDM: dict[str, Rule] = {
     "loss.static_camera_weight": _at_least(0),
     "loss.distance": _one_of("mse", "l1"),
     "features.projection": _at_least(0),
+    "features.brightness": _at_least(0),
     "features.dtype": _one_of("bfloat16", "float32"),
     "data.feed": _one_of("features", "frames"),
     "data.frames": _at_least(2),
     "data.kinds": (lambda x: len(x) == 3 and min(x) >= 0 < sum(x), "three weights, not all 0"),
     "data.synthetic.frames": _at_least(2),
+    "data.world.clips": _at_least(4),
+    "data.world.validation_clips": _at_least(0),
+    "data.world.frames": _SCENE_LENGTH,
+    "readouts.clips": _at_least(16),
+    "readouts.test_clips": _at_least(8),
+    "readouts.simulated": _at_least(0),
+    "readouts.steps": _at_least(1),
+    "probe.world.clips": (lambda x: x == 0 or x >= 8, "0, or 8 or more"),
+    "probe.world.test_clips": _at_least(2),
     "data.kubric.clips": _at_least(4),
     "data.kubric.validation_clips": _at_least(0),
     "data.kubric.frames": _at_least(2),
@@ -140,7 +152,33 @@ def problems(values: dict[str, Any]) -> Iterator[str]:
         )
     if name == SCR4TCH:
         yield from _scr4tch_problems(values)
-    elif values["data.feed"] == "frames" and values["features.projection"]:
+    else:
+        yield from _sdm_problems(values)
+
+
+def _sdm_problems(values: dict[str, Any]) -> Iterator[str]:
+    cells, kept = values["features.brightness"], values["features.projection"]
+    if 0 < kept <= cells**2:
+        yield (
+            f"config.features.projection: {kept} leaves no room beside the {cells**2} channels of "
+            f"brightness, which count among them. Give {cells**2 + 64}, for example."
+        )
+    if values["model.matching"]:
+        if cells < 2:
+            yield (
+                "config.model.matching: needs the frames' brightness. Give "
+                "config.features.brightness half of the backbone's patch size: 7 for DINOv2."
+            )
+        if values["model.width"] not in MATCHING_WIDTHS:
+            yield (
+                f"config.model.width: with matching, give {MATCHING_WIDTHS[0]} to "
+                f"{MATCHING_WIDTHS[-1]}, such as 72. A token then holds a field's coefficients."
+            )
+        for key in filter(values.get, ("model.joint", "model.pair_mixing")):
+            yield f"config.{key}: is for the extractors that matching replaces. Turn it off."
+    elif values["readouts.fit"]:
+        yield "config.readouts.fit: needs config.model.matching. `sdm probe` fits linear ones."
+    if values["data.feed"] == "frames" and kept:
         yield (
             "config.features.projection: needs the features feed. Set it to 0, or give "
             "--config.data.feed=features."

@@ -38,6 +38,7 @@ def probed(task, probe, truth, axes="camera"):
 
 def random_model(overrides=None, vit=KNOWN["random"], name="smoke", seed=0):
     config, rng = load_config(name, overrides), np.random.default_rng(seed)
+    vit = vit.clone(brightness=config.features.brightness)
     backbone = Backbone("random", vit, random_tree(param_shapes(vit), rng))
     model, shapes = untrained(config, backbone)
     projection = None

@@ -13,6 +13,7 @@ def test_every_value_survives_being_written_as_an_override(path):
 def test_the_paper_config_has_none_of_our_additions():
     config = load_config("sdm")
     assert not config.model.pair_mixing and not config.features.projection
+    assert not (config.model.matching or config.model.warping or config.features.brightness)
     assert (config.optimizer.name, config.learning_rate) == ("adamw", 6.25e-5)
 
 

@@ -18,6 +18,9 @@ def arguments(tmp_path):
         "data.root": tmp_path / "data",
         "data.videos": write_videos(tmp_path / "videos", [5] * 6),
         "batch_size": 4,
+        "readouts.clips": 16,
+        "readouts.test_clips": 8,
+        "probe.epochs": 5,
     }
     return ["--config=finetune", *flags(overrides), f"--workdir={tmp_path / 'work'}"]
 
@@ -36,7 +39,9 @@ def test_a_run_starts_from_the_model_learns_and_resumes_without_it(arguments, tm
     # No step of Adam moves a weight much further than the rate.
     moves = jax.tree.map(lambda a, b: np.abs(a - b).max(), child.params, parent.params)
     assert 0 < max(jax.tree.leaves(moves)) < 20 * 3e-3
-    assert not child.probes and child.projection.digest == parent.projection.digest
+    assert child.projection.digest == parent.projection.digest
+    assert child.probes.keys() == {"camera", "object"}
+    assert not np.array_equal(child.probes["camera"].weight, parent.probes["camera"].weight)
     card = (exported(child, tmp_path / "export") / "README.md").read_text()
     assert card.index("on ray-cast scenes") < card.index("Then fine-tuned for 20 steps")
 

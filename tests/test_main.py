@@ -8,6 +8,7 @@ from tests.helpers import flags, own_videos
 
 COMMANDS = (
     "train render extract probe plan bench profile embed visualize export similar reconstruct"
+    " evaluate"
 )
 
 
@@ -31,6 +32,12 @@ def test_each_command_has_its_own_help(command, capsys):
         ({"data.mix": "video"}, "'video' is not a source"),
         ({"features.image_size": 30}, "not a multiple of the backbone's patch size"),
         ({"features.projection": 65}, "at most 64"),
+        ({"model.matching": True}, "needs the frames' brightness"),
+        ({"model.matching": True, "features.brightness": 4, "model.width": 256}, "give 12 to 132"),
+        ({"model.matching": True, "features.brightness": 4, "model.joint": True}, "Turn it off"),
+        ({"features.brightness": 3}, "does not divide the backbone's patch size"),
+        ({"features.brightness": 4, "features.projection": 16}, "leaves no room"),
+        ({"readouts.fit": True}, "needs config.model.matching"),
         ({}, "videos: holds no videos"),
         ({"data.videos": "no such folder"}, "no such folder: is not a folder"),
     ],

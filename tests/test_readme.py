@@ -21,11 +21,14 @@ def test_the_python_examples_run_on_a_smoke_export(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.delitem(sys.modules, "modeling_sdm", raising=False)
     text = "".join((ROOT / name).read_text("utf-8") for name in ("README.md", "docs/export.md"))
+    # The first example uses the built-in model, and the others this export.
     motions = []
     for example in re.findall("```python\n(.*?)```", text, re.DOTALL):
         exec(example, names := {})
         motions.append(np.array(names["motion"]))
-    assert np.shape(motions) == (3, 2, 5, 32) and np.ptp(motions, axis=0).max() < 1e-3
+    builtin, *others = motions
+    assert builtin.shape == (2, 7, 72)
+    assert np.shape(others) == (2, 2, 5, 32) and np.ptp(others, axis=0).max() < 1e-3
 
 
 def test_every_link_leads_to_a_file_and_a_heading():

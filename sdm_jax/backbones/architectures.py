@@ -26,7 +26,9 @@ def architecture(features: ConfigDict) -> ViT:
         from sdm_jax.backbones.loading import load_backbone
 
         vit = load_backbone(name, features.blocks).vit
-    return vit.clone(dtype=jnp.dtype(features.dtype))
+    return with_brightness(vit, features.get("brightness", 0)).clone(
+        dtype=jnp.dtype(features.dtype)
+    )
 
 
 def with_blocks(name: str, whole: ViT, blocks: Sequence[int] | None) -> ViT:
@@ -43,6 +45,15 @@ def with_blocks(name: str, whole: ViT, blocks: Sequence[int] | None) -> ViT:
     if len(chosen) < len(blocks):
         raise UserError(f"{name}: a block is repeated in {list(blocks)}; name each block once.")
     return whole.clone(blocks=chosen)
+
+
+def with_brightness(vit: ViT, cells: int) -> ViT:
+    if cells and vit.patch_size % cells:
+        raise UserError(
+            f"config.features.brightness: {cells} does not divide the backbone's patch size, "
+            f"{vit.patch_size}. Give {vit.patch_size // 2}, for example."
+        )
+    return vit.clone(brightness=cells)
 
 
 def map_shape(features: ConfigDict, vit: ViT) -> tuple[int, int]:

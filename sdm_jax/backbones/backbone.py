@@ -16,6 +16,7 @@ import safetensors.numpy
 import xxhash
 from flax import traverse_util
 
+from sdm_jax.backbones.architectures import with_brightness
 from sdm_jax.backbones.vit import ViT
 from sdm_jax.errors import UserError
 from sdm_jax.files import as_path, on_disk, write_atomically
@@ -24,7 +25,7 @@ FORMAT_VERSION = 1
 CHUNK = 8  # frames per compiled call
 # Recorded only when they differ from their defaults, so that a field that one family needs does
 # not change the digests of the others, which stores and runs depend on.
-OPTIONAL_FIELDS = ("cls_token", "tanh_gelu", "rope_base")
+OPTIONAL_FIELDS = ("cls_token", "tanh_gelu", "rope_base", "brightness")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -84,6 +85,10 @@ class Backbone:
     def with_dtype(self, dtype: str) -> Self:
         """The same weights, with matmuls in `dtype`."""
         return dataclasses.replace(self, vit=self.vit.clone(dtype=jnp.dtype(dtype)))
+
+    def with_brightness(self, cells: int) -> Self:
+        """The same weights, with `cells`² samples of its brightness after each patch's features."""
+        return dataclasses.replace(self, vit=with_brightness(self.vit, cells))
 
     def save(self, path: str | Path) -> None:
         """Writes one safetensors file that `restore` reads with no network."""

@@ -30,6 +30,10 @@ _CURES = {
 }
 
 
+class UnreachableError(UserError):
+    """Neither the hub nor its cache gave a backbone's file."""
+
+
 def load_backbone(name: str | Path, blocks: Sequence[int] | None = None) -> Backbone:
     """Loads a frozen backbone.
 
@@ -127,7 +131,7 @@ def _find(name: str, filename: str) -> Path:
                 "DINOv3, accept its licence on its page there and run `hf auth login` with a token "
                 f"that may read it; or give a folder with {CONFIG} and {WEIGHTS}."
             ) from error
-        raise UserError(
+        raise UnreachableError(
             f"{name}: not a folder, and {filename} could not be fetched from Hugging Face "
             f"({type(error).__name__}); check the name and the network, or give a folder with "
             f"{CONFIG} and {WEIGHTS}."

@@ -1,7 +1,7 @@
 """A Vision Transformer that returns the outputs of chosen blocks.
 
 Axes: T frames, H and W pixels, N patches, L tokens (CLS, registers, patches), D width,
-P rotated pairs in a head, and C = D times the number of chosen blocks.
+P rotated pairs in a head, and C = D times the number of chosen blocks, plus any brightness.
 """
 
 import functools
@@ -14,7 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from sdm_jax.model.layers import attend
+from sdm_jax.model.grid import LUMA, LUMA_MEAN, LUMA_STD
+from sdm_jax.model.layers import Dense, attend
 from sdm_jax.model.rope import rotate
 
 # The fast variance cancels badly on the few tokens of very high norm that large ViTs grow.
@@ -36,7 +37,7 @@ class Block(nn.Module):
     def __call__(self, x: jax.Array, angles: np.ndarray | None) -> jax.Array:
         """[T, L, D] to [T, L, D], with RoPE's angles [L, P] if the model has it."""
         frames, length, width = x.shape
-        dense = functools.partial(nn.Dense, dtype=self.dtype)
+        dense = functools.partial(Dense, dtype=self.dtype)
         norm = functools.partial(LayerNorm, epsilon=self.norm_eps, dtype=self.dtype)
         x = x.reshape(-1, width)
 
@@ -75,6 +76,7 @@ class ViT(nn.Module):
     cls_token: bool = True  # Without one, the mean of the patch tokens stands in for it.
     tanh_gelu: bool = False
     rope_base: float = 0.0  # 0 for no RoPE
+    brightness: int = 0  # ours: each patch ends with this many squared samples of its brightness
     dtype: DTypeLike = jnp.float32  # of matmuls and outputs; the residual stream is float32
     flash: bool = False  # cuDNN attention
 
@@ -97,11 +99,15 @@ class ViT(nn.Module):
                 chosen.append(normalise(x))
         tokens = jnp.concatenate(chosen, axis=-1)
         patches = tokens[:, self._prefix_length :]
-        return patches, tokens[:, 0] if self.cls_token else patches.mean(axis=1)
+        cls = tokens[:, 0] if self.cls_token else patches.mean(axis=1)
+        if not self.brightness:
+            return patches, cls
+        grey = self._brightness(frames, rows, columns)
+        return jnp.dstack([patches, grey]), jnp.hstack([cls, grey.mean(axis=1)])
 
     @property
     def channels(self) -> int:
-        return len(self.blocks) * self.width
+        return len(self.blocks) * self.width + self.brightness**2
 
     @property
     def _prefix_length(self) -> int:
@@ -112,7 +118,7 @@ class ViT(nn.Module):
         init, count, size = nn.initializers.normal(0.02), len(frames), self.patch_size
         pixels = (frames / 255 - jnp.array(self.pixel_mean)) / jnp.array(self.pixel_std)
         patches = einops.rearrange(pixels, "t (h y) (w x) c -> (t h w) (y x c)", y=size, x=size)
-        x = nn.Dense(self.width, dtype=self.dtype, name="patches")(patches)
+        x = Dense(self.width, dtype=self.dtype, name="patches")(patches)
         x = x.reshape(count, -1, self.width).astype(jnp.float32)
         if self.grid:
             table = self.param("positions", init, (self.grid, self.grid, self.width))
@@ -124,6 +130,12 @@ class ViT(nn.Module):
             prefix = self.param("prefix", init, (self._prefix_length, self.width))
             x = jnp.concatenate([einops.repeat(prefix, "l d -> t l d", t=count), x], axis=1)
         return x
+
+    def _brightness(self, frames: jax.Array, rows: int, columns: int) -> jax.Array:
+        """uint8 [T, H, W, 3] to float32 [T, N, brightness²], each the mean of some pixels."""
+        grey = (sum(x * frames[..., i] for i, x in enumerate(LUMA)) / 255 - LUMA_MEAN) / LUMA_STD
+        sides = dict(h=rows, w=columns, y=self.brightness, x=self.brightness)
+        return einops.reduce(grey, "t (h y i) (w x j) -> t (h w) (y x)", "mean", **sides)
 
     def _angles(self, rows: int, columns: int) -> np.ndarray:
         """[L, P], as in DINOv3: a frame spans -1 to 1 at any size, and only patches turn."""

@@ -141,9 +141,16 @@ def _add_users_commands(commands: Any) -> None:
     reconstruct.add_argument(
         "--adapt-steps", type=int, default=0, help="first train on this video for so many steps"
     )
-    for command in (embed, visualize, export):
+    export.add_argument(
+        "--without-backbone",
+        action="store_true",
+        help="write a small folder for JAX alone, which loads the backbone by its name",
+    )
+    evaluate = _add_evaluate(commands)
+    for command in (embed, visualize, export, evaluate):
         command.add_argument(
-            "--model", required=True, help="a work directory, an export, or a Hugging Face name"
+            "--model",
+            help="a work directory, an export, or a Hugging Face name (default: builtin)",
         )
     for command in (embed, visualize, export, reconstruct):
         command.add_argument("--out", type=_on_a_disk, required=True, help="the folder to write")
@@ -162,6 +169,27 @@ def _add_users_commands(commands: Any) -> None:
     )
     similar.add_argument("--top", type=int, default=10, help="how many to list (default: 10)")
     similar.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def _add_evaluate(commands: Any) -> argparse.ArgumentParser:
+    evaluate = _add(commands, "evaluate", "score a model against true motion, beside baselines")
+    evaluate.add_argument(
+        "folder",
+        type=Path,
+        nargs="?",
+        metavar="FOLDER",
+        help="of videos, each with a CSV beside it",
+    )
+    evaluate.add_argument(
+        "--world", type=int, default=0, metavar="N", help="or render this many unseen scenes"
+    )
+    evaluate.add_argument(
+        "--cover", type=float, default=0, help="in which movers fill at least this share of a frame"
+    )
+    evaluate.add_argument("--no-baselines", action="store_true", help="score the model alone")
+    evaluate.add_argument("--each", action="store_true", help="also score each sequence")
+    evaluate.add_argument("--json", action="store_true", help="print one JSON object")
+    return evaluate
 
 
 def _add(commands: Any, name: str, summary: str, epilog: str = "") -> argparse.ArgumentParser:

@@ -6,6 +6,7 @@ import logging
 import operator
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from tqdm import tqdm
@@ -19,7 +20,7 @@ from sdm_jax.encoder import Encoder, Motion
 from sdm_jax.errors import UserError, printable
 from sdm_jax.files import write_atomically
 from sdm_jax.loading import load
-from sdm_jax.readout import PROBED_TOKENS
+from sdm_jax.readout import NEAR_CHANCE, PROBED_TOKENS, Readout
 from sdm_jax.training.workdir import writing
 from sdm_jax.windows import check_window
 
@@ -27,7 +28,7 @@ log = logging.getLogger(__name__)
 
 
 def run(
-    videos: Sequence[Path], model: str, out: Path, window: int, source_fps: float | None
+    videos: Sequence[Path], model: str | None, out: Path, window: int, source_fps: float | None
 ) -> int:
     """Does every good video, names each bad one, and fails if there was one."""
     check_window(window)
@@ -49,10 +50,16 @@ def run(
     return 2 if problems or job.failed else 0
 
 
+def _describe(readout: Readout) -> dict[str, Any]:
+    """For the folder's manifest. The bias tells one fit from another."""
+    columns = [x | dict(near_chance=x["mse"] > NEAR_CHANCE) for x in readout.about["columns"]]
+    return readout.about | dict(columns=columns, bias=readout.bias.tolist())
+
+
 class _Job:
     def __init__(self, encoder: Encoder, out: Path, window: int, source_fps: float | None) -> None:
         self._encoder, self._out, self._source_fps = encoder, out, source_fps
-        probes = {of: x.about | dict(bias=x.bias.tolist()) for of, x in encoder.probes.items()}
+        probes = {of: _describe(readout) for of, readout in encoder.probes.items()}
         self._manifest = dict(
             format=folder.FORMAT_VERSION, model=encoder.digest, window=window, probes=probes
         )

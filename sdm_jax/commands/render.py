@@ -6,7 +6,7 @@ from pathlib import Path
 from ml_collections import ConfigDict
 
 from sdm_jax.data.shares import shares
-from sdm_jax.data.sources import kubric, registry
+from sdm_jax.data.sources import kubric, registry, world
 from sdm_jax.data.synthetic.recipe import PROBE_SPLITS, SPLITS
 from sdm_jax.errors import UserError
 
@@ -20,6 +20,8 @@ def run(config: ConfigDict, worker: int, workers: int) -> int:
         count += _export(config, workers)
     if "synthetic" in mix:
         count += registry.synthetic(config).render(worker, workers)
+    if "world" in mix:
+        count += sum(clips.render(worker, workers) for clips in world.from_config(config).splits)
     if "kubric" in mix:
         splits = PROBE_SPLITS if config.data.kubric.folder else SPLITS
         count += kubric.scenes_of(config, splits).render(worker, workers)

@@ -8,6 +8,8 @@ import jax
 from ml_collections import ConfigDict
 
 from sdm_jax import finetuning, loading
+from sdm_jax.calibration import saved as saved_readouts
+from sdm_jax.calibration.calibrate import calibrate
 from sdm_jax.data import mix, prepare
 from sdm_jax.data.shares import shares
 from sdm_jax.data.sources import registry
@@ -20,7 +22,8 @@ from sdm_jax.training import workdir as workdirs
 # A change to any of these makes another run. The backbone and the videos are compared by content.
 FIXED = (
     *("init_from", "seed", "batch_size", "model", "loss", "optimizer.name"),
-    *("features.image_size", "features.fps", "features.projection", "data.frames", "data.kinds"),
+    *("features.image_size", "features.fps", "features.projection", "features.brightness"),
+    *("data.frames", "data.kinds"),
 )
 
 log = logging.getLogger(__name__)
@@ -69,9 +72,22 @@ def _train(config: ConfigDict, workdir: Path) -> None:
         facts["parent"] = (
             earlier.get("parent") if earlier and begun else parent and describe(parent)
         )
+        facts["had_readouts"] = (
+            earlier.get("had_readouts") if earlier and begun else bool(parent and parent.probes)
+        )
+        if hosts.is_first() and parent and not begun and parent.model.matching:
+            # New ones will start from these.
+            networks = {of: x for of, x in parent.probes.items() if x.network}
+            saved_readouts.save(workdir, parent.digest, networks)
         initial = jax.device_get(parent.params) if parent and not begun else None
         del backbone, parent  # Their weights would hold device memory for the whole run.
         # A finished run keeps its record, which would otherwise outrun the weights.
         if hosts.is_first() and workdirs.saved_step(workdir) < config.steps:
             workdirs.write_record(workdir, loading.MODEL, config, devices=mesh.size, **facts)
         loop.train(task, config, mesh, workdir, initial)
+        finished = workdirs.saved_step(workdir) >= config.steps
+        if finished and (config.readouts.fit or facts["had_readouts"]):
+            if jax.process_count() == 1:
+                calibrate(config, workdir)
+            else:  # The others would give up waiting for this one.
+                log.info("To fit the readouts, run the same command once more, in one process.")

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 def run(
     video: Path,
     other: Path | None,
-    model: str,
+    model: str | None,
     out: Path,
     start: float,
     frames: int,

@@ -38,6 +38,7 @@ def describe(config: ConfigDict, backbone: Backbone | None) -> dict[str, Any]:
     return common | dict(
         backbone=backbone.name,
         blocks=list(backbone.blocks),
+        brightness=backbone.vit.brightness,
         backbone_digest=backbone.digest,
         backbone_channels=backbone.channels,
         patches=patches,
@@ -55,7 +56,13 @@ def open_matching(
     store = Store.open(folder)
     keys = ["blocks", "image_size", "fps", "projection"]
     if store.manifest.get("backbone_digest") != wanted.get("backbone_digest"):
-        keys = ["feed", "backbone", *keys, "backbone_digest"]  # A name alone may change.
+        keys = [
+            "feed",
+            "backbone",
+            *keys,
+            "brightness",
+            "backbone_digest",
+        ]  # A name alone may change.
     for key in keys:
         if store.manifest.get(key) != wanted.get(key):
             raise UserError(
@@ -91,19 +98,21 @@ def fit_projection(
     chosen = sorted(training, key=lambda pair: pair[0].fingerprint)[:FIT_FRAMES]
     for source, _ in listed:
         source.provide([video for video, owner in chosen if owner is source])
-    tokens = _sample_tokens(manifest, backbone, [video for video, _ in chosen])
+    tokens, means = _sample_tokens(manifest, backbone, [video for video, _ in chosen])
     if len(tokens) <= components:
         raise UserError(
             f"config.features.projection: the readable training videos give {len(tokens)} "
             f"patches, too few to fit {components} components. Lower it, or add videos."
         )
+    if cells := backbone.vit.brightness:
+        return Projection.for_matching(tokens, means, components, cells**2)
     return Projection.fit(tokens, components)
 
 
 def _sample_tokens(
     manifest: dict[str, Any], backbone: Backbone, chosen: Sequence[Video]
-) -> np.ndarray:
-    """float32 [M, C]."""
+) -> tuple[np.ndarray, np.ndarray]:
+    """Some patches' features, float32 [M, C], and the mean features at each place, [N, C]."""
     frames: list[np.ndarray] = []
     for video in chosen:
         try:
@@ -113,8 +122,10 @@ def _sample_tokens(
             continue
     rng = np.random.default_rng(0)
     tokens: list[np.ndarray] = [np.empty((0, backbone.channels), np.float32)]
+    means = np.zeros((manifest["patches"], backbone.channels), np.float32)
     for start in range(0, len(frames), 32):
         features = backbone(np.stack(frames[start : start + 32]))
+        means += features.sum(axis=0) / len(frames)
         per_frame = math.ceil(FIT_TOKENS / len(frames))
         tokens += (rng.permutation(patches)[:per_frame].copy() for patches in features)
-    return np.concatenate(tokens)
+    return np.concatenate(tokens), means

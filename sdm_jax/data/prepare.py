@@ -32,7 +32,8 @@ log = logging.getLogger(__name__)
 
 def open_backbone(config: ConfigDict) -> Backbone:
     features = config.features
-    return load_backbone(features.backbone, features.blocks).with_dtype(features.dtype)
+    backbone = load_backbone(features.backbone, features.blocks).with_dtype(features.dtype)
+    return backbone.with_brightness(features.get("brightness", 0))
 
 
 def prepare(

@@ -18,6 +18,7 @@ from sdm_jax.errors import UserError
 from sdm_jax.files import as_path, on_disk, write_atomically
 
 FORMAT_VERSION = 1
+PLACE_COMPONENTS = 24  # directions that a projection for matching leaves out
 _CONSTANT = 1e-6  # A channel that varies less holds only rounding, which must not be blown up.
 
 
@@ -54,6 +55,24 @@ class Projection:
         signs = np.sign(vectors[np.abs(vectors).argmax(axis=0), np.arange(components)])
         matrix = gain[:, None] * vectors * signs / np.sqrt(variances.mean())
         return cls(mean, np.ascontiguousarray(matrix, np.float32))
+
+    @classmethod
+    def for_matching(
+        cls, tokens: np.ndarray, means: np.ndarray, components: int, kept: int
+    ) -> Self:
+        """Like `fit`, but the last `kept` channels pass unchanged, and count among the components.
+
+        It leaves out the directions along which the mean features of the N places, `means` [N, C],
+        differ most. They hold the position embedding, by which a patch would match its own place.
+        """
+        tokens, means = tokens[:, :-kept], means[:, :-kept]
+        count = min(PLACE_COMPONENTS, len(means) - 1, tokens.shape[1] + kept - components)
+        by_place = np.linalg.svd(means - means.mean(axis=0), full_matrices=False)[2][:count]
+        without = np.eye(tokens.shape[1], dtype=np.float32) - by_place.T @ by_place
+        inner = cls.fit(tokens @ without, components - kept)
+        matrix = scipy.linalg.block_diag(without @ inner.matrix, np.eye(kept))
+        mean = np.pad(tokens.mean(axis=0, dtype=np.float64), (0, kept))
+        return cls(mean.astype(np.float32), matrix.astype(np.float32))
 
     def save(self, path: str | Path) -> None:
         """Writes one safetensors file."""

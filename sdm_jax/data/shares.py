@@ -9,8 +9,8 @@ from ml_collections import ConfigDict
 from sdm_jax.errors import UserError
 from sdm_jax.labels import Label
 
-NAMES = ("synthetic", "kubric", "ssv2", "dl3dv", "tfds", "videos")
-RENDERED = NAMES[:2]
+NAMES = ("synthetic", "kubric", "world", "ssv2", "dl3dv", "tfds", "videos")
+RENDERED = NAMES[:3]
 MAX_PERIOD = 100_000
 
 

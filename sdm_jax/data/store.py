@@ -57,7 +57,7 @@ class Store:
         if not path.is_file():
             raise UserError(f"{folder}: is not a feature store. Run `sdm extract` to make one.")
         try:
-            manifest = dict(feed="features") | json.loads(path.read_bytes())
+            manifest = dict(feed="features", brightness=0) | json.loads(path.read_bytes())
             version = manifest["format"]
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise UserError(f"{path}: cannot be read. Restore it, or {NEW_STORE}.") from error

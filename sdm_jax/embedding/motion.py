@@ -12,12 +12,11 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from sdm_jax.errors import printable
+from sdm_jax.readout import NEAR_CHANCE
 from sdm_jax.reporting.figures import BLUE, GREEN, GREY, ORANGE
 
 Motions = Mapping[str, np.ndarray]  # [T - 1, K], by "camera" and "object"
 Probes = Mapping[str, Mapping[str, Any]]  # each one's `Readout.about`
-
-UNINFORMATIVE = 0.8  # A column with a test MSE above this is little better than its mean.
 
 
 def table(video: str, times: np.ndarray, motions: Motions, probes: Probes) -> bytes:
@@ -42,7 +41,7 @@ def plot(video: str, times: np.ndarray, motions: Motions, probes: Probes) -> byt
         for i, colour in enumerate((BLUE, ORANGE, GREEN), first):
             column = probes[of]["columns"][i]
             label = f"{column['name'].removeprefix(f'{of}_')} (MSE {column['mse']:.2f})"
-            line = ":" if column["mse"] > UNINFORMATIVE else "-"
+            line = ":" if column["mse"] > NEAR_CHANCE else "-"
             values = np.append(motions[of][:, i], motions[of][-1, i])
             axes.step(times, values, line, where="post", color=colour, label=label)
         axes.axhline(0, color=GREY, linewidth=0.5)

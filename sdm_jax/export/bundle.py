@@ -9,7 +9,8 @@ import importlib.resources
 
 PARTS = (
     *("errors", "windows", "readout", "data/images", "data/decoding", "data/video", "export/hub"),
-    *("export/torch_layers", "export/torch_vit", "export/torch_dynamics", "export/torch_model"),
+    *("model/grid", "export/torch_layers", "export/torch_vit", "export/torch_matching"),
+    *("export/torch_fitting", "export/torch_dynamics", "export/torch_model"),
 )
 HEADER = '''"""The Structured Dynamics Model in PyTorch, written by `sdm export`.
 

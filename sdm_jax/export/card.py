@@ -4,11 +4,13 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from sdm_jax.probemotion.readouts import KUBRIC, RAY_CAST
+from sdm_jax.probemotion.readouts import KUBRIC, RAY_CAST, WORLD
+from sdm_jax.readout import NEAR_CHANCE
 
 SOURCES = dict(
     synthetic=RAY_CAST,
     kubric=KUBRIC,
+    world=WORLD,
     ssv2="Something-Something v2",
     dl3dv="DL3DV-10K",
     tfds="a TFDS dataset",
@@ -20,11 +22,18 @@ from modeling_sdm import SDM  # pip install torch safetensors numpy pillow av
 motion = SDM.from_pretrained(".").encode("clip.mp4")
 motion.primary, motion.residual  # a row for each pair of neighbouring frames
 ```"""
+USE_IN_JAX = """```python
+import sdm_jax
+
+model = sdm_jax.load(".")  # which downloads the backbone
+motion = model.encode("clip.mp4")
+motion.primary, motion.residual  # a row for each pair of neighbouring frames
+```"""
 
 
 def text(config: dict[str, Any]) -> str:
     """From the content of config.json."""
-    training = config["training"]
+    training, whole = config["training"], "backbone_digest" not in config
     parts = [
         "---\npipeline_tag: feature-extraction\ntags: [video, motion, sdm]\n---",
         "# Structured Dynamics Model",
@@ -33,17 +42,26 @@ def text(config: dict[str, Any]) -> str:
         "(usually the camera) and a residual one (usually objects). It was trained with sdm_jax, "
         'an independent implementation of "Self-Supervised Learning of Structured Dynamics from '
         "Videos\". These are not that paper's weights.",
-        USE,
+        *_additions(training["config"]["model"]),
+        USE if whole else USE_IN_JAX,
         "## Training",
         *_training(training),
         "## Measured scores",
         *_scores(training),
         *_probes(config["probes"]),
         "## Terms",
-        "The code is under Apache-2.0. The weights include the frozen backbone, "
+        f"The code is under Apache-2.0. The weights {'include' if whole else 'need'} the frozen "
+        "backbone, "
         f"{_code(training['config']['features']['backbone'])}; its terms and the data's apply.",
     ]
     return "\n\n".join(parts) + "\n"
+
+
+def _additions(model: dict[str, Any]) -> Iterator[str]:
+    if used := [
+        key.replace("_", " ") for key in ("pair_mixing", "matching", "warping") if model.get(key)
+    ]:
+        yield f"It uses {' and '.join(used)}, which sdm_jax adds to the paper's architecture."
 
 
 def _training(training: dict[str, Any]) -> Iterator[str]:
@@ -60,7 +78,7 @@ def _training(training: dict[str, Any]) -> Iterator[str]:
     )
     if training.get("changed_in_pytorch"):
         yield "Then changed in PyTorch, on data that was not recorded."
-    elif not training["parent"] and training["data"].keys() <= {"synthetic", "kubric"}:
+    elif not training["parent"] and training["data"].keys() <= {"synthetic", "kubric", "world"}:
         yield "**That training saw no real video.**"
 
 
@@ -71,7 +89,7 @@ def _scores(training: dict[str, Any]) -> Iterator[str]:
             f"{held['held_out_shuffled']:.3f} with tokens shuffled between clips."
         )
     if not (scores := training["scores"]):
-        yield "No probe was run on these weights, so nothing shows that the tokens hold motion."
+        yield "ProbeMotion was not run on these weights."
         return
     yield (
         "Linear probes, picked on validation clips and scored on test clips, with 95% intervals. "
@@ -91,11 +109,16 @@ def _scores(training: dict[str, Any]) -> Iterator[str]:
 
 def _probes(probes: dict[str, Any]) -> Iterator[str]:
     for of, probe in probes.items():
+        kind = "readout, a small network," if "network" in probe else "probe"
         yield (
-            f"The {of} probe was fitted on {probe['fitted_on']}. Its axes are {probe['axes']}, "
+            f"The {of} {kind} was fitted on {probe['fitted_on']}. Its axes are {probe['axes']}, "
             f"and its unit of length is {probe['unit']}."
         )
-        yield _table(["Column", "MSE"], [[x["name"], f"{x['mse']:.2f}"] for x in probe["columns"]])
+        rows = [
+            [x["name"], f"{x['mse']:.2f}" + ", near chance" * (x["mse"] > NEAR_CHANCE)]
+            for x in probe["columns"]
+        ]
+        yield _table(["Column", "MSE"], rows)
 
 
 def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

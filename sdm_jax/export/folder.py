@@ -11,9 +11,12 @@ import safetensors.numpy
 from ml_collections import ConfigDict
 
 from sdm_jax.backbones.backbone import Backbone, vit_of
+from sdm_jax.backbones.loading import UnreachableError, load_backbone
 from sdm_jax.backbones.vit import param_shapes
+from sdm_jax.config import add_later_keys
 from sdm_jax.data.projection import Projection
 from sdm_jax.encoder import Encoder, untrained
+from sdm_jax.errors import UserError
 from sdm_jax.export import bundle, card, tensors
 from sdm_jax.export.hub import (
     CARD,
@@ -33,7 +36,8 @@ from sdm_jax.readout import Readout
 SHARED = ("seed", "steps", "batch_size", "learning_rate", "optimizer", "model", "loss", "features")
 
 
-def write(model: Encoder, folder: Path) -> None:
+def write(model: Encoder, folder: Path, with_backbone: bool = True) -> None:
+    """Without its backbone an export is small, but only JAX loads it."""
     check_replaceable(folder)
     backbone, vit = model.backbone, model.backbone.vit
     config = dict(
@@ -43,12 +47,22 @@ def write(model: Encoder, folder: Path) -> None:
         fps=model.config.features.fps,
         # Every field, so that the PyTorch module needs no defaults of its own.
         backbone=backbone.architecture
-        | dict(cls_token=vit.cls_token, tanh_gelu=vit.tanh_gelu, rope_base=vit.rope_base),
+        | dict(cls_token=vit.cls_token, tanh_gelu=vit.tanh_gelu, rope_base=vit.rope_base)
+        | dict(brightness=vit.brightness),
         probes={of: probe.about for of, probe in model.probes.items()},
         training=describe(model),
     )
-    probes = {of: dict(kernel=x.weight, bias=x.bias) for of, x in model.probes.items()}
-    tree = dict(backbone=backbone.params, dynamics=model.params, probes=probes)
+    probes = {
+        of: x.tensors if x.network else dict(kernel=x.weight, bias=x.bias)
+        for of, x in model.probes.items()
+    }
+    tree = dict(dynamics=model.params, probes=probes)
+    if with_backbone:
+        tree["backbone"] = backbone.params
+    elif is_hub_name(name := model.config.features.backbone):
+        config["backbone_digest"] = backbone.digest
+    else:
+        raise UserError(f"--without-backbone: {name} is not a Hugging Face name. Leave that out.")
     if model.projection:
         tree["projection"] = dataclasses.asdict(model.projection)
     weights = safetensors.numpy.save(tensors.to_torch(tree), dict(format="pt"))
@@ -56,7 +70,9 @@ def write(model: Encoder, folder: Path) -> None:
     write_atomically(waiting := folder / f"{WEIGHTS}.new", weights)
     (folder / WEIGHTS).unlink(missing_ok=True)
     write_atomically(folder / CONFIG, json.dumps(config, indent=1).encode())
-    write_atomically(folder / MODULE, bundle.source().encode())
+    (folder / MODULE).unlink(missing_ok=True)
+    if with_backbone:
+        write_atomically(folder / MODULE, bundle.source().encode())
     write_atomically(folder / CARD, card.text(config).encode())
     waiting.replace(folder / WEIGHTS)
 
@@ -75,6 +91,7 @@ def read(folder: Path) -> Encoder:
     try:
         history = about["training"]
         step, config = history.pop("step"), ConfigDict(history.pop("config"))
+        add_later_keys(config)
         backbone = Backbone(config.features.backbone, vit_of(about["backbone"]), {})
         model, shapes = untrained(config, backbone)
         with on_disk(folder / WEIGHTS) as path:
@@ -85,16 +102,41 @@ def read(folder: Path) -> Encoder:
     return Encoder(
         config,
         step,
-        dataclasses.replace(backbone, params=jax.device_put(tree["backbone"])),
+        _fetch_backbone(backbone, about["backbone_digest"])
+        if "backbone_digest" in about
+        else dataclasses.replace(backbone, params=jax.device_put(tree["backbone"])),
         Projection(**tree["projection"]) if config.features.projection else None,
         model,
         jax.device_put(tree["dynamics"]),
-        probes={
-            of: Readout(tree["probes"][of]["kernel"], tree["probes"][of]["bias"], x)
-            for of, x in about["probes"].items()
-        },
+        probes={of: _readout(tree["probes"][of], x) for of, x in about["probes"].items()},
         history=history,
     )
+
+
+def _readout(arrays: dict[str, np.ndarray], about: dict[str, Any]) -> Readout:
+    if "network" in about:
+        return Readout.take(arrays, "", about)
+    return Readout(arrays["kernel"], arrays["bias"], about)
+
+
+def _fetch_backbone(wanted: Backbone, digest: str) -> Backbone:
+    """By its name, from the hub or its cache."""
+    name = wanted.name
+    fetch = f"`hf download {name} config.json model.safetensors`"
+    try:
+        backbone = load_backbone(name, wanted.blocks).with_brightness(wanted.vit.brightness)
+    except UnreachableError as error:
+        raise UserError(
+            f"The model needs its backbone, {name}, which is not in the Hugging Face cache and "
+            f"could not be downloaded. Run {fetch} where there is a network, and copy that "
+            "machine's ~/.cache/huggingface here."
+        ) from error
+    if backbone.digest != digest:
+        raise UserError(
+            f"{name}: is not the backbone that the model was trained with. Its copy here may be "
+            f"damaged: fetch it again, adding --force-download to {fetch}."
+        )
+    return backbone
 
 
 def _shapes(
@@ -103,11 +145,14 @@ def _shapes(
     def shape(*sides: int) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(sides, np.float32)
 
-    probes = {
-        of: dict(kernel=shape(config.model.width, len(x["columns"])), bias=shape(len(x["columns"])))
-        for of, x in about["probes"].items()
-    }
-    shapes = dict(backbone=param_shapes(backbone.vit), dynamics=dynamics, probes=probes)
+    def of_probe(probe: dict[str, Any]) -> dict[str, jax.ShapeDtypeStruct]:
+        columns = len(probe["columns"])
+        linear = dict(kernel=(config.model.width, columns), bias=(columns,))
+        return {name: shape(*sides) for name, sides in probe.get("network", linear).items()}
+
+    shapes = dict(dynamics=dynamics, probes={of: of_probe(x) for of, x in about["probes"].items()})
+    if "backbone_digest" not in about:
+        shapes["backbone"] = param_shapes(backbone.vit)
     if kept := config.features.projection:
         channels = backbone.channels
         shapes["projection"] = dict(mean=shape(channels), matrix=shape(channels, kept))

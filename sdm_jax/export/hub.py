@@ -8,7 +8,7 @@ from typing import Any
 
 from sdm_jax.errors import UserError
 
-EXPORT_FORMAT = 1
+EXPORT_FORMAT = 2  # 2 adds matching, warping, readouts that are networks, and a backbone by name
 CONFIG, WEIGHTS, MODULE, CARD = "config.json", "model.safetensors", "modeling_sdm.py", "README.md"
 
 
@@ -26,7 +26,7 @@ def fetch(name: str | os.PathLike[str]) -> Path:
     if not is_hub_name(str(name)) or path.parent.exists():
         raise UserError(
             f"{absent}. Give a work directory, an export, or a Hugging Face name. In a checkout "
-            "of sdm_jax, `make model` builds models/quick."
+            "of sdm_jax, `make model` builds models/quick. The package's own model is `builtin`."
         )
     import huggingface_hub
 

@@ -12,18 +12,11 @@ from types import SimpleNamespace
 import torch
 from torch import Tensor, nn
 
-from sdm_jax.export.torch_layers import attention, layer_norm, rope_angles
+from sdm_jax.export.torch_fitting import Displacement, PrimaryFit, ResidualFit
+from sdm_jax.export.torch_layers import FeedForward, attention, layer_norm, rope_angles
+from sdm_jax.export.torch_matching import Matcher, Warp
 
 ROPE_BASE = 100.0
-
-
-class FeedForward(nn.Module):
-    def __init__(self, inputs: int, hidden: int, outputs: int) -> None:
-        super().__init__()
-        self.fc1, self.fc2 = nn.Linear(inputs, hidden), nn.Linear(hidden, outputs)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.fc2(nn.functional.gelu(self.fc1(x)))
 
 
 class Attention(nn.Module):
@@ -121,28 +114,62 @@ def _places(like: Tensor, maps: int) -> tuple[Tensor, Tensor, Tensor]:
 
 
 class Dynamics(nn.Module):
+    """`size` also holds a map's `patches`, and the `brightness` samples along each one's side."""
+
     def __init__(self, channels: int, size: SimpleNamespace) -> None:
         super().__init__()
-        self.joint = size.joint
+        self.joint, self.matching, self.warping = size.joint, size.matching, size.warping
         self.initial_primary = nn.Parameter(torch.zeros(size.width))
         self.initial_residual = nn.Parameter(torch.zeros(size.width))
-        self.fusion = FeedForward(channels, size.width, size.width)
-        if size.joint:
+        if not (size.matching and size.warping):
+            self.fusion = FeedForward(channels, size.width, size.width)
+        if size.matching:
+            self.matcher = Matcher(size.patches, size.brightness)
+            self.primary_fit, self.residual_fit = PrimaryFit(size), ResidualFit(size)
+        elif size.joint:
             self.joint_extractor = Extractor(size)
         else:
             self.primary_extractor, self.residual_extractor = Extractor(size), Extractor(size)
-        self.primary_predictor, self.residual_predictor = Predictor(size), Predictor(size)
-        self.head = nn.Linear(size.width, channels)
+        if size.warping:
+            self.warp = Warp(size.patches, size.brightness)
+            self.primary_displacement = Displacement(size, masked=False)
+            self.residual_displacement = Displacement(size, masked=True)
+        else:
+            self.primary_predictor, self.residual_predictor = Predictor(size), Predictor(size)
+        self.head = nn.Identity() if size.warping else nn.Linear(size.width, channels)
+
+    def maps(self, features: Tensor) -> Tensor:
+        """What the other methods take: fused maps, or with matching or warping the features."""
+        return features if self.matching or self.warping else self.fusion(features)
 
     def forward(
         self, last: tuple[Tensor, Tensor] | None, source: Tensor, target: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """p and r [B, D], and `once` [B, N, D], from the last p and r and two fused maps."""
+        """p and r [B, D], and `once` [B, N, D], from the last p and r and two `maps`."""
         initial = (self.initial_primary, self.initial_residual)
-        p, r = (x.expand(len(source), -1)[:, None] for x in last or initial)
+        p, r = (x.expand(len(source), -1) for x in last or initial)
+        if self.matching:
+            matches = self.matcher(source, target)
+            p = self.primary_fit(p, matches)
+            gap = matches.displacement - self.primary_fit.fields.smooth(p)
+            return p, self.residual_fit(r, matches, gap), self.once(source, p)
+        before, after = self._fused(source), self._fused(target)
         if self.joint:
-            p, r = self.joint_extractor(torch.cat([p, r], dim=1), source, target).unbind(1)
-            return p, r, self.primary_predictor(source, p)
-        p = self.primary_extractor(p, source, target)[:, 0]
-        once = self.primary_predictor(source, p)
-        return p, self.residual_extractor(r, once, target)[:, 0], once
+            p, r = self.joint_extractor(torch.stack([p, r], dim=1), before, after).unbind(1)
+            return p, r, self.once(source, p)
+        p = self.primary_extractor(p[:, None], before, after)[:, 0]
+        once = self.once(source, p)
+        return p, self.residual_extractor(r[:, None], self._fused(once), after)[:, 0], once
+
+    def once(self, source: Tensor, p: Tensor) -> Tensor:
+        if self.warping:
+            return self.warp(source, self.primary_displacement(p))
+        return self.primary_predictor(self._fused(source), p)
+
+    def twice(self, source: Tensor, once: Tensor, p: Tensor, r: Tensor) -> Tensor:
+        if self.warping:
+            return self.warp(source, self.primary_displacement(p) + self.residual_displacement(r))
+        return self.residual_predictor(once, r)
+
+    def _fused(self, maps: Tensor) -> Tensor:
+        return self.fusion(maps) if self.matching or self.warping else maps

@@ -3,12 +3,34 @@
 Axes: L tokens, K keys, D width, H heads, P = D / H / 2 rotated pairs.
 """
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 
+class Tables(nn.Module):
+    """Holds constant arrays, which follow the model to its device and are not saved with it."""
+
+    def __init__(self, **arrays: np.ndarray) -> None:
+        super().__init__()
+        for name, array in arrays.items():
+            self.register_buffer(name, torch.from_numpy(np.array(array)), persistent=False)
+
+    def __getitem__(self, name: str) -> Tensor:
+        return getattr(self, name)
+
+
 def layer_norm(width: int) -> nn.LayerNorm:
     return nn.LayerNorm(width, eps=1e-6)
+
+
+class FeedForward(nn.Module):
+    def __init__(self, inputs: int, hidden: int, outputs: int) -> None:
+        super().__init__()
+        self.fc1, self.fc2 = nn.Linear(inputs, hidden), nn.Linear(hidden, outputs)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.fc2(nn.functional.gelu(self.fc1(x)))
 
 
 def attention(

@@ -75,12 +75,18 @@ class SDM(nn.Module):
 
     def __init__(self, config: dict[str, Any]) -> None:
         super().__init__()
-        trained, vit = config["training"]["config"], SimpleNamespace(**config["backbone"])
+        trained = config["training"]["config"]
+        vit = SimpleNamespace(**dict(brightness=0) | config["backbone"])  # Format 1 lacks that.
         self.config, self.image_size, self.fps = config, config["image_size"], config["fps"]
-        channels, kept = len(vit.blocks) * vit.width, trained["features"]["projection"]
+        channels, kept = (
+            len(vit.blocks) * vit.width + vit.brightness**2,
+            trained["features"]["projection"],
+        )
         self.backbone = ViT(vit).requires_grad_(False)
         self.projection = Projection(channels, kept) if kept else nn.Identity()
-        self.dynamics = Dynamics(kept or channels, SimpleNamespace(**trained["model"]))
+        grid = dict(patches=(self.image_size // vit.patch_size) ** 2, brightness=vit.brightness)
+        size = dict(matching=False, warping=False) | trained["model"] | grid
+        self.dynamics = Dynamics(kept or channels, SimpleNamespace(**size))
         self.probes: dict[str, Readout] = {}  # "camera" reads primary tokens, "object" residual
 
     @classmethod
@@ -88,9 +94,16 @@ class SDM(nn.Module):
         """From an export's folder or its Hugging Face name, on the CPU and in float32."""
         folder = fetch(name)
         config = read_config(folder)
+        if "backbone_digest" in config:
+            raise UserError(
+                f"{folder}: has no backbone in it. `sdm export` writes a whole export from it."
+            )
         try:
             model, tensors = cls(config), safetensors.torch.load_file(folder / WEIGHTS)
             for of, about in config["probes"].items():
+                if "network" in about:
+                    model.probes[of] = Readout.take(tensors, f"probes.{of}.", about)
+                    continue
                 weight, bias = (tensors.pop(f"probes.{of}.{x}").numpy() for x in ("weight", "bias"))
                 model.probes[of] = Readout(weight.T, bias, about)
             model.load_state_dict(tensors)
@@ -132,7 +145,7 @@ class SDM(nn.Module):
         check_window(window)
         frames, last = self._frames(clip, source_fps), None
         batches = iter(lambda: list(itertools.islice(frames, FRAMES_PER_BATCH)), [])
-        maps = (h for x in batches for h in self.dynamics.fusion(self.features(torch.stack(x))))
+        maps = (h for x in batches for h in self.dynamics.maps(self.features(torch.stack(x))))
         for t, (source, target) in enumerate(itertools.pairwise(maps), 1):
             last = None if restarts_at(t, window) else last
             p, r, _ = self.dynamics(last, source[None], target[None])
@@ -162,19 +175,19 @@ class SDM(nn.Module):
         if clips.ndim != 5 or clips.shape[1] < 2:
             raise UserError(f"The clips are {list(clips.shape)}. Give [B, T, H, W, 3] with T >= 2.")
         dynamics, features, steps = self.dynamics, self.features(clips), []
-        h = dynamics.fusion(features)
+        h = dynamics.maps(features)
         for t in range(1, h.shape[1]):
             p, r, once = dynamics(last, h[:, t - 1], h[:, t])
-            steps.append((p, r, once, dynamics.residual_predictor(once, r)))
+            steps.append((p, r, once, dynamics.twice(h[:, t - 1], once, p, r)))
             last = (p, r)
         p, r, once, twice = (torch.stack(x, dim=1) for x in zip(*steps, strict=True))
         return Explained(p, r, features, dynamics.head(once), dynamics.head(twice))
 
     def predict(self, features: Tensor, primary: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
         """`once` and `twice` [B, N, C], from features [B, N, C] and any tokens [B, D]."""
-        dynamics = self.dynamics
-        once = dynamics.primary_predictor(dynamics.fusion(features), primary)
-        return dynamics.head(once), dynamics.head(dynamics.residual_predictor(once, residual))
+        dynamics, source = self.dynamics, self.dynamics.maps(features)
+        once = dynamics.once(source, primary)
+        return dynamics.head(once), dynamics.head(dynamics.twice(source, once, primary, residual))
 
     def loss(self, explained: Explained, labels: Tensor | None = None) -> Tensor:
         """The loss that the model was trained with. Without labels [B], clips are UNLABELLED."""
@@ -199,4 +212,4 @@ class SDM(nn.Module):
         for frame in clip:
             frames = checked_frames([frame.cpu().numpy() if isinstance(frame, Tensor) else frame])
             pixels = resize(frames, self.image_size)[0]
-            yield torch.from_numpy(pixels).to(self.dynamics.head.weight.device)
+            yield torch.from_numpy(pixels).to(self.dynamics.initial_primary.device)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from sdm_jax.export.torch_layers import attention, rope_angles
+from sdm_jax.model.grid import LUMA, LUMA_MEAN, LUMA_STD
 
 
 class ViTBlock(nn.Module):
@@ -58,7 +59,16 @@ class ViT(nn.Module):
             if i in self.vit.blocks:
                 patches = x[:, self.prefix_length :]
                 chosen.append(nn.functional.layer_norm(patches, x.shape[-1:], eps=1e-6))
+        if self.vit.brightness:
+            chosen.append(self._brightness(frames, side).to(x.dtype))
         return torch.cat(chosen, dim=-1)
+
+    def _brightness(self, frames: Tensor, side: int) -> Tensor:
+        """[T, N, brightness²], each the mean of a square of pixels."""
+        pixels, cells = frames / 255, self.vit.brightness
+        grey = ((pixels * pixels.new_tensor(LUMA)).sum(dim=-1) - LUMA_MEAN) / LUMA_STD
+        small = nn.functional.avg_pool2d(grey[:, None], self.vit.patch_size // cells)
+        return nn.functional.pixel_unshuffle(small, cells).reshape(len(frames), -1, side**2).mT
 
     def _embed(self, frames: Tensor, side: int) -> Tensor:
         vit, pixels = self.vit, frames / 255

@@ -83,7 +83,7 @@ class Objective:
         sdm = model.bind({"params": params})
         own = sdm(features)
         others = jax.tree.map(lambda tokens: jnp.roll(tokens, -1, axis=0), own.tokens)
-        shuffled = sdm.predict(sdm.fusion(features)[:, :-1], others)
+        shuffled = sdm.predict(sdm.maps(features)[:, :-1], others)
         return dict(
             loss=losses(sdm.head(own.once), sdm.head(own.twice)),
             no_change=losses(features[:, :-1], features[:, :-1]),

@@ -6,6 +6,11 @@
 p never depends on r and the predictors carry nothing in time, so each of the four runs over the
 whole clip before the next starts.
 
+Two options are ours. With `matching`, the extractors fit the tokens to matches between patches.
+With `warping`, the predictors move the features f themselves by the tokens' displacements u:
+
+    once_t = warp(f_{t-1}; u(p_t))              twice_t = warp(f_{t-1}; u(p_t) + u(r_t))
+
 Axes: B clips, T frames, S = T - 1 transitions, N patches, C feature channels, D width.
 """
 
@@ -18,9 +23,13 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from sdm_jax.model import fields
 from sdm_jax.model.extractor import Extractor
+from sdm_jax.model.fitting import PrimaryFit, ResidualFit
 from sdm_jax.model.layers import TOKEN_INIT, Dense, Mlp
+from sdm_jax.model.matching import match_frames
 from sdm_jax.model.predictor import Predictor
+from sdm_jax.model.warping import Displacement, warp
 
 Params = dict[str, Any]
 
@@ -33,6 +42,8 @@ class Tokens(NamedTuple):
 
 
 class Dynamics(NamedTuple):
+    """With `warping`, the maps are features, of width C."""
+
     tokens: Tokens
     once: jax.Array  # [B, S, N, D]: the source map moved by the primary token
     twice: jax.Array  # [B, S, N, D]: that map moved by the residual token
@@ -52,6 +63,10 @@ class SDM(nn.Module):
     flash: bool = False  # cuDNN attention in the predictors
     remat: bool = False  # the predictors' activations are computed again for the gradient
     unroll: int = 1  # transitions per iteration of a scan
+    # Ours, like `pair_mixing`.
+    matching: bool = False
+    warping: bool = False
+    brightness: int = 0  # The features' last channels are this many squared samples of it.
 
     def setup(self) -> None:
         def extractor() -> Extractor:
@@ -63,13 +78,20 @@ class SDM(nn.Module):
 
         self.initial_primary = self.param("initial_primary", TOKEN_INIT, (self.width,))
         self.initial_residual = self.param("initial_residual", TOKEN_INIT, (self.width,))
-        self.fusion = Mlp(self.width, self.width, self.dtype)
-        if self.joint:
+        self.fusion = Mlp(self.width, self.width, self.dtype)  # unused by matching with warping
+        if self.matching:
+            size = (self.width, self.extractor_depth, self.dtype, self.unroll)
+            self.primary_fit, self.residual_fit = PrimaryFit(*size), ResidualFit(*size)
+        elif self.joint:
             self.joint_extractor = extractor()
         else:
             self.primary_extractor, self.residual_extractor = extractor(), extractor()
-        self.primary_predictor, self.residual_predictor = predictor(), predictor()
-        self.head = Dense(self.channels, dtype=self.dtype)
+        if self.warping:
+            self.primary_displacement = Displacement(fields.polynomial_field, self.matching)
+            self.residual_displacement = Displacement(fields.residual_field, self.matching)
+        else:
+            self.primary_predictor, self.residual_predictor = predictor(), predictor()
+        self.head = (lambda maps: maps) if self.warping else Dense(self.channels, dtype=self.dtype)
 
     def __call__(
         self,
@@ -86,19 +108,32 @@ class SDM(nn.Module):
         """
         chex.assert_shape(features, (None, None, None, self.channels))
         last = last or self.initial_tokens(len(features))
-        p0, r0 = last.primary[:, None], last.residual[:, None]
-        h = self.fusion(features)
-        source, target = h[:, :-1], h[:, 1:]
+        maps = self.maps(features)
+        source = maps[:, :-1]
 
-        if self.joint:
-            both = self.joint_extractor.consecutive(jnp.concatenate([p0, r0], axis=1), h)
-            p, r = both[:, :, 0], keep(both[:, :, 1])
-            once = self.primary_predictor(source, p)
+        if self.matching:
+            matches = match_frames(features, self.brightness)
+            p = self.primary_fit(last.primary, matches, matches.displacement)
+            once = self._once(source, p)
+            gap = matches.displacement - fields.polynomial_field(p, features.shape[2])
+            r = self.residual_fit(*jax.tree.map(keep, (last.residual, matches, gap)))
         else:
-            p = self.primary_extractor.consecutive(p0, h)[:, :, 0]
-            once = self.primary_predictor(source, p)
-            r = self.residual_extractor(keep(r0), keep(once), keep(target))[:, :, 0]
-        return Dynamics(Tokens(p, r), once, twice=self.residual_predictor(keep(once), r))
+            p0, r0 = last.primary[:, None], last.residual[:, None]
+            h = self.fusion(features) if self.warping else maps
+            if self.joint:
+                both = self.joint_extractor.consecutive(jnp.concatenate([p0, r0], axis=1), h)
+                p, r = both[:, :, 0], keep(both[:, :, 1])
+                once = self._once(source, p)
+            else:
+                p = self.primary_extractor.consecutive(p0, h)[:, :, 0]
+                once = self._once(source, p)
+                moved = self.fusion(keep(once)) if self.warping else keep(once)
+                r = self.residual_extractor(keep(r0), moved, keep(h[:, 1:]))[:, :, 0]
+        return Dynamics(Tokens(p, r), once, self._twice(keep(source), keep(once), keep(p), r))
+
+    def maps(self, features: jax.Array) -> jax.Array:
+        """What the predictors move, and `head` turns back: [..., N, C] to [..., N, D or C]."""
+        return features if self.warping else self.fusion(features)
 
     def initial_tokens(self, clips: int) -> Tokens:
         """p_0 and r_0, [B, D]."""
@@ -106,9 +141,22 @@ class SDM(nn.Module):
         return Tokens(*(jnp.tile(token, (clips, 1)) for token in initial))
 
     def predict(self, source: jax.Array, tokens: Tokens) -> Dynamics:
-        """Moves fused maps [B, S, N, D] by any tokens [B, S, D], such as another clip's."""
-        once = self.primary_predictor(source, tokens.primary)
-        return Dynamics(tokens, once, twice=self.residual_predictor(once, tokens.residual))
+        """Moves `maps` [B, S, N, D] by any tokens [B, S, D], such as another clip's."""
+        once = self._once(source, tokens.primary)
+        return Dynamics(tokens, once, self._twice(source, once, *tokens))
+
+    def _once(self, source: jax.Array, p: jax.Array) -> jax.Array:
+        if not self.warping:
+            return self.primary_predictor(source, p)
+        return warp(source, self.primary_displacement(p, source.shape[2]), self.brightness)
+
+    def _twice(self, source: jax.Array, once: jax.Array, p: jax.Array, r: jax.Array) -> jax.Array:
+        if not self.warping:
+            return self.residual_predictor(once, r)
+        # One warp by the sum, as each would blur the map.
+        patches = source.shape[2]
+        both = self.primary_displacement(p, patches) + self.residual_displacement(r, patches)
+        return warp(source, both, self.brightness)
 
 
 def init_params(model: SDM, key: jax.Array) -> Params:

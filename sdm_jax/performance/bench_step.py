@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 def bench_step(config: ConfigDict, rounds: int, compiled: bool) -> dict[str, Any]:
-    """With one device's part of the batch. PyTorch has no TPU here, so there is only ours."""
+    """With one device's part of the batch. A TPU, matching and warping have no baseline."""
     device, workload = jax.devices()[0], _on_one_device(config)
     ours = {OURS: workload.changed({"data.feed": "features"})}
     if config.data.feed == "frames":
@@ -42,7 +42,8 @@ def bench_step(config: ConfigDict, rounds: int, compiled: bool) -> dict[str, Any
         jobs[name] = Job(step, step.wait)
 
     first_calls = {}
-    if where := dict(cpu="cpu", gpu="cuda").get(device.platform):
+    has_baselines = not any(config.model.get(key) for key in torch_steps.OURS_ALONE)
+    if has_baselines and (where := dict(cpu="cpu", gpu="cuda").get(device.platform)):
         flops = torch_steps.flops_per_clip(ours[OURS])
         theirs = torch_steps.TorchSteps(ours[OURS], where)
         theirs.start()

@@ -6,6 +6,10 @@ OTHER = "other"
 _SCOPES = {  # The first match wins.
     "backbone": "backbone",
     "fusion": r"dequantise|\bfusion\b",
+    "matching": r"\bmatching\b",
+    "primary fit": "primary_fit",
+    "residual fit": "residual_fit",
+    "warping": r"\bwarping\b|_displacement",
     **{
         f"{role} {part}": f"{role}_{scope}"
         for role in ("primary", "residual", "joint")

@@ -14,6 +14,7 @@ from sdm_jax.performance.baseline import Baseline
 from sdm_jax.performance.workload import Workload
 
 LITERAL, EAGER, COMPILED = "pytorch literal", "pytorch eager", "pytorch compiled"
+OURS_ALONE = ("matching", "warping")  # options of the model that the baselines lack
 
 
 class TorchSteps:
@@ -30,7 +31,7 @@ class TorchSteps:
         codes, scales, labels = (
             torch.from_numpy(x[order]).to(device) for x in map(np.asarray, batch)
         )
-        size = {key: value for key, value in config.model.items() if key != "dtype"}
+        size = {key: x for key, x in config.model.items() if key not in ("dtype", *OURS_ALONE)}
         with torch.device(device):
             self._model = oracle.Oracle(codes.shape[-1], **size)
 

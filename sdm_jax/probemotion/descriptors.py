@@ -67,11 +67,13 @@ class Describer:
 
     def baselines(self, frames: int) -> Iterator[tuple[str, np.ndarray]]:
         """The 16 descriptors [M, D] that the frozen backbone gives, with their names."""
-        blocks = len(self._store.manifest["blocks"])
+        manifest = self._store.manifest
+        blocks = len(manifest["blocks"])
+        channels = manifest["backbone_channels"] - manifest["brightness"] ** 2
         for pooling, read in (("cls", Table.read_cls), ("mean", Table.read_means)):
             pairs = np.stack(  # [M, which blocks, which pairs, earlier or later, width]
                 [
-                    _pairs(read(table, video)[last + 1 - frames : last + 1], blocks)
+                    _pairs(read(table, video)[last + 1 - frames : last + 1, :channels], blocks)
                     for table, video, last in self._places
                 ]
             )

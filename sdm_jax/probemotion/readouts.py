@@ -1,6 +1,7 @@
 """The probes that travel with a model, and what their numbers mean."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -8,6 +9,7 @@ from sdm_jax.probemotion.results import TaskResult
 from sdm_jax.readout import Readout, own_motion
 
 KUBRIC, RAY_CAST = "Kubric scenes", "ray-cast scenes of one solid on a patterned ground"
+WORLD = "rendered rooms, streets and fields"
 # What each task's probe reads and was fitted on. Of those that were probed, the first is used.
 SOURCES = dict(
     dl3dv=("camera", "DL3DV videos of static scenes"),
@@ -29,6 +31,18 @@ def choose(results: Sequence[TaskResult]) -> dict[str, Readout]:
     return readouts
 
 
+def describe_columns(
+    names: Sequence[str], truth: np.ndarray, predicted: np.ndarray
+) -> list[dict[str, Any]]:
+    """Each column's standard deviation and standardised MSE, from test examples [M, K]."""
+    deviations = np.maximum(truth.std(axis=0), 1e-9)
+    errors = np.square((predicted - truth) / deviations).mean(axis=0)
+    return [
+        dict(name=name, deviation=float(deviation), mse=float(error))
+        for name, deviation, error in zip(names, deviations, errors, strict=True)
+    ]
+
+
 def _readout(result: TaskResult, of: str, fitted_on: str) -> Readout:
     assert result.truth is not None and result.predicted is not None and result.probe is not None
     truth, predicted = result.truth, result.predicted
@@ -40,8 +54,6 @@ def _readout(result: TaskResult, of: str, fitted_on: str) -> Readout:
         names, axes = STEPS, "the camera's in the later frame"
     else:
         names, axes = ("x", "y", "z"), "the world's, with z up"
-    deviations = np.maximum(truth.std(axis=0), 1e-9)
-    errors = np.square((predicted - truth) / deviations).mean(axis=0)
     (score,) = (x for x in result.scores if x.headline and x.descriptor == result.token)
     about = dict(
         of=of,
@@ -50,10 +62,7 @@ def _readout(result: TaskResult, of: str, fitted_on: str) -> Readout:
         axes=axes,
         unit=result.unit,
         validated_mse=score.validated,
-        columns=[
-            dict(name=f"{of}_{name}", deviation=float(deviation), mse=float(error))
-            for name, deviation, error in zip(names, deviations, errors, strict=True)
-        ],
+        columns=describe_columns([f"{of}_{name}" for name in names], truth, predicted),
     )
     probe = result.probe.astype(np.float32)
     return Readout(probe[:-1], probe[-1], about)

@@ -14,7 +14,7 @@ from sdm_jax.reporting import figures, page, published, tables
 from sdm_jax.reporting.descriptors import TOKENS, label, ordered, shortlist
 from sdm_jax.reporting.markup import Html, details, image, join, tag
 
-SCENES = ("synthetic", "kubric")  # Each has the tasks X_camera and X_object.
+SCENES = ("synthetic", "world", "kubric")  # Each has the tasks X_camera and X_object.
 
 
 def write_report(

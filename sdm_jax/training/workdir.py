@@ -10,7 +10,7 @@ from typing import Any
 import filelock
 from ml_collections import ConfigDict
 
-from sdm_jax.config import flatten
+from sdm_jax.config import add_later_keys, flatten
 from sdm_jax.errors import UserError
 from sdm_jax.files import in_bucket, named_errors, write_atomically
 from sdm_jax.training import hosts
@@ -43,6 +43,8 @@ def read_record(workdir: Path, model: str) -> dict[str, Any]:
             f"{path}: format {version} is newer than the {FORMAT_VERSION} that this version "
             "reads. Upgrade sdm-jax."
         )
+    if model == "sdm":
+        add_later_keys(record["config"])
     return record
 
 

@@ -52,7 +52,7 @@ def test_other_files_are_never_replaced(export, refusal, tmp_path):
     [
         ("model.safetensors", lambda x: x[:-9], "cut short"),
         ("config.json", lambda x: x.replace(b'"width": 32', b'"width": 64'), "does not match"),
-        ("config.json", lambda x: x.replace(b'"format": 1', b'"format": 2'), "Upgrade sdm-jax"),
+        ("config.json", lambda x: x.replace(b'"format": 2', b'"format": 3'), "Upgrade sdm-jax"),
         ("config.json", lambda x: b'{"model_type": "dinov2"}', "not an SDM's"),
     ],
 )

@@ -6,6 +6,7 @@ import sys
 
 import jax
 import numpy as np
+import optax
 import pytest
 import torch
 
@@ -15,6 +16,7 @@ from sdm_jax.export.tensors import to_torch
 from sdm_jax.model.loss import Objective
 from tests.helpers import write_video
 from tests.models import exported, in_pytorch, random_model, small_model
+from tests.pictures import filmed, with_mover
 
 # Between them, every option of the model and of each family of backbones.
 VARIANTS = dict(
@@ -28,6 +30,7 @@ VARIANTS = dict(
         {"model.joint": True, "model.pair_mixing": True},
         dict(grid=0, rope_base=100.0, swiglu=True),
     ),
+    warping=({"model.warping": True}, {}),
 )
 WITHOUT_JAX = """
 import sys
@@ -64,6 +67,33 @@ def test_every_variant_and_backbone_gives_the_same_tokens(variant, video, tmp_pa
     ours = random_model(overrides, KNOWN["random"].clone(**fields))
     theirs = in_pytorch(exported(ours, tmp_path)).encode(video)
     np.testing.assert_allclose(theirs, ours.encode(video), atol=1e-4)
+
+
+@pytest.mark.parametrize("warping", [False, True])
+def test_matching_gives_the_same_tokens_loss_and_gradients(warping, tmp_path):
+    """On a photograph. Flat blocks have many equally good matches, between which rounding picks."""
+    options = {"model.matching": True, "model.warping": warping, "model.extractor_depth": 2}
+    ours = random_model(options | {"features.brightness": 4, "features.image_size": 64})
+    theirs, labels = in_pytorch(exported(ours, tmp_path)), np.arange(3)
+    clips = np.array([filmed(x, 0.01, x / 2, size=(256, 256)) for x in (0.02, 0, -0.04)])
+    clips = np.array([theirs.preprocess(with_mover(clip, 9, 4)) for clip in clips])
+    features = ours.backbone(np.concatenate(clips)).reshape(3, 3, 64, -1)
+
+    def loss_and_tokens(params):
+        tokens = ours.model.apply({"params": params}, features).tokens
+        return Objective().loss(ours.model, params, features, labels), tokens
+
+    (loss, tokens), gradients = jax.jit(jax.value_and_grad(loss_and_tokens, has_aux=True))(
+        ours.params
+    )
+    out = theirs(torch.from_numpy(clips))
+    np.testing.assert_allclose([x.detach() for x in out[:2]], tokens, atol=2e-3)
+    (total := theirs.loss(out, torch.from_numpy(labels))).backward()
+    assert total.item() == pytest.approx(float(loss), rel=1e-3)
+    expected = to_torch(dict(dynamics=gradients))
+    found = dict(theirs.named_parameters())
+    gaps = [x if found[k].grad is None else x - found[k].grad.numpy() for k, x in expected.items()]
+    assert optax.tree.norm(gaps) < 0.02 * optax.tree.norm(expected)
 
 
 def test_the_papers_size_gives_the_same_tokens(video, tmp_path):

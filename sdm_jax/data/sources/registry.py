@@ -6,7 +6,7 @@ from pathlib import Path
 from ml_collections import ConfigDict
 
 from sdm_jax.data.shares import shares
-from sdm_jax.data.sources import dl3dv, kubric, ssv2
+from sdm_jax.data.sources import dl3dv, kubric, ssv2, world
 from sdm_jax.data.sources.folder import Folder
 from sdm_jax.data.sources.leakage import probe_test_videos
 from sdm_jax.data.sources.source import Source
@@ -44,6 +44,7 @@ def _tfds(config: ConfigDict) -> Source:
 SOURCES: dict[str, Callable[[ConfigDict], Source]] = dict(
     synthetic=synthetic,
     kubric=kubric.from_config,
+    world=world.from_config,
     ssv2=ssv2.from_config,
     dl3dv=dl3dv.from_config,
     tfds=_tfds,

@@ -4,9 +4,12 @@ import dataclasses
 import io
 import zipfile
 import zlib
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from sdm_jax.errors import UserError
 from sdm_jax.labels import Label
@@ -38,10 +41,14 @@ class Clip:
 
 
 def encode(clip: Clip) -> bytes:
+    return encode_fields(clip, _STORED_AS)
+
+
+def encode_fields(clip: object, stored_as: Mapping[str, DTypeLike]) -> bytes:
     """The bytes of an .npz file. `np.savez_compressed` has no choice of level, and is slower."""
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
-        for name, dtype in _STORED_AS.items():
+        for name, dtype in stored_as.items():
             member = io.BytesIO()
             np.save(member, np.asarray(getattr(clip, name), dtype), allow_pickle=False)
             entry = zipfile.ZipInfo(f"{name}.npy")  # Has a fixed date, so equal clips match.
@@ -50,10 +57,15 @@ def encode(clip: Clip) -> bytes:
 
 
 def read_clip(path: Path) -> Clip:
-    arrays = _read_arrays(path, *_STORED_AS)
-    arrays["depth"] = arrays["depth"].astype(np.float32)
-    label = Label(int(arrays.pop("label")))
-    return Clip(**arrays, label=label)
+    return Clip(**read_fields(path, *_STORED_AS))
+
+
+def read_fields(path: Path, *names: str) -> dict[str, Any]:
+    """A clip's fields as they are held in memory. They include `depth` and `label`."""
+    arrays = _read_arrays(path, *names)
+    return arrays | dict(
+        depth=arrays["depth"].astype(np.float32), label=Label(int(arrays["label"]))
+    )
 
 
 def read_frames(path: Path) -> np.ndarray:

@@ -1,5 +1,6 @@
 """A folder of synthetic clips, which renders what it lacks."""
 
+import abc
 import dataclasses
 import json
 import math
@@ -7,6 +8,7 @@ import numbers
 import os
 import uuid
 from pathlib import Path
+from typing import Any, ClassVar
 
 import numpy as np
 from tqdm import tqdm
@@ -31,9 +33,10 @@ def render_clip(split: str, index: int, frames: int, size: int, fps: float) -> C
 
 
 @dataclasses.dataclass(frozen=True)
-class Clips:
+class ClipFolder(abc.ABC):
     """The first `count` clips of a split. A larger count adds clips and changes none."""
 
+    source: ClassVar[str]  # its name in `data.mix`, and that of its folder
     root: Path
     split: str
     count: int
@@ -57,13 +60,19 @@ class Clips:
     def folder(self) -> Path:
         rate = repr(float(self.fps)).removesuffix(".0")
         name = f"{self.size}px_{self.frames}frames_{rate}fps"
-        return Path(self.root) / "synthetic" / name / self.split
+        return Path(self.root) / self.source / name / self.split
 
     def path(self, index: int) -> Path:
         return self._subfolder(index) / _file_name(index)
 
-    def label(self, index: int) -> Label:
-        return recipe.label_of(self.split, index)
+    @property
+    @abc.abstractmethod
+    def versions(self) -> dict[str, Any]:
+        """What the manifest says of the files' format and of the scenes."""
+
+    @abc.abstractmethod
+    def encoded(self, index: int) -> bytes:
+        """Renders a clip, as the bytes of its file."""
 
     def missing(self) -> list[int]:
         """The clips that have no file yet. Lists folders and opens no clip."""
@@ -83,15 +92,10 @@ class Clips:
         if not todo:
             return 0
         if not self._manifest_path.exists():
-            _write(self._manifest_path, json.dumps(_versions()).encode())
+            _write(self._manifest_path, json.dumps(self.versions).encode())
         for index in tqdm(todo, desc=f"render {self.split}", unit="clip", disable=None):
-            clip = render_clip(self.split, index, self.frames, self.size, self.fps)
-            _write(self.path(index), clip_file.encode(clip))
+            _write(self.path(index), self.encoded(index))
         return len(todo)
-
-    def read(self, index: int) -> Clip:
-        self._check_manifest()
-        return clip_file.read_clip(self.path(index))
 
     def read_frames(self, index: int) -> np.ndarray:
         """uint8 [T, H, W, 3]."""
@@ -118,15 +122,31 @@ class Clips:
             raise UserError(f"{self._manifest_path}: {error.strerror}. Check data.root.") from error
         except ValueError as error:
             raise UserError(f"{self.folder}: has a damaged manifest. {cure}") from error
-        if found != _versions():
+        if found != self.versions:
             raise UserError(
                 f"{self.folder}: was rendered as {found}, but this version renders "
-                f"{_versions()}. {cure}"
+                f"{self.versions}. {cure}"
             )
 
 
-def _versions() -> dict[str, int]:
-    return dict(format=clip_file.FORMAT, recipe=recipe.VERSION)
+class Clips(ClipFolder):
+    """Of the scenes in `recipe.py`."""
+
+    source = "synthetic"
+
+    @property
+    def versions(self) -> dict[str, Any]:
+        return dict(format=clip_file.FORMAT, recipe=recipe.VERSION)
+
+    def label(self, index: int) -> Label:
+        return recipe.label_of(self.split, index)
+
+    def encoded(self, index: int) -> bytes:
+        return clip_file.encode(render_clip(self.split, index, self.frames, self.size, self.fps))
+
+    def read(self, index: int) -> Clip:
+        self._check_manifest()
+        return clip_file.read_clip(self.path(index))
 
 
 def _file_name(index: int) -> str:

@@ -11,6 +11,8 @@ from sdm_jax.probemotion.task import Task
 TASKS = dict(
     synthetic_camera=("synthetic", "camera_task"),
     synthetic_object=("synthetic", "object_task"),
+    world_camera=("world", "camera_task"),
+    world_object=("world", "object_task"),
     kubric_camera=("kubric", "camera_task"),
     kubric_object=("kubric", "object_task"),
     dl3dv=("dl3dv", "task"),
@@ -28,7 +30,9 @@ def chosen(config: ConfigDict) -> list[str]:
             raise UserError(
                 f"config.probe.tasks: {name!r} is not a task. Choose from {', '.join(TASKS)}."
             )
-    return [name for name in TASKS if name in names or not names]
+    # Ours are no part of ProbeMotion, so a config that gives them no clips does not miss them.
+    usual = [x for x in TASKS if not x.startswith("world_") or config.probe.world.clips]
+    return [name for name in TASKS if name in (names or usual)]
 
 
 def build(name: str, config: ConfigDict) -> Task:

@@ -1,0 +1,1 @@
+"""Natural scenes: rendered rooms, streets and fields, filmed as people film, with exact truth."""

@@ -1,0 +1,134 @@
+"""How the camera of a natural scene moves. Needs only NumPy and SciPy.
+
+Cameras have OpenCV axes (x right, y down, z forward), and the world has z up. The unit of length
+is the distance to what is being filmed. Speeds are per frame, so a clip is the same at any rate.
+"""
+
+import enum
+from typing import NamedTuple
+
+import numpy as np
+from scipy.spatial.transform import Rotation
+
+TURN = (0.15, 16.0)  # degrees; like the next two, drawn log-uniformly
+STEP = (0.004, 0.2)
+ZOOM = (0.004, 0.15)  # the logarithm of the focal length's growth
+FOCAL_LENGTH = (0.85, 0.17)  # in longer sides of the frame: its median, and its logarithm's spread
+ANY_LENS = (0.45, 4.0)  # drawn log-uniformly for a fifth of the clips
+ASPECTS = {16 / 9: 0.4, 4 / 3: 0.3, 9 / 16: 0.12, 1.0: 0.06, 3 / 4: 0.04, 2.4: 0.05, 3.2: 0.03}
+
+_LEVEL = np.array([[1.0, 0, 0], [0, 0, 1], [0, -1, 0]])  # a camera that looks along the world's y
+
+
+class Move(enum.Enum):
+    """Each with its weight among the clips whose camera is not fixed."""
+
+    FREE = ("free", 40)  # a turn and a step, drawn independently
+    TURN = ("turn", 12)  # a pan, tilt or roll on a tripod
+    STEP = ("step", 10)
+    ZOOM = ("zoom", 5)
+    DRIVE = ("drive", 11)
+    ORBIT = ("orbit", 12)
+    SHAKE = ("shake", 8)
+    STILL = ("still", 2)
+
+
+class Cameras(NamedTuple):
+    camera_to_world: np.ndarray  # [T, 4, 4]; the middle frame's camera is at the origin
+    focal_lengths: np.ndarray  # [T, 2], in the frame's widths and in its heights
+
+    @property
+    def narrowness(self) -> float:
+        """1 for an ordinary lens. What a longer one films is this much smaller and slower."""
+        return max(1.0, self.focal_lengths[len(self.focal_lengths) // 2].min())
+
+
+def draw_move(rng: np.random.Generator) -> Move:
+    weights = np.array([move.value[1] for move in Move])
+    return list(Move)[rng.choice(len(Move), p=weights / weights.sum())]
+
+
+def draw_cameras(rng: np.random.Generator, move: Move, frames: int) -> Cameras:
+    focal = FOCAL_LENGTH[0] * np.exp(rng.normal(0, FOCAL_LENGTH[1]))
+    if move == Move.DRIVE:  # Cameras on vehicles have wide lenses.
+        focal *= 0.8
+    elif rng.uniform() < 0.2:
+        focal = log_uniform(rng, *ANY_LENS)
+    turns, steps, zooms = _draw_motion(rng, move, frames - 1)
+    turns, steps = (x / [max(1, focal), max(1, focal), 1] for x in (turns, steps))
+    poses = np.tile(np.eye(4), (frames, 1, 1))
+    poses[1:, :3, :3] = Rotation.from_rotvec(turns, degrees=True).as_matrix()
+    poses[1:, :3, 3] = steps
+    for t in range(1, frames):
+        poses[t] = poses[t - 1] @ poses[t]
+
+    pitch, roll = rng.normal(-12, 16), rng.normal(0, rng.choice([1, 12], p=[0.7, 0.3]))
+    angles = rng.normal(0, 1, 2) if move == Move.DRIVE else (np.clip(pitch, -60, 25), roll)
+    middle = np.eye(4)
+    middle[:3, :3] = _LEVEL @ Rotation.from_euler("XZ", angles, degrees=True).as_matrix()
+    poses = middle @ np.linalg.inv(poses[frames // 2]) @ poses
+
+    aspect = rng.choice(list(ASPECTS), p=list(ASPECTS.values()))
+    growth = np.concatenate([[0], np.cumsum(zooms)])
+    zoomed = focal * np.exp(growth - growth[frames // 2])
+    return Cameras(poses, zoomed[:, None] * [max(1, 1 / aspect), max(1, aspect)])
+
+
+def facing(cameras: Cameras, points: np.ndarray) -> Cameras:
+    """The same cameras, turned so as to keep points [T, 3] where the middle one sees its own."""
+    poses = cameras.camera_to_world.copy()
+    sights, middle = unit(points - poses[:, :3, 3]), len(poses) // 2
+    for pose, sight in zip(poses, sights, strict=True):
+        turn, _ = Rotation.align_vectors([sight], [sights[middle]])
+        pose[:3, :3] = turn.as_matrix() @ cameras.camera_to_world[middle, :3, :3]
+    return cameras._replace(camera_to_world=poses)
+
+
+def log_uniform(rng: np.random.Generator, low: float, high: float) -> float:
+    return float(np.exp(rng.uniform(np.log(low), np.log(high))))
+
+
+def unit(vectors: np.ndarray) -> np.ndarray:
+    return vectors / np.linalg.norm(vectors, axis=-1, keepdims=True)
+
+
+def _draw_motion(
+    rng: np.random.Generator, move: Move, count: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Rotation vectors in degrees [S, 3], steps [S, 3] and zooms [S], in each camera's axes."""
+
+    def velocities(speed: float, spread: tuple[float, ...], jitter: float) -> np.ndarray:
+        """Steady if `jitter` is 0, and drawn anew for each frame if it is 1."""
+        along_an_axis = jitter < 0.5 and rng.uniform() < 0.5
+        steady = np.eye(3)[rng.choice(3, p=np.divide(spread, sum(spread)))] * rng.choice([-1, 1])
+        steady = steady if along_an_axis else unit(rng.normal(0, spread))
+        return speed * ((1 - jitter) * steady + jitter * rng.normal(0, spread, (count, 3)) * 0.6)
+
+    jitter = 1.0 if move == Move.SHAKE else rng.choice([0.0, 0.2, 0.5, 0.9], p=[0.1, 0.3, 0.3, 0.3])
+    # The larger of two draws: visible motion is more common than barely visible motion.
+    turn, step = (max(log_uniform(rng, *x), log_uniform(rng, *x)) for x in (TURN, STEP))
+    turns = velocities(turn, (0.8, 1.0, 0.7), jitter)
+    steps = velocities(step, (1.0, 0.7, 0.9), jitter)
+    zooms = np.zeros(count)
+    match move:
+        case Move.STILL:
+            turns, steps = 0 * turns, 0 * steps
+        case Move.TURN:
+            steps = 0 * steps
+        case Move.STEP:
+            turns = 0 * turns
+        case Move.SHAKE:
+            turns, steps = turns / 3, steps / 8
+        case Move.ZOOM:
+            zooms += rng.choice([-1, 1]) * log_uniform(rng, *ZOOM)
+            turns, steps = turns * rng.choice([0, 0.3]), 0 * steps
+        case Move.DRIVE:
+            turns = rng.normal(0, 0.2, (count, 3))
+            turns[:, 1] += rng.normal(0, rng.choice([0.3, 4])) * rng.uniform(0.7, 1.3, count)
+            steps = np.column_stack([np.radians(turns[:, 1]), turns[:, 0] / 20, np.ones(count)])
+            steps *= log_uniform(rng, 0.02, 0.25) * rng.choice([1, -1], p=[0.85, 0.15])
+        case Move.ORBIT:  # It turns back by as much as it steps aside.
+            back = np.column_stack([steps[:, 1], -steps[:, 0], np.zeros(count)])
+            turns = np.degrees(back) * rng.uniform(0.6, 1.3) + turns * min(0.3, 20 * step / turn)
+            steps[:, 2] /= 2
+    return turns, steps, zooms

@@ -1,0 +1,63 @@
+"""Renders one natural scene, and gives the true motion in it."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from sdm_jax.data.synthetic.recipe import SPLITS, label_of
+from sdm_jax.data.world import layout, raycast, sensor, textures
+from sdm_jax.data.world.cameras import Cameras
+from sdm_jax.labels import Label
+
+PHOTOGRAPHED = 0.5  # share of the textures that come from photographs, if there are any
+
+
+@dataclasses.dataclass(frozen=True)
+class WorldClip:
+    """Frames are squashed to a square, as every video is, so their pixels are not square."""
+
+    frames: np.ndarray  # uint8 [T, H, W, 3]
+    depth: np.ndarray  # float32 [T, H, W], z along the optical axis
+    movers: np.ndarray  # uint8 [T, H, W]: the mover at the pixel's centre, from 1, or 0 for none
+    camera_to_world: np.ndarray  # [T, 4, 4]; camera x right, y down, z forward; world z up
+    intrinsics: np.ndarray  # [T, 3, 3] in pixels; the top left pixel's centre is (0.5, 0.5)
+    mover_positions: np.ndarray  # [T, 3, 3]: three movers' centres; NaN for those that are absent
+    label: Label
+
+    @property
+    def mask(self) -> np.ndarray:
+        """bool [T, H, W], true on any mover."""
+        return self.movers > 0
+
+
+def render_clip(
+    split: str, index: int, frames: int, size: int, photos: Sequence[Path] = ()
+) -> WorldClip:
+    """Clip `index` of a split, in memory: a pure function of the arguments."""
+    rng = layout.generator(split, index)
+    scene = layout.draw_layout(rng, label_of(split, index), frames)
+    materials = raycast.draw_materials(rng, scene)
+    painter, camera = rng.spawn(2)  # Photographs change the textures, and nothing else.
+    atlas = [_draw_texture(painter, split, photos) for _ in range(raycast.TEXTURES)]
+    clean, depth, movers = raycast.render(scene, materials, atlas, size)
+
+    poses, focal = scene.cameras.camera_to_world, scene.cameras.focal_lengths * size
+    intrinsics = np.tile([[0, 0, size / 2], [0, 0, size / 2], [0, 0, 1]], (frames, 1, 1))
+    intrinsics[:, [0, 1], [0, 1]] = focal
+    degraded = sensor.degrade(camera, clean, _slips(scene.cameras) * size)
+    return WorldClip(degraded, depth, movers, poses, intrinsics, scene.movers, scene.label)
+
+
+def _draw_texture(rng: np.random.Generator, split: str, photos: Sequence[Path]) -> np.ndarray:
+    if photos and rng.uniform() < PHOTOGRAPHED:
+        return textures.photograph(photos[rng.integers(len(photos))], rng)
+    return textures.dead_leaves(SPLITS.index(split), int(rng.integers(textures.GENERATED)))
+
+
+def _slips(cameras: Cameras) -> np.ndarray:
+    """[T, 2]: about how far the camera's turn moves each frame's centre, in widths and heights."""
+    rotations = cameras.camera_to_world[:, :3, :3]
+    rates = np.gradient(rotations[:, :, 2], axis=0)
+    return np.einsum("ti,tij->tj", rates, rotations[:, :, :2]) * cameras.focal_lengths

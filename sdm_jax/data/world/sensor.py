@@ -1,0 +1,40 @@
+"""What a real camera does to a clean image: exposure, blur, noise and compression."""
+
+import io
+
+import numpy as np
+from PIL import Image, ImageFilter
+from scipy import ndimage
+
+from sdm_jax.data.world.cameras import log_uniform
+
+
+def degrade(rng: np.random.Generator, frames: np.ndarray, slips: np.ndarray) -> np.ndarray:
+    """uint8 [T, H, W, 3] to the same.
+
+    Args:
+        slips: [T, 2], how many pixels right and down the image moves from one frame to the next.
+    """
+    gains = np.exp(rng.normal(0, 0.2) + rng.normal(0, rng.choice([0.005, 0.06]), len(frames)))
+    defocus, noise = log_uniform(rng, 0.3, 1.0), log_uniform(rng, 0.4, 5)
+    shutter = rng.choice(
+        [0, 0.08, 0.25], p=[0.5, 0.3, 0.2]
+    )  # the share of the time that it is open
+    quality, mode = int(rng.uniform(45, 98)), "L" if rng.uniform() < 0.12 else "RGB"
+    result = []
+    for frame, gain, slip in zip(frames, gains, slips, strict=True):
+        image = Image.fromarray(frame).filter(ImageFilter.GaussianBlur(defocus))
+        pixels = _smeared(np.asarray(image, np.float32), shutter * slip) * np.float32(gain)
+        pixels += np.float32(noise) * rng.standard_normal((*frame.shape[:2], 1), np.float32)
+        image = Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).convert(mode)
+        image.save(file := io.BytesIO(), "JPEG", quality=quality)
+        result.append(np.asarray(Image.open(file).convert("RGB")))
+    return np.stack(result)
+
+
+def _smeared(pixels: np.ndarray, smear: np.ndarray) -> np.ndarray:
+    """Motion blur over a box of `smear` [2] pixels, which is centred and so moves nothing."""
+    for axis, length in zip((1, 0), np.abs(smear), strict=True):
+        if length > 2:
+            pixels = ndimage.uniform_filter1d(pixels, 2 * int(length / 2) + 1, axis)
+    return pixels
