@@ -24,7 +24,7 @@ from sdm_jax.readout import Network, Readout
 
 SOURCE = "world_readouts"  # in the store of a run that does not train on the world
 VALIDATION_SHARE = 1 / 8
-SIMULATED_SHARE = 7 / 8  # of the camera's batches
+CAMERA_SHARES = (2 / 16, 13 / 16, 1 / 16)  # of a batch: rendered scenes, simulated ones, pictures
 OBJECT_STEPS = 1 / 8  # as a share of the camera's: it has fewer examples
 LINEAR_CLIPS = 4  # times as many, as linear probes start from nothing
 MEANINGS = dict(
@@ -82,13 +82,15 @@ def _fit_networks(
     for of, steps in dict(camera=options.steps, object=int(options.steps * OBJECT_STEPS)).items():
         pools = [(train[of].with_mirror_images(of), 1.0)]
         if of == "camera" and options.simulated:
-            more = simulated.camera_examples(
-                options.simulated, run.model.width, table.store.patches
+            size = (options.simulated, run.model.width, table.store.patches)
+            more = (simulated.camera_examples(*size), simulated.picture_examples(*size))
+            pools = list(
+                zip(
+                    [pools[0][0], *(x.with_mirror_images(of) for x in more)],
+                    CAMERA_SHARES,
+                    strict=True,
+                )
             )
-            pools = [
-                (pools[0][0], 1 - SIMULATED_SHARE),
-                (more.with_mirror_images(of), SIMULATED_SHARE),
-            ]
         if of in earlier and earlier[of].network:
             start, rate = earlier[of].tensors, network.REFIT_RATE
         else:

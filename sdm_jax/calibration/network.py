@@ -16,6 +16,7 @@ from sdm_jax.model import grid
 from sdm_jax.readout import Network, outputs
 
 SIZES = dict(camera=(160, 3), object=(64, 2))  # H and L; the object's has far fewer examples
+MASK_OUTLINE = 15  # the first coefficients of a residual token's mask
 BATCH = 512
 RATE, REFIT_RATE = 3e-3, 2e-4
 CHECKS = 10  # on the validation examples, besides one before the first step
@@ -29,8 +30,9 @@ def fresh(of: str, examples: Examples, seed: int) -> Network:
     if of == "camera":  # A turn dwarfs the parallax, which shows only in the higher degrees.
         degree = np.tile(grid.degrees(width // 2).sum(axis=1), 2)
         members = degree >= np.arange(4)[:, None]
-    else:  # the motion, and the mask
-        members = (np.arange(width) < 2 * grid.AFFINE) == np.array([[True], [False]])
+    else:  # The motion, and the mask's outline. With its detail, the network would overfit.
+        part = np.digitize(np.arange(width), [2 * grid.AFFINE, 2 * grid.AFFINE + MASK_OUTLINE])
+        members = part == np.arange(2)[:, None]
     parts = examples.tokens[:10_000, None] * members
     parts /= np.linalg.norm(parts, axis=-1, keepdims=True) + 1e-2
     rng = np.random.default_rng(seed)

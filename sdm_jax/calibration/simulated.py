@@ -8,6 +8,7 @@ scene then costs about a thirtieth of a rendered one.
 Axes: M pairs of frames, N patches, D width.
 """
 
+import functools
 import math
 
 import jax
@@ -16,6 +17,7 @@ from tqdm import tqdm
 
 from sdm_jax.calibration.examples import Examples
 from sdm_jax.data.world import layout, raycast, truth
+from sdm_jax.data.world.cameras import ASPECTS, FOCAL_LENGTH
 from sdm_jax.labels import Label
 from sdm_jax.model import fitting, grid
 from sdm_jax.model.grid import places
@@ -28,8 +30,6 @@ NOISE = 0.0013  # in frames: the typical error of a good match between nearby pl
 
 def camera_examples(scenes: int, width: int, patches: int) -> Examples:
     rng, tokens, motions = np.random.default_rng(0), [], []
-    stiffness = grid.RIDGE + grid.bending(width // 2)
-    fit = jax.jit(fitting.least_squares)
     for start in tqdm(range(0, scenes, CHUNK), "Simulating", unit="hundred", mininterval=1):
         flows = []
         for index in range(start, min(start + CHUNK, scenes)):
@@ -40,11 +40,42 @@ def camera_examples(scenes: int, width: int, patches: int) -> Examples:
             for order in (slice(None), slice(None, None, -1)):
                 flows.append(truth.displacements(clip.frames(order), depth[order]))
                 motions.append(truth.camera_motion(clip.frames(order)))
-        tokens.append(np.asarray(fit(*_as_matched(rng, np.concatenate(flows)), stiffness)))
+        tokens.append(_fitted(*_as_matched(rng, np.concatenate(flows)), width))
     return Examples.of(tokens, motions)
 
 
-def _as_matched(rng: np.random.Generator, true: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def picture_examples(count: int, width: int, patches: int) -> Examples:
+    """Views that slide, turn and zoom over a flat picture, as in a slide show or an edited video.
+
+    No camera that turns makes such a field, as it has no perspective. Viewers call it a pan all the
+    same, so its truth is the turn that would move the middle of an ordinary lens's view as far.
+    """
+    rng = np.random.default_rng(1)
+    aspect = rng.choice(list(ASPECTS), count, p=list(ASPECTS.values()))
+    sides = np.minimum(np.column_stack([aspect, 1 / aspect]), 1)[:, None]  # over the longer one
+    speed = np.exp(rng.uniform(np.log(0.002), np.log(0.25), (count, 1)))
+    used = rng.uniform(size=(count, 4)) < [0.6, 0.5, 0.4, 0.2]
+    yaw, pitch, zoom, roll = (speed * rng.normal(0, [1, 0.7, 0.7, 0.5], (count, 4)) * used).T
+    later = ((places(patches) - 0.5) * sides) @ np.array([1, 1j])
+    slide = FOCAL_LENGTH[0] * (yaw - 1j * pitch)
+    moved = later - later * np.exp(1j * roll - zoom)[:, None] - slide[:, None]
+    true = np.stack([moved.real, moved.imag], axis=-1) / sides
+    chunks = np.split(true, range(1000, count, 1000))
+    tokens = [
+        _fitted(*_as_matched(rng, x, rng.uniform(0, 1, (len(x), 1, 1))), width) for x in chunks
+    ]
+    steps = np.column_stack([np.zeros((count, 2)), zoom])
+    return Examples.of(tokens, [np.hstack([steps, np.degrees([yaw, pitch, roll]).T])])
+
+
+@functools.partial(jax.jit, static_argnames="width")
+def _fitted(displacement: np.ndarray, precision: np.ndarray, width: int) -> jax.Array:
+    return fitting.least_squares(displacement, precision, grid.RIDGE + grid.bending(width // 2))
+
+
+def _as_matched(
+    rng: np.random.Generator, true: np.ndarray, noise: np.ndarray | float = 1
+) -> tuple[np.ndarray, np.ndarray]:
     """Noisy displacements [M, N, 2], and precisions [M, N, 3] that are low over whole regions."""
     pairs, patches, _ = true.shape
     regions = rng.normal(0, 0.7, (pairs, 10)) @ grid.polynomials(patches, 10).T
@@ -53,6 +84,11 @@ def _as_matched(rng: np.random.Generator, true: np.ndarray) -> tuple[np.ndarray,
     trust = (in_view / (1 + np.exp(-odds)))[..., None]
     speed = np.linalg.norm(true.clip(-1, 1), axis=-1, keepdims=True)
     # The matches of a frame with itself are nearly exact.
-    spread = NOISE * np.exp(rng.normal(0, 0.5, (pairs, 1, 1))) * (np.tanh(500 * speed) + 15 * speed)
+    spread = (
+        noise
+        * NOISE
+        * np.exp(rng.normal(0, 0.5, (pairs, 1, 1)))
+        * (np.tanh(500 * speed) + 15 * speed)
+    )
     noisy = true.clip(-1, 1) + rng.normal(size=true.shape) * spread / np.sqrt(trust + 0.05)
     return noisy.astype(np.float32), (trust * [0.5, 0, 0.5]).astype(np.float32)

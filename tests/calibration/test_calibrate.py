@@ -1,5 +1,6 @@
 """A short run with matching and warping, from natural scenes to readouts, and what builds on it."""
 
+import functools
 import shutil
 
 import jax
@@ -10,6 +11,7 @@ import sdm_jax
 from sdm_jax.calibration import saved
 from sdm_jax.errors import UserError
 from sdm_jax.main import main
+from sdm_jax.training import sharding
 from tests.helpers import figures, flags, write_video, write_videos
 from tests.pictures import filmed
 
@@ -85,7 +87,8 @@ def test_a_resumed_run_equals_an_unbroken_one_and_readouts_fit_only_their_weight
 
 
 def test_one_devices_first_loss_is_that_of_four(root, run, tmp_path, monkeypatch):
-    monkeypatch.setattr(jax, "devices", lambda *_, first=jax.devices()[:1]: first)  # noqa: B008
+    one = functools.partial(sharding.make_mesh, among=jax.devices()[:1])
+    monkeypatch.setattr(sharding, "make_mesh", one)
     alone = train(root, tmp_path, {"mesh.fsdp": 1, "steps": 1, "readouts.fit": False})
     for key in ("loss", "gradient_norm"):
         assert figures(alone)[0][key] == pytest.approx(figures(run)[0][key], rel=1e-3)
