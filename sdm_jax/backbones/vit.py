@@ -133,7 +133,8 @@ class ViT(nn.Module):
 
     def _brightness(self, frames: jax.Array, rows: int, columns: int) -> jax.Array:
         """uint8 [T, H, W, 3] to float32 [T, N, brightness²], each the mean of some pixels."""
-        grey = (sum(x * frames[..., i] for i, x in enumerate(LUMA)) / 255 - LUMA_MEAN) / LUMA_STD
+        red, green, blue = (x * frames[..., i] for i, x in enumerate(LUMA))
+        grey = ((red + green + blue) / 255 - LUMA_MEAN) / LUMA_STD
         sides = dict(h=rows, w=columns, y=self.brightness, x=self.brightness)
         return einops.reduce(grey, "t (h y i) (w x j) -> t (h w) (y x)", "mean", **sides)
 

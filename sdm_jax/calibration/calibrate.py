@@ -80,17 +80,12 @@ def _fit_networks(
 
     readouts = {}
     for of, steps in dict(camera=options.steps, object=int(options.steps * OBJECT_STEPS)).items():
-        pools = [(train[of].with_mirror_images(of), 1.0)]
+        pools = [(train[of], 1.0)]
         if of == "camera" and options.simulated:
             size = (options.simulated, run.model.width, table.store.patches)
-            more = (simulated.camera_examples(*size), simulated.picture_examples(*size))
-            pools = list(
-                zip(
-                    [pools[0][0], *(x.with_mirror_images(of) for x in more)],
-                    CAMERA_SHARES,
-                    strict=True,
-                )
-            )
+            sets = (train[of], simulated.camera_examples(*size), simulated.picture_examples(*size))
+            pools = list(zip(sets, CAMERA_SHARES, strict=True))
+        pools = [(pool.with_mirror_images(of), share) for pool, share in pools]
         if of in earlier and earlier[of].network:
             start, rate = earlier[of].tensors, network.REFIT_RATE
         else:

@@ -1,9 +1,9 @@
-"""Primary tokens of static scenes that are never rendered.
+"""Primary tokens of static scenes, and of flat pictures, that are never rendered.
 
 Telling a step from a turn takes parallax, and a readout needs tens of thousands of scenes to learn
 it. With matching, a primary token is a fit to the patches' displacements, and those follow from a
 scene's depth and cameras. So we compute them, spoil them as matching would, and fit the token: a
-scene then costs about a thirtieth of a rendered one.
+scene then costs about a twentieth of a rendered one.
 
 Axes: M pairs of frames, N patches, D width.
 """
@@ -69,7 +69,7 @@ def picture_examples(count: int, width: int, patches: int) -> Examples:
 
 
 @functools.partial(jax.jit, static_argnames="width")
-def _fitted(displacement: np.ndarray, precision: np.ndarray, width: int) -> jax.Array:
+def _fitted(displacement: jax.Array, precision: jax.Array, width: int) -> jax.Array:
     return fitting.least_squares(displacement, precision, grid.RIDGE + grid.bending(width // 2))
 
 

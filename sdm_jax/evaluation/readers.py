@@ -11,6 +11,7 @@ import jax
 import numpy as np
 from scipy.spatial.transform import Rotation
 
+from sdm_jax.backbones.backbone import CHUNK
 from sdm_jax.data.images import resize
 from sdm_jax.encoder import Encoder
 from sdm_jax.evaluation.scores import Motion
@@ -44,10 +45,9 @@ def untrained_matching(model: Encoder) -> Reader:
     def read(frames: np.ndarray) -> Motion:
         height, width = frames.shape[1:3]
         size = model.config.features.image_size
-        features = (
-            model.backbone(resize(x, size)) for x in np.split(frames, range(8, len(frames), 8))
-        )
-        maps = itertools.chain.from_iterable(map(model.projection or np.asarray, features))
+        chunks = (frames[start : start + CHUNK] for start in range(0, len(frames), CHUNK))
+        features = (x for chunk in chunks for x in model.backbone(resize(chunk, size)))
+        maps = (model.projection(x) if model.projection else x for x in features)
         sides, rows = np.array([width, height]) / max(width, height) / FOCAL_LENGTH, []
         for source, target in itertools.pairwise(maps):
             displacement, error, *_ = jax.device_get(match(source, target))
@@ -91,7 +91,7 @@ def optical_flow(frames: np.ndarray) -> Motion:
     estimator = cv2.DISOpticalFlow.create(cv2.DISOPTICAL_FLOW_PRESET_MEDIUM)
     greys = (cv2.cvtColor(frame, cv2.COLOR_RGB2GRAY) for frame in frames)
     for t, pair in enumerate(itertools.pairwise(greys)):
-        flow = estimator.calc(*pair, None)[rows, columns]
+        flow = estimator.calc(*pair, None)[rows, columns]  # type: ignore[call-overload]
         after = before + flow
         homography, _ = cv2.findHomography(before, after, cv2.RANSAC, ransacReprojThreshold=2.0)
         if homography is not None:

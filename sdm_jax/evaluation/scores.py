@@ -1,6 +1,7 @@
 """The scores of readings against true motion. Axes: M transitions."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 from scipy.spatial.transform import Rotation
@@ -21,7 +22,7 @@ def scores(pairs: Sequence[tuple[Motion, Motion]]) -> dict[str, float | None]:
     stepped, still = true[:, :3].any(axis=1), ~true.any(axis=1)
     moves, read_moves = _known(pairs, "object", 2)
     moved = np.linalg.norm(moves, axis=1) > LARGE_STEP
-    values = [
+    values: list[tuple[Callable[[np.ndarray], Any], np.ndarray]] = [
         (np.median, error[size > LARGE_TURN] / size[size > LARGE_TURN]),
         (np.mean, same_sign[np.abs(true[:, 3:]) > LARGE_TURN]),
         (np.mean, _within(30, true[stepped, :3], read[stepped, :3])),

@@ -59,7 +59,7 @@ def _agreement(gap: jax.Array, scale: float) -> jax.Array:
 def _precision(matches: Matches) -> jax.Array:
     """[B, N, 3]: how well each match is placed along each direction. This is not learned."""
     strength = matches.structure[..., :1] + matches.structure[..., 2:]
-    shape = (matches.structure + 0.01 * strength * np.float32([1, 0, 1])) / (strength + 0.05)
+    shape = (matches.structure + 0.01 * strength * np.array([1, 0, 1])) / (strength + 0.05)
     return shape * (0.05 / (matches.error[..., None] + 0.05))
 
 

@@ -79,10 +79,10 @@ def match_frames(features: jax.Array, cells: int) -> Matches:
 def match_pair(source: jax.Array, target: jax.Array, cells: int) -> Matches:
     """From two frames' features [N, C]."""
     nearest, cosine = _nearest_patches(source[:, : -(cells**2)], target[:, : -(cells**2)])
-    images = [brightness(x, cells) for x in (source, target)]
+    before, after = brightness(source, cells), brightness(target, cells)
     flat = jnp.zeros((len(source), 2, 2))
 
-    step, _ = _lucas_kanade(*map(_halved, images), COARSE_WINDOW, flat)
+    step, _ = _lucas_kanade(_halved(before), _halved(after), COARSE_WINDOW, flat)
     own = step(step(nearest)[0])[0]
     typical = jnp.broadcast_to(jnp.median(own, axis=0), own.shape)
     displacement, _ = _best(step, jnp.stack([own, jnp.zeros_like(own), typical]))
@@ -90,7 +90,7 @@ def match_pair(source: jax.Array, target: jax.Array, cells: int) -> Matches:
 
     # The windows now follow the roll, zoom and slant that neighbouring matches show.
     jacobian = _jacobian(displacement, 1 / (error + 0.05))
-    step, structure = _lucas_kanade(*images, FINE_WINDOW, jacobian)
+    step, structure = _lucas_kanade(before, after, FINE_WINDOW, jacobian)
     displacement, _ = _best(step, _with_neighbours(displacement, jacobian))
     displacement, error = step(step(displacement)[0])
     return Matches(displacement, error, structure, cosine)

@@ -52,7 +52,7 @@ def render_clip(
 
 def _draw_texture(rng: np.random.Generator, split: str, photos: Sequence[Path]) -> np.ndarray:
     if photos and rng.uniform() < PHOTOGRAPHED:
-        return textures.photograph(photos[rng.integers(len(photos))], rng)
+        return textures.photograph(photos[int(rng.integers(len(photos)))], rng)
     return textures.dead_leaves(SPLITS.index(split), int(rng.integers(textures.GENERATED)))
 
 

@@ -29,8 +29,8 @@ class Geometry(NamedTuple):
         still = (z if x.all() else z[x == 0] for z, x in zip(depth, movers, strict=True))
         return cls(*scene.cameras, np.array(list(map(np.median, still))), scene.movers, areas)
 
-    def frames(self, which: slice) -> Self:
-        return self._make(field[which] for field in self)
+    def frames(self, which: slice) -> "Geometry":
+        return Geometry(*(field[which] for field in self))
 
 
 def geometry(split: str, index: int, frames: int) -> Geometry:

@@ -42,10 +42,18 @@ def _task(
         return [Example(SOURCE, clip_name(split, i), frames - 1, targets[i]) for i in known]
 
     counts = dict(probe=options.clips, test=options.test_clips)
-    problem = Problem(name, *(examples(*split) for split in counts.items()))
+    train, test = (examples(*split) for split in counts.items())
     root, features = Path(config.data.root).expanduser(), config.features
     splits = [
         WorldClips(root, *x, frames, features.image_size, features.fps) for x in counts.items()
     ]
     notes = ["Targets are those of the table of `sdm embed`. Movers out of view are left out."]
-    return Task(name, token, frames, [World(splits, SOURCE)], [problem], components, notes=notes)
+    return Task(
+        name,
+        token,
+        frames,
+        [World(splits, SOURCE)],
+        [Problem(name, train, test)],
+        components,
+        notes=notes,
+    )
