@@ -30,16 +30,20 @@ def flags(overrides):
 
 def write_video(path, frames, seed):
     """Drifting blocks of colour, at 2 fps and without loss."""
-    path.parent.mkdir(parents=True, exist_ok=True)
     blocks = np.random.default_rng(seed).integers(0, 256, (8, 8, 3), dtype=np.uint8)
     image = blocks.repeat(4, axis=0).repeat(4, axis=1)
+    return write_frames(path, [np.roll(image, 3 * t, axis=1) for t in range(frames)], rate=2)
+
+
+def write_frames(path, frames, rate):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    height, width, _ = frames[0].shape
     # Or each file gets a random id, and with it another chance of being held out.
     options = dict(fflags="+bitexact")
     with av.open(str(path), "w", format="matroska", options=options) as container:
-        stream = container.add_stream("ffv1", 2, width=32, height=32, pix_fmt="bgr0")
-        for t in range(frames):
-            frame = av.VideoFrame.from_ndarray(np.roll(image, 3 * t, axis=1), format="rgb24")
-            container.mux(stream.encode(frame))
+        stream = container.add_stream("ffv1", rate, width=width, height=height, pix_fmt="bgr0")
+        for frame in frames:
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
         container.mux(stream.encode())
     return path
 

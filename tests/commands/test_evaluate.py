@@ -1,11 +1,11 @@
 import json
 
-import av
 import numpy as np
 import pytest
 
 from sdm_jax.evaluation.clips import read_labelled
 from sdm_jax.main import main
+from tests.helpers import write_frames
 from tests.pictures import filmed, with_mover
 
 HEADER = "right,down,forward,yaw_right_deg,pitch_up_deg,roll_clockwise_deg"
@@ -13,12 +13,7 @@ HEADER = "right,down,forward,yaw_right_deg,pitch_up_deg,roll_clockwise_deg"
 
 def write(path, frames, table):
     """At a rate that is not the model's, which must not matter."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with av.open(str(path), "w") as container:
-        stream = container.add_stream("ffv1", 25, width=320, height=240, pix_fmt="bgr0")
-        for frame in frames:
-            container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
-        container.mux(stream.encode())
+    write_frames(path, frames, rate=25)
     path.with_suffix(".csv").write_text(table)
     return path
 
