@@ -49,9 +49,9 @@ def residual_token(affine: jax.Array, logits: jax.Array, width: int) -> jax.Arra
 def _about_centre(token: jax.Array, mask: jax.Array, sign: int) -> jax.Array:
     """Moves the origin of a token's affine motion [..., 6] to its mask's centre, or (-1) back."""
     centre = mask @ polynomials(mask.shape[-1], AFFINE)[:, 1:] / (mask.sum(-1)[..., None] + 1e-3)
-    affine = jnp.reshape(token[..., : 2 * AFFINE], (*token.shape[:-1], 2, AFFINE))
-    affine = affine.at[..., 0].add(sign * (affine[..., 1:] * centre[..., None, :]).sum(axis=-1))
-    return affine.reshape(*token.shape[:-1], 2 * AFFINE)
+    affine = token[..., : 2 * AFFINE].reshape(*token.shape[:-1], 2, AFFINE)
+    change = sign * (affine[..., 1:] * centre[..., None, :]).sum(axis=-1)
+    return jnp.asarray(affine).at[..., 0].add(change).reshape(*token.shape[:-1], 2 * AFFINE)
 
 
 def mirror_signs(width: int) -> tuple[np.ndarray, np.ndarray]:
