@@ -116,7 +116,7 @@ def get_config() -> ConfigDict:
         dl3dv_units="scene",  # or "raw"
         static_cameras="",  # a folder of camera estimates for DAVIS and YouTube-VOS
         synthetic=dict(clips=1_536, test_clips=512, frames=7),
-        world=dict(clips=0, test_clips=512),  # ours; with 0 clips, its tasks are left out
+        world=dict(clips=0, test_clips=512),  # ours; with 0 clips, its tasks are skipped
         kubric=dict(clips=15_000, test_clips=5_000),
     )
     config.readouts = dict(  # ours: they give a table of motion; see docs/builtin.md

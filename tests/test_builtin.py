@@ -14,6 +14,7 @@ from sdm_jax.errors import UserError
 from sdm_jax.export.folder import SHARED
 from sdm_jax.loading import BUILTIN_FOLDER
 from sdm_jax.main import main
+from sdm_jax.model.grid import UNIT
 from tests.helpers import write_video
 from tests.models import exported, in_pytorch
 from tests.pictures import filmed, with_mover
@@ -58,9 +59,13 @@ def test_a_mover_is_told_from_the_camera(model):
     assert not camera.any()
     np.testing.assert_allclose(mover[:, :2], [[-12 / 320, 8 / 320]] * 2, atol=0.012)
     # The camera follows it, so it stands still in the frame.
-    camera, mover = read(model, with_mover(filmed(right=0.05), right=0, down=0))
+    followed = with_mover(filmed(right=0.05), right=0, down=0)
+    camera, mover = read(model, followed)
     assert list(map(named, camera)) == ["right"] * 2
-    np.testing.assert_allclose(mover[:, :2], [[0.05, 0]] * 2, atol=0.015)
+    steps = UNIT * model.encode(followed).residual[:, [0, 3]]
+    np.testing.assert_allclose(steps, [[0.05, 0]] * 2, atol=0.003)
+    # The readout keeps the direction. It shrinks a step that might be parallax, by about half.
+    assert (np.abs(mover[:, 1]) < 0.003).all() and (np.abs(mover[:, 0] - 0.04) < 0.02).all()
 
 
 def test_noise_and_blank_frames_are_no_motion(model):

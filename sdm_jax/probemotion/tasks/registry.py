@@ -30,9 +30,7 @@ def chosen(config: ConfigDict) -> list[str]:
             raise UserError(
                 f"config.probe.tasks: {name!r} is not a task. Choose from {', '.join(TASKS)}."
             )
-    # Ours are no part of ProbeMotion, so a config that gives them no clips does not miss them.
-    usual = [x for x in TASKS if not x.startswith("world_") or config.probe.world.clips]
-    return [name for name in TASKS if name in (names or usual)]
+    return [name for name in TASKS if name in names or not names]
 
 
 def build(name: str, config: ConfigDict) -> Task:
