@@ -1,8 +1,10 @@
 """Parses the command line, runs one command, and turns a user's mistake into one message."""
 
 import importlib
+import inspect
 import logging
 import sys
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -22,9 +24,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     log = logging.getLogger("sdm_jax")
     log.setLevel(logging.INFO)
     log.handlers, log.propagate = [logging.StreamHandler()], False
-    # Orbax warns of nothing at every save, and logs tracebacks of what it then raises.
-    logging.getLogger("absl").disabled = logging.getLogger("asyncio").disabled = True
-    sys.unraisablehook = _unless_orbaxs
+    _silence_orbax()
     try:
         return _run(sys.argv[1:] if arguments is None else arguments)
     except UserError as error:
@@ -35,9 +35,20 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 130
 
 
-def _unless_orbaxs(unraisable: Any) -> None:
-    """After one write of a checkpoint fails, each of the others finds its event loop gone."""
-    if str(unraisable.exc_value) != "Event loop is closed":
+def _silence_orbax() -> None:
+    """Orbax logs a needless warning at every save, and tracebacks of the errors that it raises.
+
+    When one write of a checkpoint fails, it also abandons the coroutines of the others. Python
+    reports those whenever it collects them, which may be after the message for the user.
+    """
+    logging.getLogger("absl").disabled = logging.getLogger("asyncio").disabled = True
+    warnings.filterwarnings("ignore", "coroutine .* was never awaited", RuntimeWarning)
+    sys.unraisablehook = _report_unless_from_asyncio
+
+
+def _report_unless_from_asyncio(unraisable: Any) -> None:
+    abandoned = inspect.iscoroutine(unraisable.object)
+    if not abandoned and str(unraisable.exc_value) != "Event loop is closed":
         sys.__unraisablehook__(unraisable)
 
 

@@ -2,6 +2,7 @@ import json
 import shutil
 import signal
 import subprocess
+import sys
 
 import filelock
 import numpy as np
@@ -157,3 +158,28 @@ def test_a_full_disk_stops_the_run_and_loses_nothing(unbroken, arguments, tmp_pa
     assert said in full.stderr.splitlines()[-1] and saved_step(work) == 30
     subprocess.run(command, check=True, capture_output=True)
     assert figures(work) == figures(unbroken)
+
+
+def test_writes_that_a_failed_checkpoint_abandons_do_not_follow_the_message():
+    """Orbax leaves coroutines like these, one not started and one half done, to the collector."""
+    program = """
+import asyncio, atexit, sys
+from sdm_jax import main
+
+async def write():
+    try:
+        await asyncio.sleep(0)
+    finally:
+        asyncio.get_running_loop()
+
+def fail(arguments):
+    writes = [write(), write()]
+    writes[1].send(None)
+    atexit.register(writes.clear)
+    raise main.UserError("the disk is full")
+
+main._run = fail
+sys.exit(main.main([]))
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (2, "error: the disk is full\n")
