@@ -13,7 +13,9 @@ from sdm_jax import process
 from sdm_jax.commands.arguments import parse
 from sdm_jax.config import is_scr4tch, load_config, split_overrides
 from sdm_jax.errors import UserError
+from sdm_jax.exhaustion import named_exhaustion
 from sdm_jax.process import XLA_FLAGS as XLA_FLAGS
+from sdm_jax.training.paths import check_for_checkpoints
 
 WITHOUT_BARS = ("plan", "bench", "profile")  # These run where tqdm is not installed.
 WITHOUT_WEIGHTS = ("render", *WITHOUT_BARS)  # These take only a shape from config.init_from.
@@ -26,7 +28,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     log.handlers, log.propagate = [logging.StreamHandler()], False
     _silence_orbax()
     try:
-        return _run(sys.argv[1:] if arguments is None else arguments)
+        with named_exhaustion():
+            return _run(sys.argv[1:] if arguments is None else arguments)
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
@@ -62,6 +65,8 @@ def _run(arguments: Sequence[str]) -> int:
         if options.get("workdir", "") is None:
             default = Path("runs", Path(name).stem)
             options["workdir"] = [default] if command == "probe" else default
+        if command == "train":
+            check_for_checkpoints(options["workdir"])
         process.set_up(options["config"])
         if is_scr4tch(options["config"]) and command in SCR4TCH_COMMANDS:
             module = f"sdm_jax.scr4tch.commands.{SCR4TCH_COMMANDS[command]}"
