@@ -10,7 +10,7 @@ ANY_COMMAND = "Stop other programs that use it, or choose a smaller batch, model
 
 @contextlib.contextmanager
 def named_exhaustion(advice: str = ANY_COMMAND) -> Iterator[None]:
-    """JAX raises a RuntimeError on a function's first call, and a ValueError on later ones."""
+    """JAX reports it as a RuntimeError or, from a compiled call, as a plain ValueError."""
     try:
         yield
     except UserError:  # One may quote TensorStore, which has the same status for a full disk.

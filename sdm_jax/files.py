@@ -1,13 +1,20 @@
 """Files that may be on a disk or, like a work directory's, in a gs:// bucket."""
 
 import contextlib
+import errno
+import logging
 import os
 import tempfile
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import cast
 
-from sdm_jax.errors import UserError
+from sdm_jax.errors import UserError, gist
+
+_BUCKET_CLIENTS = ("gcsfs.", "aiohttp.", "google.auth.", "google.api_core.")
+
+log = logging.getLogger(__name__)
 
 
 def in_bucket(path: str | Path) -> bool:
@@ -22,6 +29,7 @@ def as_path(path: str | Path) -> Path:
 
     # Or a file that another host has just written would stay unseen.
     fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False
+    logging.getLogger("gcsfs").setLevel(logging.CRITICAL)  # It logs tracebacks of what it raises.
     return cast(Path, epath.Path(path))
 
 
@@ -40,6 +48,11 @@ def on_disk(path: str | Path) -> Iterator[Path]:
         yield Path(copy.name)
 
 
+def is_storage_error(error: BaseException) -> bool:
+    """Whether a disk or a bucket failed. Most errors of a bucket's clients are no OSError."""
+    return isinstance(error, OSError) or type(error).__module__.startswith(_BUCKET_CLIENTS)
+
+
 @contextlib.contextmanager
 def named_errors(folder: Path, option: str) -> Iterator[None]:
     """For writing under the folder that a command-line option gave."""
@@ -50,6 +63,24 @@ def named_errors(folder: Path, option: str) -> Iterator[None]:
             f"{error.filename or folder}: {error.strerror or error}. Check that there is room "
             f"and that you may write there, or give another {option}."
         ) from error
+    except Exception as error:
+        if not is_storage_error(error):
+            raise
+        raise UserError(
+            f"{folder}: a request to the bucket failed ({gist(error)}). Check the network and "
+            "your credentials, and run the same command again."
+        ) from error
+
+
+@contextlib.contextmanager
+def optional_upload(folder: Path, what: str) -> Iterator[None]:
+    """Turns a bucket's failure into a warning, for files that a run can go on without."""
+    try:
+        yield
+    except Exception as error:
+        if not (in_bucket(folder) and is_storage_error(error)):
+            raise
+        log.warning("%s: %s could not be uploaded (%s).", folder, what, gist(error))
 
 
 def copy_tree(source: Path, target: Path) -> None:
@@ -57,20 +88,54 @@ def copy_tree(source: Path, target: Path) -> None:
         write_atomically(target / path.relative_to(source), path.read_bytes())
 
 
-def write_atomically(path: Path, data: bytes) -> None:
-    """After a crash at any moment, `path` holds all of its old bytes or all of the new ones."""
+def write_atomically(path: Path, data: bytes, shared: bool = False) -> None:
+    """After a crash at any moment, `path` holds all of its old bytes or all of the new ones.
+
+    If `shared`, other processes may write the same path at the same time, and the last one wins.
+    """
     if in_bucket(path):  # An object appears only once it is whole.
         path.write_bytes(data)
         return
+    with _staged(path, data, shared) as partial:
+        partial.replace(path)
+
+
+def write_once(path: Path, data: bytes) -> None:
+    """Writes a file on a disk unless it exists. Of several processes, the first one wins."""
+    with _staged(path, data, shared=True) as partial, contextlib.suppress(FileExistsError):
+        try:
+            path.hardlink_to(partial)
+        except FileExistsError:
+            raise
+        except OSError:  # The file system has no hard links.
+            try:
+                _write_through(path, data, "xb")
+            except OSError as error:
+                if error.errno != errno.ESTALE:  # A mounted bucket tells the loser so.
+                    raise
+
+
+@contextlib.contextmanager
+def _staged(path: Path, data: bytes, shared: bool) -> Iterator[Path]:
+    """Gives a temporary file with `data` beside `path`, and afterwards syncs their folder."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f"{path.name}.partial")
-    with partial.open("wb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
+    # A lone writer always takes the same name, and so replaces whatever a kill has left.
+    partial = path.with_name(f"{uuid.uuid4().hex if shared else path.name}.partial")
+    try:
+        _write_through(partial, data, "wb")
+        yield partial
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
     folder = os.open(path.parent, os.O_RDONLY)
     try:
         os.fsync(folder)
     finally:
         os.close(folder)
+
+
+def _write_through(path: Path, data: bytes, mode: str) -> None:
+    with path.open(mode) as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())

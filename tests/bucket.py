@@ -11,6 +11,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 GENERATIONS = itertools.count(1)
+FAILING = "failing"  # This object lists endings of names, and an upload to such a name gets a 503.
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -54,6 +55,8 @@ class Handler(BaseHTTPRequestHandler):
             header = f"Content-Type: {self.headers['Content-Type']}\n\n".encode()
             about, content = email.message_from_bytes(header + data).get_payload()
             name, data = json.loads(about.get_payload())["name"], content.get_payload(decode=True)
+        if name.endswith(tuple(self.server.objects.get(FAILING, (b"",))[0].decode().split())):
+            return self.reply(503, dict(error=dict(code=503, message="Service Unavailable")))
         held = self.server.objects.get(name, (b"", 0))[1]
         if int(query.get("ifGenerationMatch", held)) != held:
             return self.reply(412, dict(error=dict(code=412, message="Precondition Failed")))

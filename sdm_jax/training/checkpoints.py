@@ -1,6 +1,7 @@
 """Asynchronous Orbax checkpoints that restore on any number of devices."""
 
 import contextlib
+import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,7 +12,8 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 from sdm_jax.errors import UserError, gist
-from sdm_jax.files import absolute
+from sdm_jax.files import absolute, in_bucket, is_storage_error
+from sdm_jax.training.paths import check_for_checkpoints
 
 FORMAT_VERSION = 1
 
@@ -21,6 +23,7 @@ class Checkpoints:
 
     def __init__(self, folder: Path, keep: int | None = None) -> None:
         """Without `keep`, opening changes nothing, so a run can be read while it trains."""
+        check_for_checkpoints(folder)
         self._folder = absolute(folder)
         options = ocp.CheckpointManagerOptions(
             max_to_keep=keep,
@@ -79,6 +82,8 @@ class Checkpoints:
         try:
             return dict(self._manager.restore(step, args=ocp.args.Composite(**items)).items())
         except Exception as error:  # Orbax raises a bare Exception for a failed read.
+            if re.search("RESOURCE_EXHAUSTED.*(?i:memory|allocat)", str(error)):
+                raise RuntimeError(str(error)) from error  # The device is full, the file sound.
             raise self._damaged(step, gist(error)) from error
 
     def _damaged(self, step: int, cause: str) -> UserError:
@@ -91,9 +96,13 @@ class Checkpoints:
     def _writing(self) -> Iterator[None]:
         try:
             yield
-        except (OSError, ValueError) as error:  # TensorStore reports the disk's as ValueError.
+        except Exception as error:
+            # TensorStore reports a failure of the disk or the bucket as a ValueError.
+            if not (is_storage_error(error) or isinstance(error, ValueError)):
+                raise
+            cure = "Check the bucket" if in_bucket(self._folder) else "Make room"
             raise UserError(
-                f"{self._folder}: a checkpoint could not be written ({gist(error)}). Make room "
+                f"{self._folder}: a checkpoint could not be written ({gist(error)}). {cure} "
                 "and run again, which resumes from the last whole one."
             ) from error
 

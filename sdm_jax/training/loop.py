@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import math
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -12,7 +12,9 @@ from jax.sharding import Mesh
 from ml_collections import ConfigDict
 from tqdm import tqdm
 
-from sdm_jax.errors import UserError, gist
+from sdm_jax.errors import UserError
+from sdm_jax.exhaustion import named_exhaustion
+from sdm_jax.files import optional_upload
 from sdm_jax.training import hosts, tracing
 from sdm_jax.training.checkpoints import Checkpoints
 from sdm_jax.training.meter import Meter
@@ -20,6 +22,11 @@ from sdm_jax.training.metrics import Metrics
 from sdm_jax.training.optimizer import Optimizer
 from sdm_jax.training.step import State, Trainer
 from sdm_jax.training.workdir import CHECKPOINTS
+
+LESS_MEMORY = (
+    "Raise config.speed.accumulate or config.mesh.fsdp, or set config.speed.remat=true; "
+    "`sdm plan` shows the effect."
+)
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +61,7 @@ def train(task: Task, config: ConfigDict, mesh: Mesh, workdir: Path, initial: An
         def closing(thing: Any) -> Any:
             return stack.enter_context(contextlib.closing(thing))
 
-        stack.enter_context(_named_exhaustion())
+        stack.enter_context(named_exhaustion(LESS_MEMORY))
         stop_asked = stack.enter_context(hosts.stop_requests())
         checkpoints = closing(Checkpoints(workdir / CHECKPOINTS, config.keep_checkpoints))
         start, first = checkpoints.latest or 0, hosts.is_first()
@@ -82,7 +89,8 @@ def train(task: Task, config: ConfigDict, mesh: Mesh, workdir: Path, initial: An
             bar.update()
             if step in traced[-1:]:
                 jax.block_until_ready(state)
-                trace.close()
+                with optional_upload(workdir, "the trace"):
+                    trace.close()
 
             last, stop = step == config.steps, stop_asked(step)
             evaluate = last or step == 1 or step % config.eval_every == 0
@@ -101,12 +109,17 @@ def train(task: Task, config: ConfigDict, mesh: Mesh, workdir: Path, initial: An
                     metrics.sync()
                 checkpoints.save(step, **state._asdict())
             if stop:
-                log.info("Stopping at step %d, as SIGTERM asks. The same command resumes.", step)
-                return
+                break
             if step + 1 in traced[:1]:
                 program = trainer.step.lower(state, batch, *task.constants).compile()
                 jax.block_until_ready(state)
                 trace.enter_context(tracing.tracing(workdir / tracing.PROFILE, program))
+    if step < config.steps:  # Only now is the checkpoint whole and the progress bar closed.
+        log.warning(
+            "Stopped by SIGTERM at step %d of %d, which is saved in %s. The run is not finished: "
+            "the same command resumes it.",
+            *(step, config.steps, workdir),
+        )
 
 
 def _traced_steps(config: ConfigDict, start: int) -> range:
@@ -120,19 +133,6 @@ def _traced_steps(config: ConfigDict, start: int) -> range:
             *(start + 2, config.steps),
         )
     return steps
-
-
-@contextlib.contextmanager
-def _named_exhaustion() -> Iterator[None]:
-    try:
-        yield
-    except jax.errors.JaxRuntimeError as error:
-        if "RESOURCE_EXHAUSTED" not in str(error):
-            raise
-        raise UserError(
-            f"A device is out of memory ({gist(error)}). Raise config.speed.accumulate or "
-            "config.mesh.fsdp, or set config.speed.remat=true; `sdm plan` shows the effect."
-        ) from error
 
 
 def _first_state(trainer: Trainer, checkpoints: Checkpoints, seed: int, initial: Any) -> State:

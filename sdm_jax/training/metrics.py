@@ -4,13 +4,15 @@ import contextlib
 import json
 import math
 import os
+import shutil
 import tempfile
 import time
 from pathlib import Path
 from typing import Any
 
 from sdm_jax.errors import UserError
-from sdm_jax.files import copy_tree, in_bucket, write_atomically
+from sdm_jax.files import copy_tree, in_bucket, optional_upload, write_atomically
+from sdm_jax.training import lease
 
 METRICS, TENSORBOARD = "metrics.jsonl", "tensorboard"
 SYNC_SECONDS = 30
@@ -39,10 +41,9 @@ class Metrics:
         from tensorboardX.proto.event_pb2 import Event, SessionLog
 
         self._workdir, self._event = workdir, Event
-        self._scratch = tempfile.TemporaryDirectory() if in_bucket(workdir) else None
-        self._folder = Path(self._scratch.name) if self._scratch else workdir.resolve()
-        self._copied = -math.inf
-        kept = (_line(row) for row in read_metrics(workdir) if row["step"] <= start)
+        kept = [_line(row) for row in read_metrics(workdir) if row["step"] <= start]
+        self._remote, self._uploaded, self._copied = in_bucket(workdir), False, -math.inf
+        self._folder = Path(tempfile.mkdtemp(prefix="sdm-")) if self._remote else workdir.resolve()
         write_atomically(self._folder / METRICS, b"".join(kept))
         self._file = (self._folder / METRICS).open("ab")
         (self._folder / TENSORBOARD).mkdir(exist_ok=True)
@@ -58,16 +59,25 @@ class Metrics:
             self.sync()
 
     def sync(self) -> None:
-        """Call before a checkpoint, so that it never outlives the rows that lead up to it."""
+        """Call before a checkpoint, so that the rows that lead up to it are saved first.
+
+        A failed upload is only a warning, and the next one makes up for it. A lost lease is raised.
+        """
         os.fsync(self._file.fileno())
         self._board.flush()
-        if self._scratch:
-            copy_tree(self._folder, self._workdir)
+        if self._remote:
+            self._uploaded = False
+            lease.confirm(self._workdir)
+            with optional_upload(self._workdir, f"the logs, which are kept in {self._folder},"):
+                copy_tree(self._folder, self._workdir)
+                self._uploaded = True
         self._copied = time.monotonic()
 
     def close(self) -> None:
-        with self._scratch or contextlib.nullcontext(), self._file, contextlib.closing(self._board):
+        with self._file, contextlib.closing(self._board):
             self.sync()
+        if self._uploaded:
+            shutil.rmtree(self._folder)
 
     def _at(self, step: int, **content: Any) -> Any:
         return self._event(wall_time=time.time(), step=step, **content)

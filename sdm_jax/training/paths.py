@@ -7,7 +7,7 @@ from pathlib import Path
 from sdm_jax.errors import UserError, printable
 from sdm_jax.files import absolute, in_bucket
 
-# Each pattern is followed by the words for it and by what goes wrong.
+# These map a pattern to the words that name it in the message.
 _ANYWHERE = {
     r"[\ud800-\udfff]": "bytes that are not UTF-8",  # TensorStore cannot take them.
     r"(?<=.)gs:/": 'a name that ends in "gs:"',  # Orbax takes it for the start of a bucket's URL.

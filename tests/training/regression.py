@@ -34,8 +34,9 @@ class Regression:
         return dict(held_out_loss=float(self.loss(params, jnp.eye(4))))
 
 
-def train(workdir, fsdp=1, optimizer="adamw", **faults):
-    config = load_config("smoke", dict(checkpoint_every=3) | {"optimizer.name": optimizer})
+def train(workdir, fsdp=1, optimizer="adamw", overrides=(), **faults):
+    settings = dict(overrides, checkpoint_every=3) | {"optimizer.name": optimizer}
+    config = load_config("smoke", settings)
     mesh = sharding.make_mesh(fsdp, config.batch_size)
     workdir.mkdir(exist_ok=True)
     loop.train(Regression(mesh, **faults), config, mesh, workdir)
