@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+import uuid
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -14,9 +15,9 @@ from sdm_jax.backbones.architectures import map_shape
 from sdm_jax.backbones.backbone import Backbone
 from sdm_jax.data.projection import Projection
 from sdm_jax.data.sources.source import Source, Video
-from sdm_jax.data.store import FORMAT_VERSION, MANIFEST, NEW_STORE, PROJECTION, Store
+from sdm_jax.data.store import FORMAT_VERSION, MANIFEST, NEW_STORE, Store, proposed_projection
 from sdm_jax.errors import UserError
-from sdm_jax.files import write_atomically
+from sdm_jax.files import write_once
 
 FIT_FRAMES = 512
 FIT_TOKENS = 32_768
@@ -49,8 +50,9 @@ def open_matching(
     folder: Path, wanted: dict[str, Any], projection: Projection | None = None
 ) -> Store | None:
     """The store in `folder`, or None if there is none yet."""
+    has_shards = any(folder.glob("*/shards"))  # Asked first, as another host may be starting it.
     if not (folder / MANIFEST).exists():
-        if any(folder.glob("*/shards")):
+        if has_shards:
             raise UserError(f"{folder}: has shards but no {MANIFEST}. Restore it, or {NEW_STORE}.")
         return None
     store = Store.open(folder)
@@ -78,12 +80,19 @@ def open_matching(
 
 
 def create(folder: Path, manifest: dict[str, Any], projection: Projection | None) -> Store:
-    """An empty store."""
+    """An empty store, or the one that another process has started in the meantime.
+
+    Two hosts' fits differ, if only by rounding or in sign, so all use the first manifest's.
+    """
     if projection:
-        projection.save(folder / PROJECTION)
+        projection.save(own := folder / f"{uuid.uuid4().hex}.partial")
+        own.replace(proposed_projection(folder, projection.digest))
         manifest = manifest | dict(projection_digest=projection.digest)
-    write_atomically(folder / MANIFEST, json.dumps(manifest, indent=2).encode())
-    return Store.open(folder)
+    write_once(folder / MANIFEST, json.dumps(manifest, indent=2).encode())
+    store = Store.open(folder)
+    if projection:
+        proposed_projection(folder, projection.digest).unlink(missing_ok=True)
+    return store
 
 
 def fit_projection(

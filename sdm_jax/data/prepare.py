@@ -92,8 +92,9 @@ def extract(
             store = manifest.open_matching(folder, wanted, projection)
             listed = [(s, _with_sides(config, folder / s.name / SIDES, v)) for s, v in listed]
             if store is None:
-                projection = projection or manifest.fit_projection(wanted, backbone, listed)
-                store = manifest.create(folder, wanted, projection)
+                fitted = projection or manifest.fit_projection(wanted, backbone, listed)
+                store = manifest.create(folder, wanted, fitted)
+                manifest.open_matching(folder, wanted, projection)  # It may be another host's.
         lines = []
         for source, videos in listed:
             shards.sweep(folder / source.name / SHARDS)
@@ -134,7 +135,10 @@ def _refuse_large(folder: Path, wanted: dict[str, Any], source: Source, command:
 
 @contextlib.contextmanager
 def _writing(folder: Path) -> Iterator[None]:
-    """Makes this process the only one to write the store's manifest, sides and indices."""
+    """Takes turns with other processes, to spare them repeated work.
+
+    The store is right without this, as it must be where a lock holds only within one host.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     lock = filelock.FileLock(folder / "lock")
     try:
@@ -142,6 +146,8 @@ def _writing(folder: Path) -> Iterator[None]:
     except filelock.Timeout:
         log.info("Waiting for another process that is writing %s", folder)
         lock.acquire()
+    except (OSError, NotImplementedError):
+        pass  # The file system has no locks. If it cannot be written, the first write says so.
     try:
         yield
     finally:
@@ -179,7 +185,7 @@ def _with_sides(config: ConfigDict, path: Path, videos: list[Video]) -> list[Vid
             return False
 
     sides = holdout.assign_sides(undecided, settled, fills_a_clip)
-    write_atomically(path, json.dumps(settled | sides).encode())
+    write_atomically(path, json.dumps(settled | sides).encode(), shared=True)
     return [dataclasses.replace(v, held_out=sides.get(v.fingerprint, v.held_out)) for v in videos]
 
 

@@ -1,15 +1,15 @@
 """Flat files of checksummed records, one record per frame.
 
 A shard is a file for each part of a record, and a JSON sidecar that says where each video lies. The
-sidecar is written last: a shard without one was never committed.
+sidecar is written last: a shard without one was never committed. Nothing here takes a lock, since
+on many shared file systems a lock holds only within one host.
 """
 
+import collections
 import contextlib
-import fcntl
 import json
 import os
 import time
-import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -17,6 +17,7 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 import xxhash
 
+from sdm_jax.data import writers
 from sdm_jax.errors import UserError
 from sdm_jax.files import write_atomically
 
@@ -75,19 +76,28 @@ class Writer:
             for file in self._files.values():
                 file.flush()
                 os.fsync(file.fileno())
+            if not _is_whole(self._sidecar, self._ends):
+                raise UserError(
+                    f"{self._folder}: shard {self._name} was deleted or cut while it was being "
+                    f"written. Run {EXTRACT}, which redoes only its videos."
+                )
             sidecar = dict(bytes=self._ends, videos=self._videos)
-            write_atomically(self._folder / f"{self._name}.json", json.dumps(sidecar).encode())
+            write_atomically(self._sidecar, json.dumps(sidecar).encode())
         self.close()
 
     def close(self) -> None:
-        """Leaves anything uncommitted for `sweep`."""
+        """Deletes the open shard unless it is committed."""
         for file in self._files.values():
             with contextlib.suppress(OSError):  # A full disk has been reported by the write.
                 file.close()
+            with contextlib.suppress(OSError):
+                if not self._sidecar.exists():
+                    Path(file.name).unlink()
         self._files, self._videos, self._first, self._rows = {}, {}, 0, 0
 
     def _open(self, parts: Iterable[str]) -> None:
-        self._name = uuid.uuid4().hex[:16]  # Writers need not agree on names.
+        self._name = writers.new_name()
+        self._sidecar = self._folder / f"{self._name}.json"
         self._files = {part: (self._folder / f"{self._name}.{part}").open("xb") for part in parts}
         self._ends = dict.fromkeys(parts, 0)
         self._deadline = time.monotonic() + COMMIT_SECONDS
@@ -121,36 +131,48 @@ def scan(folder: Path) -> dict[str, Place]:
     """The videos of all whole, committed shards, by fingerprint."""
     places: dict[str, Place] = {}
     for path in sorted(folder.glob("*.json")):
-        with contextlib.suppress(FileNotFoundError, ValueError, KeyError):
-            sidecar = json.loads(path.read_bytes())
-            sizes = sidecar["bytes"].items()
-            if all(path.with_suffix(f".{part}").stat().st_size >= size for part, size in sizes):
-                places |= {key: Place(path.stem, *at) for key, at in sidecar["videos"].items()}
+        places |= _committed(path)
     return places
 
 
 def sweep(folder: Path) -> None:
-    """Deletes cut and uncommitted shards, unless a writer is at work."""
-    with contextlib.suppress(BlockingIOError), _locked(folder, fcntl.LOCK_EX | fcntl.LOCK_NB):
-        whole = {place.shard for place in scan(folder).values()}
-        for path in list(folder.glob("*")):
-            if path.stem not in whole:
-                path.unlink()
+    """Deletes the cut and uncommitted shards of writers that are gone."""
+    whole = {path.stem for path in folder.glob("*.json") if _committed(path)}
+    others = collections.defaultdict(list)
+    for path in folder.glob("*"):
+        if (name := path.name.partition(".")[0]) not in whole:
+            others[name].append(path)
+    for name, paths in others.items():
+        with contextlib.suppress(FileNotFoundError):  # Another sweep was quicker.
+            last_write = max(path.stat().st_mtime for path in paths)
+            # The sidecar is read again, since the writer may have committed just before it left.
+            if writers.is_gone(name, last_write) and not _committed(folder / f"{name}.json"):
+                for path in paths:
+                    path.unlink()
 
 
 @contextlib.contextmanager
 def writing(folder: Path) -> Iterator[Writer]:
     """Any number of processes may write at once."""
-    with _locked(folder, fcntl.LOCK_SH), contextlib.closing(Writer(folder)) as writer:
+    folder.mkdir(parents=True, exist_ok=True)
+    with contextlib.closing(Writer(folder)) as writer:
         yield writer
 
 
-@contextlib.contextmanager
-def _locked(folder: Path, mode: int) -> Iterator[None]:
-    folder.mkdir(parents=True, exist_ok=True)
-    with folder.with_name("lock").open("a+b") as file:
-        fcntl.flock(file, mode)
-        yield
+def _committed(sidecar: Path) -> dict[str, Place]:
+    """A shard's videos, or none if it is cut or has no sound sidecar."""
+    with contextlib.suppress(FileNotFoundError, ValueError, KeyError):
+        content = json.loads(sidecar.read_bytes())
+        if _is_whole(sidecar, content["bytes"]):
+            return {key: Place(sidecar.stem, *at) for key, at in content["videos"].items()}
+    return {}
+
+
+def _is_whole(sidecar: Path, sizes: Mapping[str, int]) -> bool:
+    try:
+        return all(sidecar.with_suffix(f".{x}").stat().st_size >= sizes[x] for x in sizes)
+    except FileNotFoundError:
+        return False
 
 
 def _checksum(fingerprint: str, frame: int, fields: Iterable[memoryview | bytearray]) -> bytes:

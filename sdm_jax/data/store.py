@@ -3,6 +3,7 @@
 Axes: V videos, T frames, N patches, C stored channels, F backbone channels.
 """
 
+import contextlib
 import dataclasses
 import functools
 import io
@@ -30,6 +31,11 @@ NEW_STORE = "make another store with --config.data.store=NEW"
 def store_folder(config: ConfigDict) -> Path:
     suffix = "-frames" if config.data.feed == "frames" else ""
     return Path(config.data.root, config.data.store + suffix).expanduser()
+
+
+def proposed_projection(folder: Path, digest: str | None) -> Path:
+    """Where a projection waits until the manifest names it. Several hosts may each propose one."""
+    return folder / f"{digest}.{PROJECTION}"
 
 
 def layout(manifest: dict[str, Any]) -> dict[str, list[jax.ShapeDtypeStruct]]:
@@ -67,6 +73,9 @@ class Store:
                 f"Upgrade sdm-jax, or {NEW_STORE}."
             )
         path = Path(folder, PROJECTION)
+        if (chosen := proposed_projection(path.parent, manifest.get("projection_digest"))).exists():
+            with contextlib.suppress(FileNotFoundError):  # Another process has just moved it.
+                chosen.replace(path)
         projection = Projection.restore(path) if manifest["projection"] else None
         if projection and projection.digest != manifest["projection_digest"]:
             raise UserError(f"{path}: is not this store's projection. Restore it, or {NEW_STORE}.")
@@ -183,7 +192,7 @@ class Table:
         """Makes this the table that `Store.table` gives."""
         columns = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)[2:]}
         np.savez(buffer := io.BytesIO(), **columns)
-        write_atomically(self.store.folder / self.source / INDEX, buffer.getvalue())
+        write_atomically(self.store.folder / self.source / INDEX, buffer.getvalue(), shared=True)
 
     def _read_pooled(self, video: int) -> np.ndarray:
         shape = (2, self.frames[video], self.store.manifest["backbone_channels"])

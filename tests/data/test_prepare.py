@@ -1,12 +1,18 @@
 import errno
+import fcntl
+import os
 import shutil
+import socket
+import time
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import sdm_jax
 from sdm_jax.config import load_config
-from sdm_jax.data import prepare, shards
+from sdm_jax.data import manifest, prepare, shards
+from sdm_jax.data.projection import Projection
 from sdm_jax.data.sources import registry
 from sdm_jax.errors import UserError
 from tests.helpers import own_videos, prepared, snapshot, write_video, write_videos
@@ -165,7 +171,13 @@ def test_sides_outlast_a_spell_with_another_folder(tmp_path, overrides):
     assert prepared(overrides)[1].table("videos").digest == before
 
 
-def test_a_sweep_spares_a_shard_that_is_being_written(tmp_path):
+@pytest.fixture
+def unshared_locks(monkeypatch):
+    """Every lock is granted, as it is to two hosts that do not see each other's."""
+    monkeypatch.setattr(fcntl, "flock", lambda *_: None)
+
+
+def test_a_sweep_spares_a_shard_that_is_being_written(tmp_path, unshared_locks):
     folder, record = tmp_path / "shards", dict(frames=[np.arange(5)])
     with shards.writing(folder) as writer:
         writer.append("0a", record)
@@ -175,3 +187,60 @@ def test_a_sweep_spares_a_shard_that_is_being_written(tmp_path):
         writer.append("0b", record)
     shards.sweep(folder)
     assert list(shards.scan(folder)) == ["0a"] and len(list(folder.iterdir())) == 2
+
+
+def test_another_hosts_open_shard_is_swept_only_after_a_day(tmp_path, monkeypatch, unshared_locks):
+    with shards.writing(tmp_path / "shards") as writer:
+        with monkeypatch.context() as elsewhere:
+            elsewhere.setattr(socket, "gethostname", lambda: "elsewhere")
+            elsewhere.setattr(os, "getpid", lambda: 2**22 + 1)  # No process here has this id.
+            writer.append("0a", dict(frames=[np.arange(5)]))
+        (path,) = (tmp_path / "shards").iterdir()
+        for hours, kept in [(23, True), (25, False)]:
+            os.utime(path, (time.time() - 3600 * hours,) * 2)
+            shards.sweep(path.parent)
+            assert path.exists() == kept
+        writer.keep("0a")
+        with pytest.raises(UserError, match="was deleted or cut while it was being written"):
+            writer.commit()
+    assert not list(path.parent.iterdir())
+
+
+def test_a_video_that_two_hosts_stored_stays_in_both_shards(tmp_path):
+    """An index may name either."""
+    folder = tmp_path / "shards"
+    for _ in range(2):
+        with shards.writing(folder) as writer:
+            writer.append("0a", dict(frames=[np.arange(5)]))
+            writer.keep("0a")
+            writer.commit()
+    for path in folder.iterdir():
+        os.utime(path, (0, 0))
+    shards.sweep(folder)
+    assert len(list(folder.iterdir())) == 4
+
+
+def test_two_hosts_that_start_a_store_use_one_projection(overrides, monkeypatch, unshared_locks):
+    overrides |= {"features.projection": 16}
+    expected, fit = contents(overrides | {"data.store": "alone"}), manifest.fit_projection
+    config = load_config("smoke", overrides)
+    job = (config, registry.training_sources(config), prepare.open_backbone(config))
+
+    def overtaken(*arguments):
+        monkeypatch.setattr(manifest, "fit_projection", fit)
+        prepare.extract(*job, worker=0, workers=2)
+        fitted = fit(*arguments)
+        return Projection(fitted.mean, -fitted.matrix)  # This is as good a fit.
+
+    monkeypatch.setattr(manifest, "fit_projection", overtaken)
+    prepare.extract(*job, worker=1, workers=2)
+    store = prepared(overrides)[1]
+    alone = prepared(overrides | {"data.store": "alone"})[1]
+    assert store.projection.digest == alone.projection.digest
+    np.testing.assert_allclose(contents(overrides)[1], expected[1], atol=0.1)
+    assert [x.name for x in store.folder.glob("*.safetensors")] == ["projection.safetensors"]
+
+
+def test_a_file_system_with_no_locks_holds_a_store(overrides, monkeypatch):
+    monkeypatch.setattr(fcntl, "flock", mock.Mock(side_effect=OSError(errno.ENOLCK, "No locks")))
+    assert prepared(overrides)[1].table("videos").frames.tolist() == LENGTHS
