@@ -1,5 +1,6 @@
 """Finds a backbone by its Hugging Face name or folder. Reads only JSON and safetensors."""
 
+import contextlib
 import json
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,7 +11,7 @@ import jax
 import numpy as np
 import safetensors
 from flax import traverse_util
-from huggingface_hub.errors import GatedRepoError, HFValidationError, RemoteEntryNotFoundError
+from huggingface_hub.errors import GatedRepoError, RemoteEntryNotFoundError
 
 from sdm_jax.backbones import dinov2, dinov3, mae, siglip
 from sdm_jax.backbones.architectures import KNOWN, with_blocks
@@ -122,7 +123,9 @@ def _find(name: str, filename: str) -> Path:
         return Path(huggingface_hub.hf_hub_download(name, filename))
     except RemoteEntryNotFoundError as error:
         raise missing from error
-    except (HFValidationError, OSError) as error:
+    except Exception as error:  # The HTTP client's errors, such as a proxy's, pass through as is.
+        with contextlib.suppress(OSError, ValueError):
+            return Path(huggingface_hub.hf_hub_download(name, filename, local_files_only=True))
         # Any other refusal arrives as the cause of an error that blames the connection.
         response = getattr(error.__cause__, "response", None)
         if isinstance(error, GatedRepoError) or getattr(response, "status_code", None) == 403:

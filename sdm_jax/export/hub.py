@@ -1,5 +1,7 @@
 """Where an export is, and what its config.json says."""
 
+import contextlib
+import functools
 import json
 import os
 import re
@@ -30,9 +32,14 @@ def fetch(name: str | os.PathLike[str]) -> Path:
         )
     import huggingface_hub
 
+    download = functools.partial(
+        huggingface_hub.snapshot_download, str(name), allow_patterns=[CONFIG, WEIGHTS]
+    )
     try:
-        return Path(huggingface_hub.snapshot_download(str(name), allow_patterns=[CONFIG, WEIGHTS]))
-    except (OSError, ValueError) as error:
+        return Path(download())
+    except Exception as error:  # The HTTP client's errors, such as a proxy's, pass through as is.
+        with contextlib.suppress(OSError, ValueError):
+            return Path(download(local_files_only=True))
         raise UserError(
             f"{absent}, and Hugging Face gave no such model ({type(error).__name__}). Check the "
             "name, the network and `hf auth login`."
