@@ -24,8 +24,10 @@ gpu=(
   env
   "JAX_OPTIMIZATION_LEVEL=${JAX_OPTIMIZATION_LEVEL:-O1}"
   "XLA_FLAGS=--xla_gpu_all_reduce_combine_threshold_bytes=268435456 ${XLA_FLAGS-}"
-  "JAX_COMPILATION_CACHE_DIR=${JAX_COMPILATION_CACHE_DIR:-$HOME/.cache/sdm_jax}"
 )
+
+# Only process 0 writes the compile cache, so several hosts need it in a folder that they all see.
+shared_cache=${workdir%/}/compiled
 
 # Prints a command so that a shell reads it back unchanged.
 quoted() {

@@ -10,6 +10,7 @@ set -euo pipefail
 # shellcheck source-path=SCRIPTDIR
 source "$(dirname -- "$0")/common.sh"
 
+gpu+=("JAX_COMPILATION_CACHE_DIR=${JAX_COMPILATION_CACHE_DIR:-$HOME/.cache/sdm_jax}")
 processes=${PROCESSES:-1}
 if [[ ! $processes =~ ^[1-9][0-9]*$ ]]; then
   echo "PROCESSES: $processes is not allowed. Give a whole number above 0." >&2

@@ -4,7 +4,8 @@
 #   TPU_NAME=NAME ZONE=ZONE launch/tpu.sh [--dry-run] CONFIG WORKDIR [--config.KEY=VALUE ...]
 #
 # Each worker needs an installed checkout at CHECKOUT (default: sdm_jax, in its home folder), and
-# the store at config.data.root. The same command resumes.
+# the store at config.data.root. The same command resumes. The compile cache is in WORKDIR/compiled,
+# unless JAX_COMPILATION_CACHE_DIR names a gs:// folder.
 set -euo pipefail
 # shellcheck source-path=SCRIPTDIR
 source "$(dirname -- "$0")/common.sh"
@@ -15,8 +16,10 @@ flags=(
   --xla_tpu_enable_data_parallel_all_reduce_opt=true
   --xla_tpu_data_parallel_opt_different_sized_ops=true
 )
+cache=$shared_cache
+[[ ${JAX_COMPILATION_CACHE_DIR-} != gs://* ]] || cache=$JAX_COMPILATION_CACHE_DIR
 remote=$(quoted env --chdir="${CHECKOUT:-sdm_jax}" \
-  "LIBTPU_INIT_ARGS=${flags[*]} ${LIBTPU_INIT_ARGS-}" JAX_COMPILATION_CACHE_DIR=.venv/compiled \
+  "LIBTPU_INIT_ARGS=${flags[*]} ${LIBTPU_INIT_ARGS-}" "JAX_COMPILATION_CACHE_DIR=$cache" \
   .venv/bin/python "${train[@]}" --cluster)
 launch gcloud compute tpus tpu-vm ssh "${TPU_NAME:?must name the TPU}" \
   --zone="${ZONE:?must name the zone of the TPU}" --worker=all --command="$remote"

@@ -15,8 +15,10 @@ ROOT = Path(__file__).parents[1]
 LAUNCH = ROOT / "launch"
 ODD = """my $run's "[1]"; `x` é*"""
 FAKES = dict(
-    sbatch='while [[ $1 == --* ]]; do shift; done; exec "$@"',
-    srun='echo $$ > srun.pid; shift; exec "$@"',
+    sbatch="""while [[ $1 == --* ]]; do
+      [[ $1 != --cpus-per-task=* ]] || export SLURM_CPUS_PER_TASK=${1#*=}; shift
+    done; exec "$@" """,
+    srun='echo $$ > srun.pid; echo "${SRUN_CPUS_PER_TASK-1}" > srun.cpus; shift; exec "$@"',
     scancel='kill -TERM "$(cat srun.pid)"',
     scontrol='echo "$@" > scontrol.txt',
     gcloud='last=${!#}; exec bash -c "${last#--command=}"',
@@ -25,7 +27,8 @@ TRAIN = """
 import json, os, signal, sys, time
 signal.signal(signal.SIGTERM, lambda *_: (time.sleep(0.2), print("saved"), sys.exit(0)))
 print(json.dumps(sys.argv[1:]), flush=True)
-open(f"started.{os.getpid()}", "w")
+with open(f"started.{os.getpid()}", "w") as file:
+    json.dump({k: x for k, x in os.environ.items() if k.startswith("JAX_")}, file)
 time.sleep(float(os.getenv("TAKES", 0)))
 sys.exit(3)
 """
@@ -82,3 +85,26 @@ def test_a_slurm_job_saves_and_requeues_before_its_time_is_up(start, tmp_path):
     process.send_signal(signal.SIGUSR1)
     assert "saved" in process.communicate()[0] and process.returncode == 0
     assert (tmp_path / "scontrol.txt").read_text() == "requeue 7\n"
+
+
+def test_each_slurm_task_gets_its_cpus(start, tmp_path):
+    start(LAUNCH / "slurm.sh", "smoke", "run", CPUS="6").communicate()
+    assert (tmp_path / "srun.cpus").read_text() == "6\n"
+
+
+@pytest.mark.parametrize(
+    ("script", "workdir", "given", "cache"),
+    [
+        ("slurm.sh", "my run/", "", "my run/compiled"),
+        ("slurm.sh", "gs://bucket/run", "", "gs://bucket/run/compiled"),
+        ("slurm.sh", "run", "/shared/cache", "/shared/cache"),
+        ("tpu.sh", "gs://bucket/run", "/on/my/laptop", "gs://bucket/run/compiled"),
+        ("tpu.sh", "gs://bucket/run", "gs://bucket/cache", "gs://bucket/cache"),
+    ],
+)
+def test_every_host_sees_the_compile_cache(start, tmp_path, script, workdir, given, cache):
+    start(LAUNCH / script, "smoke", workdir, JAX_COMPILATION_CACHE_DIR=given).communicate()
+    (settings,) = (json.loads(x.read_text()) for x in tmp_path.rglob("started.*"))
+    assert settings["JAX_COMPILATION_CACHE_DIR"] == cache
+    gpu_and_bucket = script == "slurm.sh" and cache.startswith("gs://")
+    assert (settings.get("JAX_PERSISTENT_CACHE_ENABLE_XLA_CACHES") == "none") == gpu_and_bucket
