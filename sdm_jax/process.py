@@ -3,6 +3,7 @@
 import ctypes
 import importlib.metadata
 import importlib.util
+import logging
 import os
 import platform
 
@@ -16,8 +17,11 @@ if importlib.metadata.version("jaxlib").startswith("0.10."):  # XLA aborts on a 
     XLA_FLAGS["fast_compile"].append("--xla_cpu_use_fusion_emitters=false")
     XLA_FLAGS["plain_reductions"] = ["--xla_cpu_experimental_ynn_fusion_type=individual_dot"]
 
+log = logging.getLogger(__name__)
+
 
 def set_up(config: ConfigDict) -> None:
+    _warn_of_two_cudas()
     given = os.getenv("XLA_FLAGS", "")  # XLA reads them when the first device is used.
     wanted = (flag for key, flags in XLA_FLAGS.items() if config.get(key) for flag in flags)
     os.environ["XLA_FLAGS"] = " ".join([given, *(x for x in wanted if x not in given)]).strip()
@@ -28,3 +32,15 @@ def set_up(config: ConfigDict) -> None:
         mallopt(mmap_max, 0)
         if not any(map(importlib.util.find_spec, ["jax_plugins", "libtpu"])):
             mallopt(arena_max, 1)  # Only the first arena can keep a buffer above 64 MB.
+
+
+def _warn_of_two_cudas() -> None:
+    for library in ("cudnn", "nccl"):
+        names = [f"nvidia-{library}-cu{major}" for major in (12, 13)]
+        if all(any(importlib.metadata.distributions(name=name)) for name in names):
+            log.warning(
+                "%s and %s are both installed, and one has overwritten the other's files. "
+                "Install 'sdm-jax[cuda,torch]' in a new environment, so that both use one CUDA.",
+                *names,
+            )
+            return
