@@ -3,118 +3,241 @@
 import bisect
 import functools
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from fractions import Fraction
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import av
 import numpy as np
 from av.container import InputContainer
-from av.stream import Disposition
+from av.sidedata.sidedata import SideDataContainer
 from PIL import Image
 
-from sdm_jax.data.images import check_sides, resize_image
+from sdm_jax.data.animations import animation_frames, animation_kind
+from sdm_jax.data.colour import frame_to_rgb
+from sdm_jax.data.containers import Margins, has_container, joined_files, track_margins
+from sdm_jax.data.images import LazyImage, check_sides, resize_image
+from sdm_jax.data.notices import ASSUMED_FPS, Notices, blamed_on
+from sdm_jax.data.tracks import has_flag, is_untimed, main_track, open_container, track_decoder
 from sdm_jax.errors import UserError
 
-# Most frames are never picked, so the conversion to RGB waits until it is called for.
-LazyImage = Callable[[], Image.Image]
-
 _REORDER_DEPTH = 16  # The longest run of B-frames that encoders write.
-_OPEN_OPTIONS = {
-    "protocol_whitelist": "file",  # A playlist can name any URL.
-    "live_start_index": "0",  # A playlist with no end mark is read from its start,
-    "m3u8_hold_counters": "2",  # and is not watched for more. With 1 it would not open.
-    "pattern_type": "none",  # A % in a name does not stand for a sequence of files.
-    "correct_ts_overflow": "0",  # It would turn a jump back in MPEG-TS into 26 hours forward.
-}
-# PyAV 18, the last for Python 3.11, fails on tags that are not UTF-8; 19 dropped the argument.
-_LENIENT_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__ < "19" else {}
+# Where a container's clock may break, ffmpeg takes longer steps than these seconds for a break.
+_LONGEST_STEP, _LONGEST_STEP_BACK = 10, Fraction(1, 10)
+_LASTING_TURNS = ("h264", "hevc", "vvc")  # These state an orientation once for many frames.
 
 
-def decode(path: Path) -> Iterator[tuple[float, LazyImage]]:
-    """At least one frame, each with its seconds from the first. Times never decrease."""
-    with _open(path) as container:
-        stream = _video_stream(path, container)
-        aspect = stream.sample_aspect_ratio or Fraction(1)
-        for seconds, frame in _sort_times(_timed_frames(path, container, stream)):
-            yield float(seconds), functools.partial(_shown, path, frame, aspect)
+class _Track(NamedTuple):
+    """What all the frames of a track have in common."""
+
+    aspect: Fraction  # The width of a pixel over its height.
+    margins: Margins
+    codec: str
+    format: str
+    clock_may_break: bool
+    untimed: bool
 
 
-def _open(path: Path) -> InputContainer:
+class _Picture(NamedTuple):
+    frame: av.VideoFrame
+    stamp: Fraction | None  # Seconds on the track's own clock.
+    duration: Fraction
+    track: _Track
+
+
+def decode(path: Path, source_fps: float | None = None) -> Iterator[tuple[float, LazyImage]]:
+    """At least one frame, each with its seconds from the first. Times never decrease.
+
+    Args:
+        path: A video file, or an animated image.
+        source_fps: The rate of a file that states none.
+    """
+    with blamed_on(path, "a video"):
+        notices = Notices(path)
+        if animation_kind(path):
+            yield from animation_frames(path, source_fps, notices)
+            return
+        pictures = _pictures(path, Fraction(source_fps or ASSUMED_FPS))
+        timed = _sort_times(_timed_frames(path, pictures, notices))
+        for i, (seconds, (load, untimed)) in enumerate(timed):
+            if i == 1 and untimed and not source_fps:
+                notices.rate_assumed()
+            yield float(seconds), load
+
+
+def states_no_rate(path: Path) -> bool:
+    """Whether `source_fps` applies to this file. It does not to one that cannot be read."""
     try:
-        # FFmpeg would take the start of a relative `a:b.mp4` for a protocol.
-        return av.open(str(path.absolute()), options=_OPEN_OPTIONS, **_LENIENT_TAGS)
-    except av.FFmpegError as error:
-        raise UserError(
-            f"{path}: cannot be opened as a video ({error.strerror}). It may be cut short, or a "
-            "web page saved under a video's name: check that it plays, or fetch it again."
-        ) from error
+        with blamed_on(path, "a video"):
+            if not path.is_file() or has_container(path):
+                return False
+            if animation_kind(path) == "TIFF":
+                return True
+            with open_container(path) as container:
+                return is_untimed(container, main_track(path, container))
+    except UserError:
+        return False
 
 
-def _video_stream(path: Path, container: InputContainer) -> av.VideoStream:
-    streams = [s for s in container.streams.video if Disposition.attached_pic not in s.disposition]
-    if not streams or container.format.name == "tty":  # FFmpeg can play a text file as a film.
-        raise UserError(f"{path}: has no video stream. Give a video, not sound or text.")
-    stream = streams[0]
-    if stream.codec_context is None:
-        raise UserError(f"{path}: uses a codec that PyAV cannot decode. Convert it to H.264.")
-    check_sides(path, stream.codec_context.width, stream.codec_context.height)
-    stream.codec_context.thread_count = 1  # With threads, some damage goes unreported.
-    return stream
-
-
-def _frames(container: InputContainer, stream: av.VideoStream) -> Iterator[av.VideoFrame | None]:
-    """Frames in the order they are shown, with None wherever there is damage."""
-    try:
-        for packet in container.demux(stream):
-            try:
-                frames = stream.decode(packet)
-            except av.FFmpegError:
-                yield None
-            else:
-                yield from (None if frame.is_corrupt else frame for frame in frames)
-    except av.FFmpegError:
+def _pictures(path: Path, rate: Fraction) -> Iterator[_Picture | None]:
+    """The frames of every recording in the file, with None wherever there is damage."""
+    starts, is_cut = joined_files(path)
+    spans = deque(zip(starts, [*starts[1:], 0], strict=True))
+    while spans:
+        start, end = spans.popleft()
+        try:
+            with open_container(path, start, end) as container:
+                stream = main_track(path, container, start, end)
+                offsets: dict[int, list[int]] = {}
+                yield from _track_pictures(path, start, container, stream, rate, offsets)
+                if container.format.name == "mpegts":
+                    spans += _sequel(path, start, stream.id, offsets)
+        except UserError:
+            if not start:
+                raise
+            yield None
+    if is_cut:
         yield None
 
 
+def _sequel(
+    path: Path, start: int, pid: int, offsets: dict[int, list[int]]
+) -> list[tuple[int, int]]:
+    """The span of an MPEG-TS recording that goes on under another PID, which PyAV cannot follow."""
+    if not (last := offsets.get(pid, [0])[-1]):
+        return []
+    known = {other for other, (first, _) in offsets.items() if first <= last}
+    try:
+        with open_container(path, start + last) as rest:
+            new = [x for x in rest.streams.video if x.id not in known]
+            goes_on = bool(new) and any(packet.size for packet in rest.demux(new))
+    except (UserError, av.FFmpegError):
+        return []
+    # What lies between the last frame and the new track holds the table that names it.
+    return [(start + last + 188, 0)] if goes_on else []
+
+
+def _track_pictures(
+    path: Path,
+    start: int,
+    container: InputContainer,
+    stream: av.VideoStream,
+    rate: Fraction,
+    offsets: dict[int, list[int]],
+) -> Iterator[_Picture | None]:
+    nth = list(container.streams.video).index(stream)
+    track = _Track(
+        stream.sample_aspect_ratio or Fraction(1),
+        track_margins(path, start, stream.id, nth, stream.width, stream.height),
+        stream.codec_context.name,
+        container.format.name,
+        has_flag(container, "ts_discont"),
+        is_untimed(container, stream),
+    )
+    tick, usual = stream.time_base or Fraction(0), 1 / Fraction(stream.guessed_rate or ASSUMED_FPS)
+    for item in _frames(container, stream, track, offsets):
+        if item is None:
+            yield None
+            continue
+        frame, pts = item
+        if track.untimed:
+            yield _Picture(frame, None, 1 / rate, track)
+        else:
+            stamp = None if pts is None else pts * tick
+            yield _Picture(frame, stamp, max(frame.duration, 0) * tick or usual, track)
+
+
+def _frames(
+    container: InputContainer, stream: av.VideoStream, track: _Track, offsets: dict[int, list[int]]
+) -> Iterator[tuple[av.VideoFrame, int | None] | None]:
+    """Frames in the order they are shown, with their timestamps, and None for damage.
+
+    `offsets` receives the first and last offset of each video track's packets, by track number.
+    """
+    decoder, last = track_decoder(stream), None
+
+    def decoded(packet: av.Packet | None) -> Iterator[tuple[av.VideoFrame, int | None] | None]:
+        nonlocal last
+        try:
+            for frame in decoder.decode(packet):
+                last = last if frame.is_corrupt else frame
+                yield None if frame.is_corrupt else (frame, frame.pts)
+        except av.FFmpegError:
+            yield None
+
+    try:
+        for packet in container.demux(container.streams.video if track.clock_may_break else stream):
+            if packet.size and (pos := packet.pos) is not None:
+                offsets.setdefault(packet.stream.id, [pos, pos])[1] = pos
+            if packet.stream.index != stream.index:
+                continue
+            if not packet.size:  # It repeats a frame. A decoder would take it for the end.
+                if last is not None and packet.pts is not None and not decoder.has_b_frames:
+                    yield last, packet.pts
+            elif packet.is_corrupt and not track.clock_may_break:  # MPEG-TS marks joins so, too.
+                yield None
+            else:
+                yield from decoded(packet)
+    except av.FFmpegError:
+        yield None
+    yield from decoded(None)
+
+
 def _timed_frames(
-    path: Path, container: InputContainer, stream: av.VideoStream
-) -> Iterator[tuple[Fraction, av.VideoFrame]]:
+    path: Path, pictures: Iterable[_Picture | None], notices: Notices
+) -> Iterator[tuple[Fraction, tuple[LazyImage, bool]]]:
     """Good frames on one clock that starts at 0, though neighbours may have swapped times."""
-    tick = stream.time_base or Fraction(0)
-    usual_duration = 1 / Fraction(stream.guessed_rate or 25)
     recent: deque[Fraction] = deque(maxlen=_REORDER_DEPTH + 1)
     offset = end = Fraction(0)
-    for frame in _frames(container, stream):
-        if frame is None:
-            if not recent:  # A stream cut between keyframes starts with frames that cannot decode.
-                continue
-            raise UserError(
-                f"{path}: is cut short or damaged after {float(end):.2f} s. "
-                "Fetch it again, or keep what decodes by re-encoding it with ffmpeg."
-            )
+    damaged, track, turn = False, None, None
+    for picture in pictures:
+        if picture is None:
+            damaged = True
+            if recent:  # Before any frame it may yet be an error, which needs no notice.
+                notices.damaged(float(end))
+            continue
+        if damaged and not recent:
+            notices.damaged(0)
+        frame = picture.frame
         check_sides(path, frame.width, frame.height)
-        seconds = end if frame.pts is None else frame.pts * tick + offset
-        # No swap reaches back this far, so the clock has restarted, as it does in joined files.
-        if not recent or seconds <= min(recent):
+        seconds = end if picture.stamp is None else picture.stamp + offset
+        is_new = picture.track is not track
+        if is_new or _clock_broke(picture, seconds, end, recent):
+            if recent and (is_new or seconds != max(recent)):
+                notices.joined(float(end))
+                turn = None
             offset += end - seconds
-            seconds = end
+            seconds, track = end, picture.track
             recent.clear()
         if not recent or seconds >= max(recent):
-            end = seconds + (max(frame.duration, 0) * tick or usual_duration)
+            end = seconds + picture.duration
         recent.append(seconds)
-        yield seconds, frame
+        turn = _display_matrix(frame) or (turn if picture.track.codec in _LASTING_TURNS else None)
+        load = functools.partial(_shown, path, frame, picture.track, turn)
+        yield seconds, (load, picture.track.untimed)
     if not recent:
         raise UserError(f"{path}: no frame decodes, so it is cut short or damaged. Fetch it again.")
 
 
+def _clock_broke(
+    picture: _Picture, seconds: Fraction, end: Fraction, recent: deque[Fraction]
+) -> bool:
+    """Whether a frame is on another clock than those before it, as in joined recordings."""
+    if seconds <= min(recent):  # No swap reaches back this far.
+        return True
+    if not picture.track.clock_may_break:
+        return False
+    went_back = picture.frame.key_frame and seconds < max(recent) - _LONGEST_STEP_BACK
+    return went_back or seconds > end + _LONGEST_STEP
+
+
 def _sort_times(
-    timed: Iterable[tuple[Fraction, av.VideoFrame]],
-) -> Iterator[tuple[Fraction, av.VideoFrame]]:
+    timed: Iterable[tuple[Fraction, tuple[LazyImage, bool]]],
+) -> Iterator[tuple[Fraction, tuple[LazyImage, bool]]]:
     """Sorts the times and leaves the frames in order: AVI stamps B-frames in stored order."""
     times: list[Fraction] = []
-    frames: deque[av.VideoFrame] = deque()
+    frames: deque[tuple[LazyImage, bool]] = deque()
     for seconds, frame in timed:
         bisect.insort(times, seconds)
         frames.append(frame)
@@ -123,23 +246,37 @@ def _sort_times(
     yield from zip(times, frames, strict=True)
 
 
-def _shown(path: Path, frame: av.VideoFrame, aspect: Fraction) -> Image.Image:
-    """The frame in RGB, with square pixels, turned and mirrored as its display matrix says."""
-    width = max(1, round(frame.width * aspect))
+def _display_matrix(frame: av.VideoFrame) -> bytes | None:
+    # `frame.side_data` would tie the frame into a cycle, and keep its pixels until a collection.
+    matrix = SideDataContainer(frame).get("DISPLAYMATRIX")  # type: ignore[call-arg]
+    return None if matrix is None else bytes(matrix)
+
+
+def _shown(path: Path, frame: av.VideoFrame, track: _Track, turn: bytes | None) -> Image.Image:
+    """The frame in RGB, cropped, with square pixels, and turned as the display matrix says."""
+    left, top, right, bottom = track.margins
+    if min(track.margins) < 0 or left + right >= frame.width or top + bottom >= frame.height:
+        left = top = right = bottom = 0
+    width = max(1, round((frame.width - left - right) * track.aspect))
     check_sides(path, width, frame.height)
-    try:
-        pixels = frame.to_ndarray(format="rgb24", threads=1)
-    except av.FFmpegError as error:
-        raise UserError(
-            f"{path}: its colours cannot be turned into RGB ({error.strerror}). "
-            "Convert it to H.264 in BT.709."
-        ) from error
-    image = resize_image(Image.fromarray(pixels), width, frame.height)
-    matrix = frame.side_data.get("DISPLAYMATRIX")
-    if matrix is None:
-        return image
+    with blamed_on(path, "a video"):
+        try:
+            # Screen recorders fill the fourth byte of raw pixels in AVI with zeros.
+            image = frame_to_rgb(frame, opaque=(track.format, track.codec) == ("avi", "rawvideo"))
+        except av.FFmpegError as error:
+            raise UserError(
+                f"{path}: its colours cannot be turned into RGB ({error.strerror}). "
+                "Convert it to H.264 in BT.709."
+            ) from error
+        if left or top or right or bottom:
+            image = image.crop((left, top, frame.width - right, frame.height - bottom))
+        image = resize_image(image, width, image.height)
+        return image if turn is None else _turned(image, turn)
+
+
+def _turned(image: Image.Image, matrix: bytes) -> Image.Image:
     # The stored (x, y) is shown at (a x + c y, b x + d y). `frame.rotation` would lose mirroring.
-    (a, b), (c, d) = np.frombuffer(bytes(matrix), np.int32).reshape(3, 3)[:2, :2].tolist()
+    (a, b), (c, d) = np.frombuffer(matrix, np.int32).reshape(3, 3)[:2, :2].tolist()
     if abs(b) > abs(a):
         image, a, d = image.transpose(Image.Transpose.TRANSPOSE), c, b
     if a < 0:

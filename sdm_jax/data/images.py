@@ -1,21 +1,47 @@
 """Folders of images, and the one resize that every frame goes through."""
 
+import contextlib
+import functools
 import os
 import re
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 from numpy.typing import ArrayLike
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image
 
+from sdm_jax.data.notices import blamed_on
+from sdm_jax.data.ordering import in_number_order
 from sdm_jax.errors import UserError
 
-IMAGE_SUFFIXES = (".bmp", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp")
+IMAGE_SUFFIXES = (
+    *(".apng", ".avif", ".bmp", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp"),
+)
 MAX_SIDE = 8192  # Pixels. A small file can claim frames that fill the memory.
+
+# Most frames are never picked, so the conversion to RGB waits until it is called for.
+LazyImage = Callable[[], Image.Image]
+
+_EXIF_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_OVERSHOOT = 2  # Filtered float images go somewhat past their white.
+_SCALE_SAMPLES = 16  # This many images of a folder decide the scale of its 32-bit pixels.
+_WARNINGS_LOCK = threading.RLock()
 
 
 def list_images(folder: str | os.PathLike[str]) -> list[Path]:
-    """The folder's own images, hidden ones aside, with `2.jpg` before `10.jpg`."""
+    """The folder's own images, hidden ones aside, in the order of the numbers in their names."""
     try:
         paths = [
             path
@@ -29,35 +55,117 @@ def list_images(folder: str | os.PathLike[str]) -> list[Path]:
         raise UserError(
             f"{folder}: cannot be listed ({error.strerror}). Give a folder that you can read."
         ) from error
-    return sorted(paths, key=natural_order)
+    return in_number_order(paths)
 
 
 def natural_order(path: Path) -> tuple[list[str | int], str]:
+    """A sort key that puts `2.jpg` before `10.jpg`, and knows only whole numbers."""
     parts = re.split(r"(\d+)", path.stem.lower())
     return [int(part) if i % 2 else part for i, part in enumerate(parts)], path.name
 
 
-def read_image(path: str | os.PathLike[str]) -> Image.Image:
-    """The image as a viewer shows it: upright, in 8-bit RGB, and white where it is transparent."""
+def read_image(path: str | os.PathLike[str], peak: Callable[[], float] = float) -> Image.Image:
+    """The image as a viewer shows it: upright, in 8-bit RGB, and white where it is transparent.
+
+    Args:
+        path: The image file.
+        peak: Gives the largest value in the images that must share this one's scale. It is called
+            only for float and 32-bit pixels.
+    """
+    with blamed_on(path, "an image"), open_image(path) as image:
+        check_sides(path, *image.size)
+        return shown_image(image, peak)
+
+
+def lazy_images(files: Sequence[Path]) -> Iterator[LazyImage]:
+    """A reader for each image of a video. Float and 32-bit pixels get one scale for all."""
+
+    @functools.cache
+    def peak() -> float:
+        peaks = [0.0]
+        for i in set(np.linspace(0, len(files) - 1, _SCALE_SAMPLES).astype(int)):
+            # An image that cannot be read is named if it is picked.
+            with contextlib.suppress(Exception), open_image(files[i]) as image:
+                check_sides(files[i], *image.size)
+                peaks.append(peak_value(image) if image.mode in ("I", "F") else 0)
+        return max(peaks)
+
+    return (functools.partial(read_image, file, peak) for file in files)
+
+
+@contextlib.contextmanager
+def without_warnings() -> Iterator[None]:
+    """Silences Pillow on odd tags, and on sizes that `check_sides` refuses anyway."""
+    # The filters belong to the whole process, so two threads must not swap them at once.
+    with _WARNINGS_LOCK, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module=r"PIL\.")
+        yield
+
+
+def open_image(
+    file: str | os.PathLike[str] | IO[bytes], kinds: Sequence[str] | None = None
+) -> Image.Image:
+    """Reads the header only. `kinds` are Pillow's names for the formats to try."""
+    Image.init()
+    with without_warnings():
+        return Image.open(file, formats=[x for x in kinds if x in Image.OPEN] if kinds else None)
+
+
+def shown_image(image: Image.Image, peak: Callable[[], float] = float) -> Image.Image:
+    """An open image's current picture, as `read_image` describes it."""
+    image.load()
+    turn = _exif_turn(image)
+    if image.mode.startswith("I") or image.mode == "F":  # Pillow would clip these, not scale them.
+        image = Image.fromarray(_to_bytes(image, peak))
+    image = on_white(image) if image.has_transparency_data else image.convert("RGB")
+    return image if turn is None else image.transpose(turn)
+
+
+def on_white(image: Image.Image) -> Image.Image:
+    """The image in RGB, over a white background."""
+    white = Image.new("RGBA", image.size, "white")
+    return Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
+
+
+def peak_value(image: Image.Image) -> float:
+    """The largest finite value of a grey image."""
+    return float(_grey_values(image).max())
+
+
+def _exif_turn(image: Image.Image) -> Image.Transpose | None:
+    """`ImageOps.exif_transpose` writes all tags again, and fails on any of an unusual type."""
     try:
-        with Image.open(path) as image:
-            check_sides(path, *image.size)
-            return _to_rgb(ImageOps.exif_transpose(image))
-    except UserError:
-        raise
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        raise UserError(
-            f"{path}: cannot be read as an image ({error}). Replace or remove it."
-        ) from error
+        with without_warnings():
+            value = image.getexif().get(ExifTags.Base.Orientation, 1)
+        return _EXIF_TURNS.get(value[0] if isinstance(value, bytes) else int(value))
+    except Exception:  # Viewers show an image with broken tags as it is stored.
+        return None
 
 
-def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I"):  # Pillow would clip 16-bit grey at 255, not scale it.
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    if image.has_transparency_data:
-        white = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(white, image.convert("RGBA"))
-    return image.convert("RGB")
+def _grey_values(image: Image.Image) -> np.ndarray:
+    """[H, W], with 0 in place of what is negative or not finite."""
+    values, tags = np.asarray(image), getattr(image, "tag_v2", None)
+    if image.mode == "I" and tags and tags.get(ExifTags.Base.SampleFormat, (1,)) == (1,):
+        values = values.view(np.uint32)  # Pillow reads unsigned TIFF as signed.
+    return np.nan_to_num(values, posinf=0).clip(min=0)
+
+
+def _to_bytes(image: Image.Image, peak: Callable[[], float]) -> np.ndarray:
+    """uint8 [H, W]. Pixels of 32 bits state no white, so it is the least usual one that fits."""
+    values = _grey_values(image)
+    if image.mode.startswith("I;") or (image.mode == "I" and image.format != "TIFF"):
+        return (values >> 8).astype(np.uint8)
+    largest = max(float(values.max()), peak())
+    if image.mode == "I":
+        widths = (8, 16, 24, 8 * values.itemsize - (values.dtype.kind == "i"))
+        bits = next((x for x in widths if largest < 2**x), 32)
+        return (values >> (bits - 8)).astype(np.uint8)
+    white = next((x for x in (1, 255, 65535) if largest <= x * _OVERSHOOT), None)
+    if white is None:
+        raise ValueError(f"its values reach {largest:g}, and white must be 1, 255 or 65535")
+    # Pillow rounds values from 0 to 255 down.
+    scaled = values if white == 255 else np.rint(values * (255 / white))
+    return scaled.clip(max=255).astype(np.uint8)
 
 
 def check_sides(path: str | os.PathLike[str], width: int, height: int) -> None:

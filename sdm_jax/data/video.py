@@ -1,6 +1,6 @@
 """Frames at a steady rate, picked by time from a video file or a folder of images."""
 
-import functools
+import itertools
 import numbers
 import os
 from collections.abc import Iterable, Iterator
@@ -9,8 +9,16 @@ from typing import TypeVar
 
 import numpy as np
 
-from sdm_jax.data.decoding import LazyImage, decode
-from sdm_jax.data.images import IMAGE_SUFFIXES, MAX_SIDE, list_images, read_image, resize_image
+from sdm_jax.data.decoding import decode, states_no_rate
+from sdm_jax.data.images import (
+    IMAGE_SUFFIXES,
+    MAX_SIDE,
+    LazyImage,
+    lazy_images,
+    list_images,
+    resize_image,
+)
+from sdm_jax.data.notices import ASSUMED_FPS, blamed_on
 from sdm_jax.errors import UserError
 
 MAX_FPS = 1000
@@ -29,11 +37,19 @@ def read_video(
     *,
     source_fps: float | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Reads a video file, or a folder of images that were taken at `source_fps`.
+    """Reads a video file, an animated image or a folder of images.
 
     Frame k is the one nearest to k / fps seconds after the first, but never one from more than
-    half a period later. Whole frames are resized to `size` x `size`, without cropping;
-    `size=None` keeps the size at which the first is shown. Files ignore `source_fps`.
+    half a period later. Of a file that was cut or joined, what decodes is kept, and one warning
+    is logged.
+
+    Args:
+        path: The file or folder.
+        fps: The rate of the frames that are returned.
+        size: Whole frames are resized to `size` x `size`, without cropping. None keeps the size
+            at which the first is shown.
+        source_fps: The rate of a folder of images, or of a file that states none, such as raw
+            H.264. Other files ignore it.
 
     Returns:
         Frames, uint8 RGB [T, H, W, 3] with T >= 1, and their times in seconds, float64 [T].
@@ -54,15 +70,43 @@ def iter_frames(
 ) -> Iterator[np.ndarray]:
     """The frames of `read_video` one by one, uint8 [H, W, 3], in constant memory.
 
-    A bad argument or a missing file raises at once; damage raises when it is reached.
+    A bad argument or a missing file raises at once, and anything else when it is reached.
     """
     _check_rate(path, "fps", fps)
     if size is not None and not (isinstance(size, numbers.Integral) and 1 <= size <= MAX_SIDE):
         raise UserError(
             f"{path}: size is {size!r}. Give a whole number from 1 to {MAX_SIDE}, or None."
         )
-    timed = _refuse_gaps(path, _timed_images(path, source_fps))
-    return _to_arrays(pick_by_time(timed, float(fps)), size)
+    with blamed_on(path, "a video"):
+        timed = _within_limits(path, _timed_images(path, source_fps))
+    return _to_arrays(path, pick_by_time(timed, float(fps)), size)
+
+
+def at_rate(frames: Iterable[Frame], fps: float, source_fps: float | None) -> Iterator[Frame]:
+    """Picks from frames in memory as `read_video` does from a file.
+
+    Args:
+        frames: They were taken at a steady rate.
+        fps: The rate of the frames that are returned.
+        source_fps: The rate of `frames`. None says that it is `fps` already.
+    """
+    if source_fps is None:
+        return iter(frames)
+    _check_rate("The frames", "source_fps", source_fps)
+    timed = ((i / float(source_fps), frame) for i, frame in enumerate(frames))
+    first = list(itertools.islice(timed, 1))
+    limited = _within_limits("The frames", itertools.chain(first, timed))
+    return pick_by_time(limited, float(fps)) if first else iter(())
+
+
+def applied_rate(path: Path, source_fps: float | None) -> float | None:
+    """The rate at which a video without one of its own is read, and None for any other.
+
+    Whatever keeps a video's frames must keep this beside the video's content.
+    """
+    if os.path.isdir(path):  # noqa: PTH112, as `Path.is_dir` raises without permission.
+        return source_fps
+    return float(source_fps or ASSUMED_FPS) if states_no_rate(path) else None
 
 
 def pick_by_time(timed: Iterable[tuple[float, Frame]], fps: float) -> Iterator[Frame]:
@@ -101,7 +145,9 @@ def _timed_images(
     if not source.is_dir():
         if file_size == 0:
             raise UserError(f"{path}: is empty. Fetch or record it again.")
-        return decode(source)
+        if source_fps:
+            _check_rate(path, "source_fps", source_fps)
+        return decode(source, float(source_fps) if source_fps else None)
 
     files = list_images(path)
     if not files:
@@ -115,31 +161,44 @@ def _timed_images(
             "Give source_fps (or --source-fps), the rate at which they were taken."
         )
     _check_rate(path, "source_fps", source_fps)
-    return (
-        (i / float(source_fps), functools.partial(read_image, file)) for i, file in enumerate(files)
-    )
+    return ((i / float(source_fps), load) for i, load in enumerate(lazy_images(files)))
 
 
-def _refuse_gaps(
+def _within_limits(
     path: str | os.PathLike[str], timed: Iterable[tuple[float, Frame]]
 ) -> Iterator[tuple[float, Frame]]:
-    previous = 0.0
-    for time, frame in timed:
+    """The mean rate is judged, as a live recording may stamp a burst of frames with one time."""
+    previous, steps = 0.0, 0
+    for steps, (time, frame) in enumerate(timed):
         if time - previous > MAX_GAP:
             raise UserError(
                 f"{path}: time jumps from {previous:.2f} s to {time:.2f} s, past the limit of "
                 f"{MAX_GAP} s between frames. Split it there, or give it a steady frame rate."
             )
+        if steps > MAX_FPS:
+            _check_pace(path, steps, time)
         previous = time
         yield time, frame
+    _check_pace(path, steps, previous)
 
 
-def _to_arrays(picked: Iterable[LazyImage], size: int | None) -> Iterator[np.ndarray]:
+def _check_pace(path: str | os.PathLike[str], steps: int, seconds: float) -> None:
+    if steps > MAX_FPS * (seconds + _END_TOLERANCE + _TIE):
+        raise UserError(
+            f"{path}: has {steps + 1} frames in {seconds:.3g} s, past the limit of {MAX_FPS} "
+            "frames a second. Save it again at the rate at which it should be played."
+        )
+
+
+def _to_arrays(
+    path: str | os.PathLike[str], picked: Iterable[LazyImage], size: int | None
+) -> Iterator[np.ndarray]:
     sides = None if size is None else (size, size)
     previous = None
-    for load in picked:
-        if load is not previous:
-            image = load()
-            sides = sides or image.size  # A stream may change its size; an array may not.
-            image, previous = resize_image(image, *sides), load
-        yield np.array(image)
+    with blamed_on(path, "a video"):
+        for load in picked:
+            if load is not previous:
+                image = load()
+                sides = sides or image.size  # A stream may change its size; an array may not.
+                image, previous = resize_image(image, *sides), load
+            yield np.array(image)

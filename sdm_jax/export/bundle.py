@@ -8,7 +8,9 @@ import ast
 import importlib.resources
 
 PARTS = (
-    *("errors", "windows", "readout", "data/images", "data/decoding", "data/video", "export/hub"),
+    *("errors", "windows", "readout", "data/notices", "data/ordering", "data/images"),
+    *("data/animations", "data/containers", "data/colour", "data/tracks", "data/decoding"),
+    *("data/video", "export/hub"),
     *("model/grid", "export/torch_layers", "export/torch_vit", "export/torch_matching"),
     *("export/torch_fitting", "export/torch_dynamics", "export/torch_model"),
 )

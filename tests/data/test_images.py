@@ -1,9 +1,14 @@
+import struct
+import warnings
+
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 from sdm_jax.data import images
+from sdm_jax.data.video import read_video
 from sdm_jax.errors import UserError
+from tests.videos import animate
 
 NOISE = np.random.default_rng(0).integers(0, 256, (3, 20, 30, 3), dtype=np.uint8)
 
@@ -78,3 +83,65 @@ def test_resize_is_pillows_bicubic_of_the_whole_frame():
     np.testing.assert_array_equal(resized, np.stack(expected))
     assert images.resize(resized, 8) is resized
     assert images.resize(NOISE[:0], 8).shape == (0, 8, 8, 3)
+
+
+@pytest.mark.parametrize(
+    "stems",
+    [
+        "0.0 0.25 0.5 1.0 1.75 10.0",
+        "t0 t0,25 t0,5 t1 t1,5",
+        "-10 -1.5 -0.25 0 0.25 0.5",
+        "t-2 t-1 t0 t1",
+        "x_-0.5 x_-0.25 x_0.0",
+        "a1.1 a1.9 a1.10 a2.1 a2.9 a2.10 a10.05.1 a10.5.2",
+    ],
+)
+def test_names_may_be_times(tmp_path, stems):
+    for stem in stems.split():
+        (tmp_path / f"{stem}.png").touch()
+    assert [path.stem for path in images.list_images(tmp_path)] == stems.split()
+
+
+@pytest.mark.parametrize("stems", ["f-1 f-2 f-10", "2024.1.9 2024.1.25 2024.2.1"])
+def test_a_hyphen_or_point_that_parts_counters_is_no_sign_or_fraction(tmp_path, stems):
+    test_names_may_be_times(tmp_path, stems)
+
+
+@pytest.mark.parametrize("orientation", range(2, 9))
+def test_an_exif_tag_of_an_odd_type_hides_no_orientation(tmp_path, orientation):
+    tags = struct.pack("<HHIHH", 0x0112, 3, 1, orientation, 0)
+    tags += struct.pack("<HHI4s", 0x011A, 2, 3, b"72")  # The resolution is text, not a ratio.
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + tags + bytes(4)
+    Image.fromarray(NOISE[0]).save(tmp_path / "odd.png", exif=exif)
+    plain = Image.fromarray(NOISE[0])
+    plain.getexif()[0x0112] = orientation
+    expected = ImageOps.exif_transpose(plain)
+    np.testing.assert_array_equal(images.read_image(tmp_path / "odd.png"), expected)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "white"),
+    [("f4", 1), ("f4", 65535), ("i4", 255), ("i4", 2**24 - 1), ("i4", 2**31 - 1)],
+)
+def test_wide_pixels_have_one_scale_in_a_folder_and_in_a_file(tmp_path, dtype, white):
+    levels = np.array([0.001, 0.5, 1])
+    frames = [np.full((4, 4), x * white).astype(dtype) for x in levels]
+    (tmp_path / "folder").mkdir()
+    for i, frame in enumerate(frames):
+        Image.fromarray(frame).save(tmp_path / f"folder/{i}.tif")
+    for path in (tmp_path / "folder", animate(tmp_path / "pages.tif", frames)):
+        shown = read_video(path, size=None, source_fps=2)[0][:, 0, 0, 0]
+        np.testing.assert_allclose(shown, 255 * levels, atol=1)
+
+
+def test_floats_past_black_and_white_are_clipped(tmp_path):
+    Image.fromarray(np.array([[np.nan, -0.1, 0.2, 1.1]], "f4")).save(tmp_path / "a.tif")
+    assert np.array(images.read_image(tmp_path / "a.tif"))[0, :, 0].tolist() == [0, 0, 51, 255]
+
+
+def test_pillows_warning_of_a_bomb_does_not_leak(tmp_path):
+    (tmp_path / "a.ppm").write_bytes(b"P6 10000 10000 255 ")
+    with warnings.catch_warnings(record=True) as caught, pytest.raises(UserError, match="limit"):
+        warnings.simplefilter("always")
+        images.read_image(tmp_path / "a.ppm")
+    assert not caught

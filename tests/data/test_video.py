@@ -6,6 +6,7 @@ import sys
 import tracemalloc
 from fractions import Fraction
 from pathlib import Path
+from unittest.mock import Mock
 
 import av
 import numpy as np
@@ -15,72 +16,17 @@ from PIL import Image
 from sdm_jax.data import decoding, images
 from sdm_jax.data.video import iter_frames, pick_by_time, read_video
 from sdm_jax.errors import UserError
-
-NOISE = np.random.default_rng(0).integers(0, 256, (48, 64, 3), dtype=np.uint8)
-B_FRAMES = {"x264-params": "bframes=3:b-adapt=0:keyint=10:scenecut=0"}
-
-
-def numbered(count, start=0, height=48, width=64):
-    """Frames that show their index in binary, as eight upright bars."""
-    for index in range(start, start + count):
-        bars = np.unpackbits(np.uint8(index % 256)).repeat(width // 8) * 255
-        yield np.tile(bars[None, :, None], (height, 1, 3))
-
-
-def numbers(frames):
-    bar = frames.shape[2] // 8
-    return np.packbits(frames[:, 8, bar // 2 :: bar, 0] > 127, axis=1)[:, 0].tolist()
-
-
-def shown(path, fps=2.0):
-    return numbers(read_video(path, fps, None)[0])
-
-
-def write(path, frames, codec="libx264", *, millis=None, matrix=None, muxer=None, **settings):
-    """Ten frames a second, unless `millis` gives their times. Settings go to the encoder."""
-    frames = [
-        av.VideoFrame.from_ndarray(f, format="rgb24") if isinstance(f, np.ndarray) else f
-        for f in frames
-    ]
-    with av.open(str(path), "w", options=muxer) as container:
-        stream = container.add_stream(codec, 10, width=frames[0].width, height=frames[0].height)
-        stream.codec_context.thread_count = 1
-        for name, value in settings.items():
-            setattr(stream.codec_context, name, value)
-        if matrix:
-            stream.set_display_rotation(*matrix)
-        if millis:
-            stream.codec_context.time_base = Fraction(1, 1000)
-            for frame, time in zip(frames, millis, strict=True):
-                frame.pts, frame.time_base = time, Fraction(1, 1000)
-        for frame in [*frames, None]:
-            container.mux(stream.encode(frame))
-    return path
-
-
-def write_with_sound(path, codec=None, frames=(), **settings):
-    """Sound in the first stream, and any frames in the second."""
-    with av.open(str(path), "w") as container:
-        audio = container.add_stream("aac", rate=8000, layout="mono")
-        if codec:
-            video = container.add_stream(codec, rate=10, width=64, height=48, **settings)
-            for frame in frames:
-                container.mux(video.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
-            container.mux(video.encode())
-        sound = av.AudioFrame.from_ndarray(np.zeros((1, 8000), np.float32), "fltp", "mono")
-        sound.sample_rate = 8000
-        container.mux(audio.encode(sound) + audio.encode())
-    return path
-
-
-def join(path, *parts):
-    path.write_bytes(b"".join(part.read_bytes() for part in parts))
-    return path
-
-
-def packet_spans(path):
-    with av.open(str(path)) as container:
-        return [(packet.pos, packet.size) for packet in container.demux() if packet.size]
+from tests.videos import (
+    B_FRAMES,
+    NOISE,
+    join,
+    numbered,
+    numbers,
+    packet_spans,
+    shown,
+    write,
+    write_with_sound,
+)
 
 
 @pytest.fixture
@@ -281,22 +227,12 @@ def test_an_unknown_codec_is_named(tmp_path, refused):
 
 
 @pytest.mark.parametrize(("name", "muxer"), [("a.mp4", {"movflags": "faststart"}), ("a.avi", {})])
-def test_a_cut_is_reported_with_its_time(tmp_path, refused, name, muxer):
+def test_a_cut_before_the_first_frame_is_refused(tmp_path, refused, name, muxer):
     frames = [np.roll(NOISE, i, axis=1) for i in range(40)]
     path = write(tmp_path / name, frames, muxer=muxer, max_b_frames=0)
     data, spans = path.read_bytes(), packet_spans(path)
-    path.write_bytes(data[: spans[25][0] + spans[25][1] // 2])
-    refused(path, r"cut short or damaged after 2\.50 s")
     path.write_bytes(data[: spans[0][0] + 20])
     refused(path, "cut short")
-
-
-def test_damage_is_reported_with_its_time(tmp_path, refused):
-    path = write(tmp_path / "a.mkv", [NOISE] * 40, gop_size=1)
-    data, (position, size) = bytearray(path.read_bytes()), packet_spans(path)[25]
-    data[position + size // 2 : position + size // 2 + 50] = bytes(50)
-    path.write_bytes(data)
-    refused(path, r"damaged after 2\.50 s")
 
 
 @pytest.mark.parametrize(
@@ -324,6 +260,24 @@ def test_huge_frames_are_refused(tmp_path, refused, monkeypatch):
     refused(wide, "12000x48 is past the limit")
     monkeypatch.delattr(decoding, "_frames")  # Where the header tells, decoding never starts.
     refused(huge, "8200x16 is past the limit of 8192")
+
+
+@pytest.mark.parametrize("count", [20, 1200])
+def test_a_file_of_over_1000_frames_a_second_is_refused(tmp_path, refused, count):
+    path, frames = tmp_path / "a.y4m", (b"FRAME\n" + bytes(256)) * count
+    path.write_bytes(b"YUV4MPEG2 W16 H16 F2000:1 Cmono\n" + frames)
+    refused(path, "limit of 1000 frames a second")
+    path.write_bytes(b"YUV4MPEG2 W16 H16 F1000:1 Cmono\n" + frames)
+    assert len(read_video(path, 100, None)[0]) == count // 10 + 1
+    refused(path, "source_fps is 1001", source_fps=1001)
+
+
+@pytest.mark.parametrize("error", [TypeError("two\nlines"), MemoryError(), KeyError(3)])
+@pytest.mark.parametrize("target", [(av, "open"), (Image, "fromarray"), (Image.Image, "resize")])
+def test_any_exception_becomes_one_line(tmp_path, refused, monkeypatch, target, error):
+    path = write(tmp_path / "a.mp4", numbered(2))
+    monkeypatch.setattr(*target, Mock(side_effect=error))
+    refused(path, r"cannot be read as a video \(\w+\)")
 
 
 def test_a_wild_timestamp_is_refused(tmp_path, refused):

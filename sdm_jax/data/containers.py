@@ -1,0 +1,205 @@
+"""What a container's headers say and PyAV does not pass on: its length, and a track's crop."""
+
+import itertools
+import os
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+_EBML, _SEGMENT, _TRACKS, _TRACK, _TRACK_VIDEO = 0x1A45DFA3, 0x18538067, 0x1654AE6B, 0xAE, 0xE0
+_PIXEL_CROPS = (0x54CC, 0x54BB, 0x54DD, 0x54AA)  # In the order of `Margins`.
+_CLUSTER, _BLOCK_GROUP, _SIMPLE_BLOCK = 0x1F43B675, 0xA0, 0xA3
+# Only these show a cut by running past the end. Cameras append bytes that are no element at all.
+_MEDIA = (
+    *(b"mdat", b"moof", b"AVI ", b"AVIX", b"tag", b"data"),
+    *(_SEGMENT, _CLUSTER, _BLOCK_GROUP, _SIMPLE_BLOCK),
+)
+_FIRST_BOXES = (b"ftyp", b"moov", b"mdat", b"wide", b"free", b"styp")
+_ASF_HEADER, _ASF_DATA = bytes.fromhex("3026b2758e66cf11"), bytes.fromhex("3626b2758e66cf11")
+_SAMPLE_ENTRY_BYTES = 78  # These come before the boxes of an MP4 video sample entry.
+_LARGEST_OGG_PAGE = 65307
+
+Margins = tuple[int, int, int, int]  # Pixels to remove at the left, top, right and bottom.
+NO_MARGINS: Margins = (0, 0, 0, 0)
+
+
+class _Element(NamedTuple):
+    """A part of a container, such as an MP4 box, with its offsets in bytes."""
+
+    kind: bytes | int
+    start: int
+    body: int
+    end: int
+
+
+def has_container(path: Path) -> bool:
+    """Whether the file starts as MP4, Matroska, RIFF, FLV or ASF does. All of these keep time."""
+    with path.open("rb") as file:
+        return next(_top_level(file, 12), None) is not None
+
+
+def joined_files(path: Path) -> tuple[list[int], bool]:
+    """The offsets at which whole files start within this one, and whether the last is cut short."""
+    size, starts, end = path.stat().st_size, [0], 0
+    with path.open("rb") as file:
+        for element in _top_level(file, size):
+            end = element.end if element.kind in _MEDIA or element.end <= size else size
+            if element.start and element.kind in (b"ftyp", b"AVI ", b"FLV", b"ASF", _EBML):
+                starts.append(element.start)
+        return starts, end > size if end else _stream_is_cut(file, size)
+
+
+def track_margins(
+    path: Path, start: int, track_id: int, nth: int, width: int, height: int
+) -> Margins:
+    """The crop of a track: an MP4 clean aperture, or Matroska's PixelCrop.
+
+    Args:
+        path: The file.
+        start: The offset at which the container starts, from `joined_files`.
+        track_id: The track's number, by which it is found in MP4.
+        nth: Its place among the video tracks, by which it is found in Matroska.
+        width: Its width in pixels before the crop.
+        height: Its height in pixels before the crop.
+    """
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        head = _bytes_at(file, start, 8)
+        try:
+            if head[4:] in _FIRST_BOXES:
+                return _clean_aperture(file, start, size, track_id, width, height)
+            if int.from_bytes(head[:4], "big") == _EBML:
+                return _pixel_crop(file, start, size, nth)
+        except (StopIteration, struct.error, ZeroDivisionError):  # It has none, or a broken one.
+            pass
+    return NO_MARGINS
+
+
+def _clean_aperture(
+    file: BinaryIO, start: int, size: int, track_id: int, width: int, height: int
+) -> Margins:
+    def inside(box: _Element, *kinds: bytes, skip: int = 0) -> _Element:
+        for kind in kinds:
+            box = next(x for x in _boxes(file, box.body + skip, box.end) if x.kind == kind)
+        return box
+
+    movie = inside(_Element(b"", start, start, size), b"moov")
+    for track in [x for x in _boxes(file, movie.body, movie.end) if x.kind == b"trak"]:
+        header = _bytes_at(file, inside(track, b"tkhd").body, 24)
+        if struct.unpack_from(">I", header, 20 if header[0] else 12) == (track_id,):
+            entries = inside(track, b"mdia", b"minf", b"stbl", b"stsd")
+            entry = next(_boxes(file, entries.body + 8, entries.end))
+            aperture = inside(entry, b"clap", skip=_SAMPLE_ENTRY_BYTES)
+            ratios = struct.unpack(">8i", _bytes_at(file, aperture.body, 32))
+            w, h, dx, dy = (a / b for a, b in zip(ratios[::2], ratios[1::2], strict=True))
+            x, y = (width - w) / 2, (height - h) / 2
+            left, top = int(x + dx), int(y + dy)
+            return left, top, width - left - round(w), height - top - round(h)
+    return NO_MARGINS
+
+
+def _pixel_crop(file: BinaryIO, start: int, size: int, nth: int) -> Margins:
+    def inside(element: _Element, kind: int) -> Iterator[_Element]:
+        return (x for x in _ebml(file, element.body, min(element.end, size)) if x.kind == kind)
+
+    segment = next(inside(_Element(0, start, start, size), _SEGMENT))
+    tracks = next(inside(segment._replace(end=size), _TRACKS))
+    videos = (x for track in inside(tracks, _TRACK) for x in inside(track, _TRACK_VIDEO))
+    video = next(itertools.islice(videos, nth, None))
+    left, top, right, bottom = (
+        sum(int.from_bytes(_bytes_at(file, x.body, min(x.end - x.body, 8)), "big") for x in found)
+        for found in (inside(video, kind) for kind in _PIXEL_CROPS)
+    )
+    return left, top, right, bottom
+
+
+def _stream_is_cut(file: BinaryIO, size: int) -> bool:
+    """For the containers that have no one element around their frames."""
+    head = _bytes_at(file, 0, 1024)
+    if head.startswith(b"OggS"):  # The last page is marked as such.
+        tail = _bytes_at(file, max(size - _LARGEST_OGG_PAGE, 0), _LARGEST_OGG_PAGE)
+        page = tail[tail.rfind(b"OggS\0") :]
+        if len(page) < 27 or not page[5] & 4:
+            return True
+        return len(page) < 27 + page[26] + sum(page[27 : 27 + page[26]])
+    if head.startswith(b"GIF8"):
+        return b"\0;" not in _bytes_at(file, max(size - 16, 0), 16)
+    for first, packet in ((0, 188), (4, 192)):  # MPEG-TS is made of packets of one size.
+        if head[first::packet][:4] == b"GGGG":
+            return size % packet != 0
+    return False
+
+
+def _top_level(file: BinaryIO, size: int) -> Iterator[_Element]:
+    head = _bytes_at(file, 0, 8)
+    if head[4:] in _FIRST_BOXES:
+        return _boxes(file, 0, size)
+    if head.startswith(b"RIFF"):
+        return _riffs(file)
+    if head.startswith(b"FLV"):
+        return _flv_tags(file)
+    if head == _ASF_HEADER:
+        return _asf_objects(file, size)
+    return _ebml(file, 0, size) if int.from_bytes(head[:4], "big") == _EBML else iter(())
+
+
+def _boxes(file: BinaryIO, at: int, end: int) -> Iterator[_Element]:
+    while at + 8 <= end and len(head := _bytes_at(file, at, 16)) >= 8:
+        length, body = int.from_bytes(head[:4], "big") or end - at, at + 8
+        if length == 1:
+            length, body = int.from_bytes(head[8:], "big"), at + 16
+        if length < 8:
+            return
+        yield _Element(head[4:8], at, body, at + length)
+        at += length
+
+
+def _riffs(file: BinaryIO) -> Iterator[_Element]:
+    at = 0
+    while (head := _bytes_at(file, at, 12)).startswith(b"RIFF"):
+        length = int.from_bytes(head[4:8], "little")
+        if length == 0xFFFFFFFF:  # It was written to a pipe.
+            length = max(file.seek(0, os.SEEK_END) - at - 8, 0)
+        yield _Element(head[8:], at, at + 12, at + 8 + length)
+        at += 8 + length + length % 2
+
+
+def _flv_tags(file: BinaryIO) -> Iterator[_Element]:
+    at = 0
+    while head := _bytes_at(file, at, 4):
+        if head.startswith(b"FLV"):
+            kind, length = b"FLV", 13
+        elif head[0] in (8, 9, 18):  # These are sound, video and metadata.
+            kind, length = b"tag", 15 + int.from_bytes(head[1:], "big")
+        else:
+            return
+        yield _Element(kind, at, at, at + length)
+        at += length
+
+
+def _asf_objects(file: BinaryIO, size: int) -> Iterator[_Element]:
+    at, kinds = 0, {_ASF_HEADER: b"ASF", _ASF_DATA: b"data"}
+    while at < size and (length := int.from_bytes(_bytes_at(file, at + 16, 8), "little")) >= 24:
+        yield _Element(kinds.get(_bytes_at(file, at, 8), b""), at, at + 24, at + length)
+        at += length
+
+
+def _ebml(file: BinaryIO, at: int, end: int) -> Iterator[_Element]:
+    """An element of unknown length, as in a live recording, is followed by its own children."""
+    while at < end and (head := _bytes_at(file, at, 12)):
+        kind_bytes = 9 - head[0].bit_length()
+        if kind_bytes > 4 or len(head) <= kind_bytes or not head[kind_bytes]:
+            return
+        length_bytes = 9 - head[kind_bytes].bit_length()
+        unknown = (1 << 7 * length_bytes) - 1
+        length = int.from_bytes(head[kind_bytes : kind_bytes + length_bytes], "big") & unknown
+        body = at + kind_bytes + length_bytes
+        after = body if length == unknown else body + length
+        yield _Element(int.from_bytes(head[:kind_bytes], "big"), at, body, after)
+        at = after
+
+
+def _bytes_at(file: BinaryIO, at: int, count: int) -> bytes:
+    file.seek(at)
+    return file.read(count)
