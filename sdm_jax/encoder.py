@@ -19,7 +19,7 @@ from ml_collections import ConfigDict
 from sdm_jax.backbones.backbone import Backbone
 from sdm_jax.data.images import checked_frames, resize
 from sdm_jax.data.projection import Projection
-from sdm_jax.data.video import iter_frames
+from sdm_jax.data.video import at_rate, iter_frames
 from sdm_jax.model.sdm import SDM, Params, Tokens, init_params
 from sdm_jax.readout import Readout
 from sdm_jax.windows import check_window, restarts_at
@@ -50,21 +50,34 @@ class Encoder:
     probes: dict[str, Readout]  # "camera" and "object", if they have been fitted
     history: dict[str, Any]  # JSON: its `data`, `held_out` figures, probe `scores` and `parent`
 
-    def encode(self, frames: np.ndarray | str | os.PathLike[str], window: int = 0) -> Motion:
-        """From a video file, or uint8 RGB [T, H, W, 3] of any size at `config.features.fps`.
+    def encode(
+        self,
+        frames: np.ndarray | str | os.PathLike[str],
+        window: int = 0,
+        source_fps: float | None = None,
+    ) -> Motion:
+        """The tokens of one video.
 
-        With a `window`, the recurrence restarts for each run of that many frames. Neighbouring
-        windows share a frame, so every transition still has its tokens.
+        Args:
+            frames: A video file, a folder of images, or uint8 RGB [T, H, W, 3] of any size.
+            window: The recurrence restarts for each run of this many frames; 0 for never.
+                Neighbouring windows share a frame, so every transition still has its tokens.
+            source_fps: The rate of an array, of a folder of images, or of a file that states none.
+                Without it, an array is taken to be at `config.features.fps`.
         """
         if isinstance(frames, str | os.PathLike):
-            features = self.config.features
-            rows = list(self.stream(iter_frames(frames, features.fps, features.image_size), window))
+            fps, size = self.config.features.fps, self.config.features.image_size
+            rows = list(self.stream(iter_frames(frames, fps, size, source_fps=source_fps), window))
         else:
-            rows = list(self.stream(checked_frames(frames), window))
+            rows = list(self.stream(checked_frames(frames), window, source_fps))
         return Motion(*np.array(rows, np.float32).reshape(-1, 2, self.model.width).swapaxes(0, 1))
 
-    def stream(self, frames: Iterable[np.ndarray], window: int = 0) -> Iterator[Motion]:
+    def stream(
+        self, frames: Iterable[np.ndarray], window: int = 0, source_fps: float | None = None
+    ) -> Iterator[Motion]:
         """The rows of `encode` one by one, from frames [H, W, 3], in constant memory."""
+        if source_fps is not None:  # A camera may fill one buffer again while a frame is held.
+            frames = at_rate(map(np.array, frames), self.config.features.fps, source_fps)
         return (motion for _, motion in self.stream_many([(None, frames)], window))
 
     def stream_many(

@@ -49,6 +49,14 @@ def test_later_frames_change_no_token(model, frames, count):
     np.testing.assert_allclose(model.encode(frames[:count]), whole[:, : count - 1], atol=1e-6)
 
 
+def test_an_array_is_picked_from_at_its_source_rate(model, frames):
+    expected = model.encode(frames[::3])
+    np.testing.assert_array_equal(model.encode(frames, source_fps=6), expected)
+    assert len(list(model.stream(iter(frames), source_fps=6))) == len(expected.primary) == 5
+    with pytest.raises(UserError, match="source_fps is 0"):
+        model.encode(frames, source_fps=0)
+
+
 def test_frames_of_any_size_are_resized(model, frames):
     wide = frames[:3].repeat(3, axis=2)
     np.testing.assert_array_equal(model.encode(wide), model.encode(images.resize(wide, 32)))

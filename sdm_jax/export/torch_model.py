@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from sdm_jax.data.images import checked_frames, resize
-from sdm_jax.data.video import iter_frames
+from sdm_jax.data.video import at_rate, iter_frames
 from sdm_jax.errors import UserError
 from sdm_jax.export.hub import (
     CARD,
@@ -38,7 +38,7 @@ from sdm_jax.windows import check_window, restarts_at
 STATIC_SCENE, STATIC_CAMERA, UNLABELLED = range(3)
 FRAMES_PER_BATCH = 8
 
-# A file or a folder of images, or uint8 RGB frames [H, W, 3] of any size, at the model's rate.
+# A file or a folder of images, or uint8 RGB frames [H, W, 3] of any size.
 Clip = str | os.PathLike[str] | Iterable[np.ndarray] | Iterable[Tensor]
 
 
@@ -130,8 +130,10 @@ class SDM(nn.Module):
         """Tokens [S, D], without gradients.
 
         Args:
+            clip: A file, a folder of images, or uint8 RGB frames [T, H, W, 3] of any size.
             window: The recurrence restarts for each run of this many frames; 0 for never.
-            source_fps: The rate of a folder of images.
+            source_fps: The rate of frames, of a folder of images, or of a file that states none.
+                Without it, frames are taken to be at the model's rate.
         """
         rows = [torch.stack(motion) for motion in self.stream(clip, window, source_fps)]
         token = self.dynamics.initial_primary
@@ -209,7 +211,8 @@ class SDM(nn.Module):
     def _frames(self, clip: Clip, source_fps: float | None) -> Iterator[Tensor]:
         if isinstance(clip, str | os.PathLike):
             clip = iter_frames(clip, self.fps, self.image_size, source_fps=source_fps)
-        for frame in clip:
-            frames = checked_frames([frame.cpu().numpy() if isinstance(frame, Tensor) else frame])
+            source_fps = None
+        arrays = (checked_frames([x.cpu().numpy() if isinstance(x, Tensor) else x]) for x in clip)
+        for frames in at_rate(arrays, self.fps, source_fps):
             pixels = resize(frames, self.image_size)[0]
             yield torch.from_numpy(pixels).to(self.dynamics.initial_primary.device)

@@ -17,6 +17,7 @@ from sdm_jax.model.loss import Objective
 from tests.helpers import write_video
 from tests.models import exported, in_pytorch, random_model, small_model
 from tests.pictures import filmed, with_mover
+from tests.videos import numbered, numbers, write
 
 # Between them, every option of the model and of each family of backbones.
 VARIANTS = dict(
@@ -59,6 +60,14 @@ def export(tmp_path_factory):
 @pytest.fixture
 def model(export):
     return in_pytorch(export)
+
+
+def test_the_source_rate_applies_to_arrays_and_raw_streams(model, frames, tmp_path):
+    for clip in (frames, torch.from_numpy(frames), iter(frames)):
+        np.testing.assert_array_equal(model.preprocess(clip, source_fps=6), frames[::3])
+    assert len(model.encode(frames, source_fps=6).primary) == 3
+    raw = write(tmp_path / "a.mjpeg", numbered(13), "mjpeg", pix_fmt="yuvj420p")
+    assert numbers(model.preprocess(raw, source_fps=8).numpy()) == [0, 4, 8, 12]
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
