@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from sdm_jax.data.images import IMAGE_SUFFIXES
-from sdm_jax.data.sources.folder import find_videos, walk
+from sdm_jax.data.sources.folder import VIDEO_SUFFIXES, find_videos, walk
 from sdm_jax.errors import printable
 
 SOUND_SUFFIXES = (".aac", ".aif", ".aiff", ".flac", ".m4a", ".mp3", ".ogg", ".opus", ".wav", ".wma")
@@ -32,7 +32,8 @@ def list_inputs(given: Sequence[Path]) -> tuple[list[Input], list[str]]:
     found: dict[str, Input] = {}
     empty = []
     for path in given:
-        videos = list(_under(path)) if path.is_dir() else [Input(path, [path], Path(path.stem))]
+        is_folder = os.path.isdir(path)  # noqa: PTH112, as `Path.is_dir` raises on some paths.
+        videos = list(_under(path)) if is_folder else [Input(path, [path], Path(path.stem))]
         if not videos:
             empty.append(f"{path}: holds no videos. Give video files, or folders that hold them.")
         for video in videos:
@@ -47,7 +48,11 @@ def _under(root: Path) -> Iterator[Input]:
     others = [path for path in walked if path not in taken]
     # Sound is tried, and so is named: some such files do hold pictures.
     found += [(path, [path]) for path in others if path.suffix.lower() in SOUND_SUFFIXES]
-    if odd := {path.suffix.lower() for path in others} - {*SOUND_SUFFIXES, *NEVER_VIDEOS}:
+    if odd := {path.suffix.lower() for path in others} - {
+        *SOUND_SUFFIXES,
+        *NEVER_VIDEOS,
+        *VIDEO_SUFFIXES,
+    }:
         kinds = printable(", ".join(sorted(x or "no suffix" for x in odd)[:10]))
         log.info("%s: files with %s are left out. Name any that is a video.", root, kinds)
     for path, files in sorted(found):

@@ -8,17 +8,21 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from sdm_jax.data.animations import animation_kind
 from sdm_jax.data.images import list_images
 from sdm_jax.data.sources.notes import Notes
 from sdm_jax.data.sources.source import Source, Video, fingerprint, fingerprint_files
-from sdm_jax.data.video import iter_frames
-from sdm_jax.errors import UserError
+from sdm_jax.data.video import applied_rate, iter_frames
+from sdm_jax.errors import UserError, printable
 
 VIDEO_SUFFIXES = (
     *(".3g2", ".3gp", ".asf", ".avi", ".dv", ".f4v", ".flv", ".gif", ".h264", ".h265", ".hevc"),
     *(".m2ts", ".m2v", ".m4v", ".mjpeg", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".mxf"),
     *(".ogv", ".qt", ".ts", ".vob", ".webm", ".wmv", ".y4m"),
+    *(".264", ".265", ".ivf", ".m2t", ".mjpg"),
 )
+ANIMATED_SUFFIXES = (".apng", ".avif", ".png", ".tif", ".tiff", ".webp")  # These may hold a film.
+IMAGES_OPENED = 32  # In a folder with more, the rest are opened only if one of these is a film.
 
 Found = tuple[Path, list[Path]]  # a video's path, and the files that hold its content
 
@@ -28,7 +32,7 @@ log = logging.getLogger(__name__)
 @dataclasses.dataclass
 class Folder(Source):
     root: Path
-    source_fps: float | None = None  # of image folders
+    source_fps: float | None = None  # of image folders, and of files that state no rate
     name: str = "videos"
     # The files of each video that tests a probe. They and their copies are left out.
     barred: Sequence[Sequence[Path]] = dataclasses.field(default=(), repr=False)
@@ -71,8 +75,8 @@ class Folder(Source):
         return kept
 
     def _video(self, path: Path, files: list[Path]) -> Video:
-        rate = None if files == [path] else self.source_fps
-        frames = functools.partial(iter_frames, path, source_fps=rate)
+        rate = applied_rate(path, self.source_fps)
+        frames = functools.partial(iter_frames, path, source_fps=self.source_fps)
         return Video(path.relative_to(self.root).as_posix(), fingerprint_files(files, rate), frames)
 
 
@@ -81,12 +85,39 @@ def find_videos(root: Path) -> Iterator[Found]:
     for folder, _, names in walk(root, unlisted.append):
         paths = (folder / name for name in names)
         videos = [path for path in paths if path.suffix.lower() in VIDEO_SUFFIXES]
-        yield from ((path, [path]) for path in videos)
+        try:
+            images = list_images(folder)
+        except UserError:  # Reading it fails in the same way, and is then named and skipped.
+            images = [folder]
+        videos += _animations(images)
+        yield from ((path, [path]) for path in videos if not _is_pipe(path))
         # Images beside videos are their thumbnails.
-        if not videos and (images := list_images(folder)):
+        if not videos and images:
             yield folder, images
     # Passed on, so that they are named and skipped as any unreadable video is.
     yield from ((Path(error.filename), [Path(error.filename)]) for error in unlisted)
+
+
+def _animations(images: list[Path]) -> list[Path]:
+    """The images that are videos of their own."""
+
+    @functools.cache
+    def is_film(path: Path) -> bool:
+        return not _is_pipe(path) and bool(animation_kind(path, ("PNG", "WEBP", "AVIF", "TIFF")))
+
+    suspects = [path for path in images if path.suffix.lower() in ANIMATED_SUFFIXES]
+    sample = suspects[:: len(suspects) // IMAGES_OPENED + 1]
+    return list(filter(is_film, suspects)) if any(map(is_film, sample)) else []
+
+
+def _is_pipe(path: Path) -> bool:
+    """Opening one would wait for ever."""
+    try:
+        if found := path.is_fifo():
+            log.warning("Skipped %s: is a pipe. Save it to a file.", printable(str(path)))
+    except OSError:
+        return False
+    return found
 
 
 def walk(
