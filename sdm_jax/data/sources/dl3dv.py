@@ -27,6 +27,7 @@ DOWNLOAD = Download(
 IMAGE_FOLDERS = ("images_8", "images_4", "images_2", "images")  # The smallest is read fastest.
 LATER_BATCHES = {"8K", "9K", "10K", "11K"}
 _HASH = re.compile(r"[0-9a-f]{64}")
+_SECONDS = re.compile(r"\+?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?")
 _FROM_OPENGL = np.diag([1.0, -1.0, -1.0, 1.0])
 
 log = logging.getLogger(__name__)
@@ -85,7 +86,7 @@ def from_config(config: ConfigDict) -> Dl3dv:
             f"config.data.dl3dv: {root} holds only zipped scenes, such as {min(zips.values())}. "
             "Unzip each into a folder of its own name."
         )
-    durations = {name: x for table in tables for name, x in _read_durations(table).items()}
+    durations = {k: x for table in tables for k, x in _read_durations(table, folders).items()}
     notes, scenes = Notes("DL3DV"), []
     for name in sorted(zips.keys() - folders.keys()):
         notes.add("scenes left out because they are still zipped", name)
@@ -98,8 +99,11 @@ def from_config(config: ConfigDict) -> Dl3dv:
         elif not _is_whole(folder):
             notes.add(f"scenes left out for lack of images or of {POSES}", name)
         elif not (durations.get(name) or rate):
-            cure = f"add {DURATIONS} or set config.data.dl3dv_fps"
-            notes.add(f"scenes left out because their duration is unknown; {cure}", name)
+            cure = (
+                f"{'' if tables else f'add {DURATIONS} or '}set config.data.dl3dv_fps to use them"
+            )
+            cause = f"of {len(folders):,} scenes, those left out because their duration is unknown"
+            notes.add(f"{cause}; {cure}", name)
         else:
             if not durations.get(name):
                 notes.add(f"scenes of unknown duration, taken to have {rate:g} fps", name)
@@ -151,22 +155,31 @@ def _is_whole(folder: Path) -> bool:
     return (folder / POSES).is_file() and any((folder / x).is_dir() for x in IMAGE_FOLDERS)
 
 
-def _read_durations(path: Path) -> dict[str, float | None]:
-    """Seconds by hash. Some rows give none."""
+def _read_durations(path: Path, scenes: Collection[str]) -> dict[str, float | None]:
+    """Seconds by hash, or None. Rows that name no scene, such as titles and totals, are skipped."""
     cure = "Fetch it again, and do not save it from a spreadsheet."
-    lines = csv.reader(read_text(path).lower().splitlines(), skipinitialspace=True)
-    header = [cell.strip() for cell in next(lines, [])]
-    if not {"hash", "duration"} <= set(header):
-        raise UserError(f"{path}: line 1 lacks the comma-separated hash and duration. {cure}")
+    rows = read_text(path).lower().splitlines()
+    for delimiter in ",;\t|":
+        lines = csv.reader(rows, delimiter=delimiter, skipinitialspace=True)
+        stripped = ([cell.strip() for cell in cells] for cells in lines)
+        if header := next((x for x in stripped if {"hash", "duration"} <= set(x)), None):
+            break
+    else:
+        raise UserError(f"{path}: has no line that names the columns hash and duration. {cure}")
     durations = {}
-    for cells in filter(lambda cells: "".join(cells).strip(), lines):
+    for cells in stripped:
+        if not any(_HASH.fullmatch(cell) or cell in scenes for cell in cells):
+            continue
         where = f"{path}: line {lines.line_num}"
         if len(cells) != len(header):
             raise UserError(f"{where} has {len(cells)} cells, not {len(header)}. {cure}")
-        name, text = (cells[header.index(column)].strip() for column in ("hash", "duration"))
-        if text and not (re.fullmatch(r"\d+\.?\d*", text) and float(text) > 0):
+        name, text = (cells[header.index(column)] for column in ("hash", "duration"))
+        # Spreadsheets that write a decimal comma part their cells otherwise. 1,234 is ambiguous.
+        is_decimal = delimiter != "," and not re.fullmatch(r"\d{1,3},\d{3}", text)
+        number = text.replace(",", ".") if is_decimal else text
+        if text and not (_SECONDS.fullmatch(number) and 0 < float(number) < np.inf):
             raise UserError(f"{where} has duration {text!r}, not seconds such as 63.8. {cure}")
-        durations[name] = float(text) if text else None
+        durations[name] = float(number) if text else None
     return durations
 
 

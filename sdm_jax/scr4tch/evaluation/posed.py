@@ -49,9 +49,10 @@ def read(folder: Path, size: int) -> Posed:
     name = _layout(folder)
     try:
         listed, focal = LAYOUTS[name](folder)
-        present = (x for parent in {x.parent for x in listed} for x in images.list_images(parent))
+        parents = sorted({x.parent for x in listed})
+        present = (x for parent in parents for x in images.list_images(parent))
         found = {x: listed[y] for x in present for y in (x.with_suffix(""), x) if y in listed}
-        files = sorted(found, key=lambda x: (x.parent, images.natural_order(x)))
+        files = list(found)
         poses = np.array([found[x] for x in files], float).reshape(len(files), 4, 4)
         if not (np.isfinite(poses).all() and (np.linalg.det(poses) > 0).all()):
             raise ValueError("a pose is not a rotation and a shift")
@@ -84,13 +85,13 @@ def _nerf(folder: Path) -> Listing:
     """Camera-to-world, with OpenGL's axes."""
     content = read_json(folder / "transforms.json")
     listed = {
-        _or_smaller(folder / x["file_path"]): x["transform_matrix"] @ OPENGL
+        _or_smaller(folder / x["file_path"]): np.array(x["transform_matrix"], float) @ OPENGL
         for x in content["frames"]
     }
     camera = content | content["frames"][0]
     if "fl_x" in camera:
-        return listed, camera["fl_x"] / camera["w"]
-    return listed, 0.5 / math.tan(camera["camera_angle_x"] / 2)
+        return listed, float(camera["fl_x"]) / float(camera["w"])
+    return listed, 0.5 / math.tan(float(camera["camera_angle_x"]) / 2)
 
 
 def _or_smaller(image: Path) -> Path:
@@ -102,8 +103,8 @@ def _or_smaller(image: Path) -> Path:
 def _long_lrm(folder: Path) -> Listing:
     """World-to-camera."""
     frames = read_json(folder / "opencv_cameras.json")["frames"]
-    listed = {folder / x["file_path"]: np.linalg.inv(x["w2c"]) for x in frames}
-    return listed, frames[0]["fx"] / frames[0]["w"]
+    listed = {folder / x["file_path"]: np.linalg.inv(np.array(x["w2c"], float)) for x in frames}
+    return listed, float(frames[0]["fx"]) / float(frames[0]["w"])
 
 
 def _kitti(folder: Path) -> Listing:
@@ -136,7 +137,7 @@ def _tum(folder: Path) -> Listing:
 
 
 def _rows(path: Path) -> Iterator[list[str]]:
-    lines = (x.replace(",", " ").split() for x in read_text(path).splitlines())
+    lines = (x.replace(",", " ").replace('"', " ").split() for x in read_text(path).splitlines())
     return (x for x in lines if x and not x[0].startswith("#"))
 
 
@@ -144,7 +145,7 @@ def _focal(folder: Path) -> float | None:
     if not (folder / INTRINSICS).exists():
         return None
     camera = read_json(folder / INTRINSICS)
-    return camera["fx"] / camera["width"]
+    return float(camera["fx"]) / float(camera["width"])
 
 
 LAYOUTS: dict[str, Callable[[Path], Listing]] = {  # by the file that marks each

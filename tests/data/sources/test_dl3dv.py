@@ -86,7 +86,7 @@ def test_durations_saved_again_read_the_same(tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "said"),
     [
-        (",", ";", "line 1 lacks the comma-separated"),
+        ("duration", "length", "has no line that names the columns"),
         ("5.0", '"5,0"', "line 2 has duration '5,0'"),
         ("5.0", "5,0", "line 2 has 5 cells"),
         ("5.0", "0", "line 2 has duration '0'"),
@@ -96,6 +96,36 @@ def test_unclear_durations_are_refused(tmp_path, old, new, said):
     resave(write_dl3dv(tmp_path, 1) / TABLE, lambda text: text.replace(old, new))
     with pytest.raises(UserError, match=f"DL3DV-valid.csv: {said}"):
         read(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda text: text.replace(",", ";"),
+        lambda text: text.replace(",", ";").replace("5.0", "5,0"),
+        lambda text: text.replace(",", "\t"),
+        lambda text: text.replace("5.0", "5.000e+00"),
+        lambda text: text.rstrip() + "\nTotal,,,10.0",
+        lambda text: "Scenes\n\n" + text.rstrip() + '\n,"2 scenes"',
+    ],
+)
+def test_a_spreadsheets_table_gives_the_same_scenes_and_notes(tmp_path, change):
+    resave(write_dl3dv(tmp_path, 2) / TABLE, change)
+    source = read(tmp_path)
+    assert ([scene.seconds for scene in source.scenes], source.notes) == ([5, 5], [])
+
+
+def test_a_comma_that_may_part_thousands_is_refused(tmp_path):
+    table = write_dl3dv(tmp_path, 1) / TABLE
+    resave(table, lambda text: text.replace(",", ";").replace("5.0", "1,234"))
+    with pytest.raises(UserError, match="line 2 has duration '1,234'"):
+        read(tmp_path)
+
+
+def test_scenes_without_a_duration_are_counted_against_all(tmp_path):
+    resave(write_dl3dv(tmp_path, 3) / TABLE, lambda text: text.replace("5.0", "", 2))
+    assert "of 3 scenes, those left out" in (line := note(read(tmp_path).notes, "is unknown"))
+    assert "unknown; set config.data.dl3dv_fps to use them (2)" in line
 
 
 def test_the_real_table_of_durations(tmp_path, samples):

@@ -1,4 +1,5 @@
 import json
+import re
 
 import numpy as np
 import pytest
@@ -59,6 +60,17 @@ def test_every_layout_gives_the_same_sequence_and_names_damage(tmp_path, layout)
         path.write_text("[1, 2]")
     with pytest.raises(UserError, match="cannot be read"):
         posed.read(folder, 4)
+
+
+@pytest.mark.parametrize("layout", ["NeRF", "Long-LRM", "KITTI", "7-Scenes", "TUM"])
+def test_quoted_numbers_are_numbers(tmp_path, layout):
+    write(tmp_path, layout)
+    for path in [*tmp_path.glob("*.txt"), *tmp_path.glob("*.json")]:
+        text = path.read_text("utf-8-sig")
+        path.write_text(re.sub(r"(?<![\w/.+-])-?\d[\d.e+-]*", r'"\g<0>"', text))
+    found = posed.read(tmp_path, 4)
+    np.testing.assert_allclose(found.poses, POSES, atol=1e-12)
+    assert found.focal == pytest.approx(2)
 
 
 def test_nerfs_bare_names_smaller_copies_and_several_folders_are_read_in_order(tmp_path):
