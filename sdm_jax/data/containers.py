@@ -123,8 +123,9 @@ def _stream_is_cut(file: BinaryIO, size: int) -> bool:
         if len(page) < 27 or not page[5] & 4:
             return True
         return len(page) < 27 + page[26] + sum(page[27 : 27 + page[26]])
-    if head.startswith(b"GIF8"):
-        return b"\0;" not in _bytes_at(file, max(size - 16, 0), 16)
+    for opening, closing in ((b"GIF8", b"\0;"), (b"\xff\xd8", b"\xff\xd9")):  # GIF and raw MJPEG
+        if head.startswith(opening):
+            return closing not in _bytes_at(file, max(size - 64, 0), 64)
     for first, packet in ((0, 188), (4, 192)):  # MPEG-TS is made of packets of one size.
         if head[first::packet][:4] == b"GGGG":
             return size % packet != 0

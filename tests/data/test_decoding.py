@@ -96,6 +96,14 @@ def test_a_cut_recording_is_a_shorter_video_with_one_notice(tmp_path, caplog, na
     assert notice.startswith(f"{path}: is cut short or damaged after")
 
 
+def test_raw_mjpeg_that_stops_inside_a_frame_gets_a_notice(tmp_path, caplog):
+    path = write(tmp_path / "a.mjpeg", noisy(10), **JPEG)
+    path.write_bytes(path.read_bytes()[:-100])
+    assert numbers(read_video(path, 5, None, source_fps=10)[0]) == [0, 2, 4, 6, 8]
+    (notice,) = caplog.messages
+    assert "is cut short" in notice
+
+
 def test_damage_holds_the_frame_before_it_and_keeps_the_rest(tmp_path, caplog):
     path = write(tmp_path / "a.mkv", noisy(40), gop_size=1)
     data, spans = bytearray(path.read_bytes()), packet_spans(path)
