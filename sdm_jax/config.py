@@ -24,6 +24,7 @@ LATER_KEYS = (
     *("model.matching", "model.warping", "features.brightness", "data.world", "data.photos"),
     *("probe.world", "readouts"),
 )
+_OVERRIDDEN = "_overridden"  # An attribute and not a key, so that it is never saved with a run.
 
 
 def load_config(name: str | Path, overrides: Mapping[str, Any] | None = None) -> ConfigDict:
@@ -41,6 +42,7 @@ def load_config(name: str | Path, overrides: Mapping[str, Any] | None = None) ->
             raise UserError(f"config.{key}: {path.name} has no such key. {_suggest(key, known)}")
         typed = _parse(key, value, like=known[key]) if isinstance(value, str) else value
         config.update_from_flattened_dict({key: typed})
+    vars(config)[_OVERRIDDEN] = overridden_keys(config) | set(overrides or ())
     check(config)
     return config.lock()
 
@@ -53,6 +55,16 @@ def add_later_keys(config: ConfigDict | dict[str, Any]) -> None:
             value = functools.reduce(operator.getitem, key.split("."), _paper_config().to_dict())
             with values.unlocked() if isinstance(values, ConfigDict) else contextlib.nullcontext():
                 values[name] = value
+
+
+def is_later(key: str) -> bool:
+    """Whether a dotted key was added since the first release."""
+    return any(key == later or key.startswith(f"{later}.") for later in LATER_KEYS)
+
+
+def overridden_keys(config: ConfigDict) -> frozenset[str]:
+    """The keys that were given to `load_config` as overrides, even with their default values."""
+    return vars(config).get(_OVERRIDDEN, frozenset())
 
 
 @functools.cache

@@ -6,6 +6,7 @@ Axes: T frames, H and W pixels, N patches, C channels, D width.
 import dataclasses
 import functools
 import itertools
+import json
 import os
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
@@ -21,7 +22,7 @@ from sdm_jax.data.images import checked_frames, resize
 from sdm_jax.data.projection import Projection
 from sdm_jax.data.video import at_rate, iter_frames
 from sdm_jax.model.sdm import SDM, Params, Tokens, init_params
-from sdm_jax.readout import Readout
+from sdm_jax.readout import Readout, check_finite
 from sdm_jax.windows import check_window, restarts_at
 
 CPU_BATCH, ACCELERATOR_BATCH = 8, 64  # frames per compiled call
@@ -100,7 +101,8 @@ class Encoder:
         while True:
             # The device works on one batch while the next is decoded.
             chunk = list(itertools.islice(items, batch))
-            for (key, t, _), row in zip(waiting, np.asarray(tokens), strict=False):
+            check_finite(tokens := np.asarray(tokens))
+            for (key, t, _), row in zip(waiting, tokens, strict=False):
                 if t:  # Frame 0 ends no transition.
                     yield key, Motion(*row)
             if not (waiting := chunk):
@@ -123,7 +125,15 @@ class Encoder:
 
     @functools.cached_property
     def digest(self) -> str:
-        """The same for a run and for its export."""
+        """A hash of all that decides the tokens. It is the same for a run and for its export."""
+        # Settings that are off are left out, so that adding an option changes no model's digest.
+        settings = {key: x for key, x in self.config.model.items() if x and key != "dtype"}
+        facts = [self.weights_digest, sorted(settings.items()), float(self.config.features.fps)]
+        return xxhash.xxh3_64_hexdigest(json.dumps(facts).encode())
+
+    @functools.cached_property
+    def weights_digest(self) -> str:
+        """A hash of the arrays, which is the `digest` that the first release wrote."""
         state = xxhash.xxh3_64(f"{self.backbone.digest} {self.config.features.image_size}".encode())
         for array in jax.tree.leaves((self.projection, self.params)):
             state.update(np.ascontiguousarray(array).data)

@@ -1,5 +1,8 @@
 """Exceptions that reach a user as a message instead of a traceback."""
 
+# What the reader of a parsed file raises when a field is missing, or has another type.
+MALFORMED = (AttributeError, LookupError, TypeError, ValueError)
+
 
 class UserError(ValueError):
     """A mistake that the user can mend. Its text names the file or key, the cause and the cure."""

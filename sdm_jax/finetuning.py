@@ -7,7 +7,7 @@ from ml_collections import ConfigDict
 
 from sdm_jax import loading
 from sdm_jax.backbones.backbone import Backbone
-from sdm_jax.config import flatten, load_config
+from sdm_jax.config import flatten, load_config, overridden_keys
 from sdm_jax.data import prepare
 from sdm_jax.data.projection import Projection
 from sdm_jax.encoder import Encoder
@@ -33,7 +33,8 @@ def inherit(config: ConfigDict, workdir: Path | None = None) -> Encoder | None:
     for key, value in flatten(parent.config).items():
         if key.startswith(("model.", "features.")) and not key.endswith(".dtype"):
             value = tuple(value) if isinstance(value, list) else value
-            if given[key] not in (value, defaults[key]):
+            chosen = key in overridden_keys(config) or given[key] != defaults[key]
+            if chosen and given[key] != value:
                 raise UserError(
                     f"config.{key}: is {given[key]!r}, but the model in config.init_from has "
                     f"{value!r}. Leave it out, and the model's is used."

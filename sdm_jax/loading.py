@@ -57,7 +57,8 @@ def load_run(folder: Path) -> Encoder:
         step = checkpoints.latest or 0
         params = checkpoints.restore(step, params=shapes)["params"]
 
-    results = saved.restore_all(folder, step)
+    run = Encoder(config, step, backbone, projection, model, params, probes={}, history={})
+    results = saved.restore_all(folder, step, run.digest)
     rows = [row for row in read_metrics(folder) if row["step"] == step]
     history = dict(
         data={source: x["share"] for source, x in record["data"].items()},
@@ -65,10 +66,9 @@ def load_run(folder: Path) -> Encoder:
         scores=[x._asdict() for result in results for x in result.scores if x.headline],
         parent=record.get("parent"),
     )
-    run = Encoder(config, step, backbone, projection, model, params, {}, history)
     fitted_to, networks = saved_readouts.restore(folder)
-    current = networks and fitted_to == run.digest
-    return dataclasses.replace(run, probes=networks if current else readouts.choose(results))
+    probes = networks if networks and fitted_to == run.digest else readouts.choose(results)
+    return dataclasses.replace(run, probes=probes, history=history)
 
 
 def read_run(folder: Path) -> dict[str, Any]:

@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from sdm_jax.errors import UserError
+
 PROBED_TOKENS = dict(camera="primary", object="residual")
 NEAR_CHANCE = 0.8  # A column with a test MSE above this is little better than its mean.
 STILL_ODDS = 10  # A network reports no motion at all where that is this much likelier than some.
@@ -48,6 +50,15 @@ class Readout:
         """Removes a network's `tensors` from among others. Raises KeyError if one is missing."""
         network = {name: np.asarray(tensors.pop(prefix + name)) for name in about["network"]}
         return cls(network.pop("weight"), network.pop("bias"), about, network)
+
+
+def check_finite(values: np.ndarray) -> None:
+    """Refuses tokens or motion that hold a NaN or an infinity, which no video can cause."""
+    if not np.isfinite(values).all():
+        raise UserError(
+            "The model gives numbers that are not finite, so its weights are damaged. Copy or "
+            "export it again."
+        )
 
 
 def outputs(network: Network, tokens: Any, xp: Any) -> tuple[Any, Any, Any]:

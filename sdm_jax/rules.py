@@ -131,6 +131,55 @@ _SCR4TCH: dict[str, Rule] = {
     "evaluation.probe_steps": _at_least(1),
     "evaluation.adapt_steps": _at_least(0),
 }
+# Every config has these too, with any value of the right type.
+_TYPED: dict[str, dict[str, type | tuple[type, ...]]] = {
+    "sdm": {"features.backbone": str, "features.blocks": (list, tuple, type(None))},
+    SCR4TCH: {"architecture": str, "parts.masks": bool},
+}
+# The most that each key may be, far above any real run. Past these, a job would run out of memory
+# or time before it could say why. docs/training.md lists them.
+_LIMITS: dict[int, tuple[str, ...]] = {
+    2**31 - 1: ("steps", "optimizer.warmup_steps", "readouts.steps"),
+    10_000_000: (
+        *(f"data.{x}.clips" for x in ("synthetic", "world", "kubric")),
+        *(f"data.{x}.validation_clips" for x in ("synthetic", "world", "kubric")),
+        *(f"probe.{x}.clips" for x in ("synthetic", "world", "kubric")),
+        *(f"probe.{x}.test_clips" for x in ("synthetic", "world", "kubric")),
+        *("readouts.clips", "readouts.test_clips", "readouts.simulated", "evaluation.clips"),
+        *("evaluation.probe_steps", "evaluation.adapt_steps", "rasteriser.capacity"),
+    ),
+    100_000: ("probe.epochs", "data.kubric.samples"),
+    65_536: ("batch_size", "adapt.batch_size", "features.projection"),
+    16_384: ("model.width",),
+    8_192: ("features.image_size",),
+    4_096: (
+        *("model.registers", "model.motion_tokens", "data.frames", "data.synthetic.frames"),
+        *("data.kubric.frames", "probe.synthetic.frames", "data.threads", "data.kubric.threads"),
+    ),
+    1_000: ("features.fps",),
+    512: ("rasteriser.tile", "features.brightness"),
+    256: (
+        *("model.extractor_depth", "model.predictor_depth", "model.depth"),
+        "model.deformation_depth",
+    ),
+}
+LIMITS = {key: limit for limit, keys in _LIMITS.items() for key in keys}
+
+
+def malformed_keys(values: dict[str, Any], model: str) -> Iterator[str]:
+    """The keys that every config of `model` has, and that are missing or of another type."""
+    for key, (allowed, _) in _rules(model).items():
+        try:
+            allowed(values[key])
+        except (KeyError, TypeError):
+            yield key
+    for key, kind in _TYPED[model].items():
+        if key not in values or not isinstance(values[key], kind):
+            yield key
+
+
+def _rules(model: str) -> dict[str, Rule]:
+    return _COMMON | (_SCR4TCH if model == SCR4TCH else _SDM)
 
 
 def problems(values: dict[str, Any]) -> Iterator[str]:
@@ -138,10 +187,12 @@ def problems(values: dict[str, Any]) -> Iterator[str]:
     name = values.get("architecture", "sdm")
     if name not in ("sdm", SCR4TCH):
         yield f"config.architecture: {name!r} is not allowed. Give {SCR4TCH}."
-    rules = _COMMON | (_SCR4TCH if name == SCR4TCH else _SDM)
+    rules = _rules(name)
     for key, (allowed, wanted) in rules.items():
         if key in values and not allowed(values[key]):
             yield f"config.{key}: {values[key]!r} is not allowed. Give {wanted}."
+        if key in values and key in LIMITS and values[key] > LIMITS[key]:
+            yield f"config.{key}: {values[key]:,} is past the limit of {LIMITS[key]:,}. Give less."
     if lacking := [key for key in rules if key not in values]:
         yield f'config.{lacking[0]}: is missing. Start your config from load_config("{name}").'
     width, heads = values["model.width"], values["model.heads"]

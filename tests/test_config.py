@@ -72,3 +72,28 @@ def test_a_mistake_in_the_users_own_config_is_named(tmp_path, line, said):
     (tmp_path / "mine.py").write_text(f"{start}\n {line}\n return config")
     with pytest.raises(UserError, match=said):
         load_config(tmp_path / "mine.py")
+
+
+@pytest.mark.parametrize("name", ["sdm", "scr4tch"])
+def test_every_size_has_a_limit(name):
+    """The keys that are let through cost nothing when they are large, or are checked on devices."""
+    harmless = {"seed", "log_every", "eval_every", "eval_clips", "checkpoint_every", "mesh.fsdp"}
+    harmless |= {"keep_checkpoints", "speed.accumulate", "speed.unroll"}
+    for key, value in flatten(load_config(name)).items():
+        if type(value) is int and key not in harmless:
+            with pytest.raises(UserError):
+                load_config(name, {key: 3 * 2**30})
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "limit"),
+    [
+        ("batch_size", 10**9, "65,536"),
+        ("model.width", 10**6, "16,384"),
+        ("model.registers", 10**6, "4,096"),
+        ("data.synthetic.clips", 10**9, "10,000,000"),
+    ],
+)
+def test_an_absurd_size_is_refused_by_its_limit(key, value, limit):
+    with pytest.raises(UserError, match=f"config.{key}: .* is past the limit of {limit}"):
+        load_config("smoke", {key: value})

@@ -49,3 +49,9 @@ def test_a_run_starts_from_the_model_learns_and_resumes_without_it(arguments, tm
 def test_another_shape_or_an_absent_model_is_refused(arguments, refusal):
     assert "model.width: is 48, but the model" in refusal(*arguments, "--config.model.width=48")
     assert "init_from: /absent: no such folder" in refusal(*arguments, "--config.init_from=/absent")
+
+
+@pytest.mark.parametrize("override", ["model.width=768", "model.pair_mixing=false"])
+def test_an_override_that_equals_the_default_is_still_a_choice(arguments, refusal, override):
+    said = refusal(*arguments, f"--config.{override}")
+    assert override.partition("=")[0] in said and "but the model in config.init_from" in said

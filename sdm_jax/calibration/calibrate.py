@@ -114,4 +114,4 @@ def _fit_probes(config: ConfigDict, run: Encoder, workdir: Path) -> None:
     config.probe.update(frames=(), descriptors="", scr4tch="")
     evaluate = Evaluator(config, run, workdir, extract=False)
     for task in ("synthetic_camera", "synthetic_object"):
-        probe_results.save(workdir, run.step, evaluate(registry.build(task, config)))
+        probe_results.save(workdir, run.step, evaluate(registry.build(task, config)), run.digest)

@@ -4,7 +4,9 @@ import json
 from collections.abc import Mapping
 from pathlib import Path
 
+import numpy as np
 import safetensors.numpy
+import xxhash
 
 from sdm_jax.errors import UserError
 from sdm_jax.files import on_disk, write_atomically
@@ -19,6 +21,7 @@ def save(workdir: Path, model: str, readouts: Mapping[str, Readout]) -> None:
     tensors = {f"{of}.{name}": y for of, x in readouts.items() for name, y in x.tensors.items()}
     about = json.dumps({of: readout.about for of, readout in readouts.items()})
     metadata = dict(readouts_format=str(FORMAT_VERSION), model=model, about=about)
+    metadata["checksum"] = _checksum(tensors)
     write_atomically(workdir / READOUTS, safetensors.numpy.save(tensors, metadata))
 
 
@@ -33,6 +36,8 @@ def restore(workdir: Path) -> tuple[str | None, dict[str, Readout]]:
             raise UserError(
                 f"{path}: is in a newer format than this version reads. Upgrade sdm-jax."
             )
+        if metadata["checksum"] != _checksum(tensors):
+            raise safetensors.SafetensorError("the tensors fail their checksum")
         abouts = json.loads(metadata["about"])
         return metadata["model"], {
             of: Readout.take(tensors, f"{of}.", x) for of, x in abouts.items()
@@ -41,3 +46,7 @@ def restore(workdir: Path) -> tuple[str | None, dict[str, Readout]]:
         raise UserError(
             f"{path}: is damaged. Delete it, and run `sdm train` again to fit the readouts anew."
         ) from error
+
+
+def _checksum(tensors: Mapping[str, np.ndarray]) -> str:
+    return xxhash.xxh3_64_hexdigest(b"".join(tensors[name].tobytes() for name in sorted(tensors)))

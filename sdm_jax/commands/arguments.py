@@ -23,6 +23,9 @@ def parse(arguments: Sequence[str]) -> dict[str, Any]:
     for name in ("devices", "rate", "disk", "rounds", "top"):
         if options.get(name) is not None and not options[name] > 0:
             raise UserError(f"--{name}: {options[name]} is not allowed. Give a number above 0.")
+    for name, limit in dict(world=100_000, rounds=10_000, processes=65_536).items():
+        if options.get(name, 0) > limit:
+            raise UserError(f"--{name}: {options[name]:,} is past the limit of {limit:,}.")
     for one, many in [("worker", "workers"), ("process", "processes")]:
         if one in options and not 0 <= options[one] < options[many]:
             raise UserError(
@@ -168,6 +171,9 @@ def _add_users_commands(commands: Any) -> None:
         help="whose motion (default: camera)",
     )
     similar.add_argument("--top", type=int, default=10, help="how many to list (default: 10)")
+    similar.add_argument(
+        "--keep-missing", action="store_true", help="also list videos that are no longer there"
+    )
     similar.add_argument("--json", action="store_true", help="print one JSON object")
 
 

@@ -13,14 +13,14 @@ from tqdm import tqdm
 
 from sdm_jax.data.sources.source import fingerprint_files
 from sdm_jax.data.video import iter_frames
-from sdm_jax.embedding import folder, motion
+from sdm_jax.embedding import content, folder, motion
 from sdm_jax.embedding.folder import Entry
 from sdm_jax.embedding.inputs import Input, list_inputs
 from sdm_jax.encoder import Encoder, Motion
 from sdm_jax.errors import UserError, printable
 from sdm_jax.files import write_atomically
 from sdm_jax.loading import load
-from sdm_jax.readout import NEAR_CHANCE, PROBED_TOKENS, Readout
+from sdm_jax.readout import NEAR_CHANCE, PROBED_TOKENS, Readout, check_finite
 from sdm_jax.training.workdir import writing
 from sdm_jax.windows import check_window
 
@@ -56,6 +56,14 @@ def _describe(readout: Readout) -> dict[str, Any]:
     return readout.about | dict(columns=columns, bias=readout.bias.tolist())
 
 
+def _tokens(entry: Entry) -> Motion | None:
+    """The entry's saved tokens, or None if they are damaged."""
+    try:
+        return Motion(*entry.arrays(*Motion._fields))
+    except UserError:
+        return None
+
+
 class _Job:
     def __init__(self, encoder: Encoder, out: Path, window: int, source_fps: float | None) -> None:
         self._encoder, self._out, self._source_fps = encoder, out, source_fps
@@ -63,6 +71,13 @@ class _Job:
         self._manifest = dict(
             format=folder.FORMAT_VERSION, model=encoder.digest, window=window, probes=probes
         )
+        exists = (out / folder.MANIFEST).exists()
+        self._earlier = earlier = folder.read_manifest(out) if exists else self._manifest
+        # The first release named a model by its weights alone. Such a folder keeps that name, which
+        # its files bear, and is tied to the whole digest from now on.
+        tied_to = earlier.get("digest", encoder.digest)
+        if (earlier["model"], tied_to) == (encoder.weights_digest, encoder.digest):
+            self._manifest = self._manifest | dict(model=earlier["model"], digest=encoder.digest)
         self._model, self._probes = folder.stamps(self._manifest)
         self._places = folder.Places(out, self._model)
         self.failed: set[Path] = set()
@@ -70,13 +85,13 @@ class _Job:
 
     def take_over(self) -> None:
         """Refuses a folder of tokens that cannot be compared with ours, and applies new probes."""
-        out = self._out
-        earlier = folder.read_manifest(out) if (out / folder.MANIFEST).exists() else self._manifest
+        out, earlier = self._out, self._earlier
         for entry in folder.entries(out, earlier) if earlier != self._manifest else []:
             if entry.model != self._model:
-                what = "window" if earlier["model"] == self._encoder.digest else "model"
+                what = "window" if earlier["model"] == self._manifest["model"] else "model"
                 raise UserError(f"{out}: holds tokens from another {what}. Give another --out.")
-            self._rewrite(entry.source, dataclasses.replace(entry, probes=self._probes))
+            if tokens := _tokens(entry):
+                self._write(entry.source, dataclasses.replace(entry, probes=self._probes), tokens)
         folder.write_manifest(out, self._manifest)
 
     def unfinished(
@@ -85,16 +100,30 @@ class _Job:
         for i, video in enumerate(inputs, 1):
             bar.set_postfix_str(f"video {i} of {len(inputs)}", refresh=False)
             rate = None if video.files == [video.path] else self._source_fps
-            content = fingerprint_files(video.files, rate)
-            path = self._places.claim(video.stem, video.source, content)
-            entry = Entry(path, video.source, content, self._model, self._probes)
+            fingerprint, stat = fingerprint_files(video.files, rate), content.stat(video.files)
+            path = self._places.claim(video.stem, video.source, fingerprint)
             earlier = Entry.read(path)
-            if earlier and earlier.fingerprint == content:
+            checksum = content.checksum(video.files, earlier)
+            entry = Entry(
+                path, video.source, fingerprint, self._model, self._probes, checksum, stat
+            )
+            if earlier and self._reuse(earlier, entry, str(video.path)):
                 self.skipped += 1
-                if earlier != entry:  # It has moved.
-                    self._rewrite(str(video.path), entry)
-            else:
-                yield (video, entry), self._frames(video, bar)
+                continue
+            if earlier and checksum and content.has_changed(earlier):
+                earlier.remove()  # Even if the new content cannot be decoded.
+            yield (video, entry), self._frames(video, bar)
+
+    def _reuse(self, earlier: Entry, entry: Entry, name: str) -> bool:
+        """Whether the earlier tokens still hold. If so, it updates the other outputs."""
+        if earlier.fingerprint != entry.fingerprint or earlier.checksum not in ("", entry.checksum):
+            return False
+        if not (tokens := _tokens(earlier)):
+            return False
+        wanted = bool(self._encoder.probes)
+        if earlier != entry or any(x.exists() != wanted for x in (entry.table, entry.plot)):
+            self._write(name, entry, tokens)
+        return True
 
     def finish(self, video: Input, entry: Entry, rows: Sequence[Motion]) -> None:
         """Damage may have come after the first rows."""
@@ -117,16 +146,17 @@ class _Job:
             self.failed.add(video.path)
             log.error("Skipped %s", printable(str(error)))
 
-    def _rewrite(self, name: str, entry: Entry) -> None:
-        self._write(name, entry, Motion(*entry.arrays(*Motion._fields)))
-
     def _write(self, name: str, entry: Entry, tokens: Motion) -> None:
         """The .npz comes last, as it marks the video finished."""
         probes = self._encoder.probes
         times = np.arange(len(tokens.primary) + 1) / self._encoder.config.features.fps
         motions = {of: x(getattr(tokens, PROBED_TOKENS[of])) for of, x in probes.items()}
         if motions:
+            check_finite(np.hstack(list(motions.values())))
             shown = (name, times, motions, {of: x.about for of, x in probes.items()})
-            write_atomically(entry.path.with_suffix(".motion.csv"), motion.table(*shown))
-            write_atomically(entry.path.with_suffix(".motion.png"), motion.plot(*shown))
+            write_atomically(entry.table, motion.table(*shown))
+            write_atomically(entry.plot, motion.plot(*shown))
+        else:
+            entry.table.unlink(missing_ok=True)
+            entry.plot.unlink(missing_ok=True)
         entry.write(**tokens._asdict(), times=times, **motions)

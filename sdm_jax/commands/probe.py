@@ -10,6 +10,7 @@ from ml_collections import ConfigDict
 
 from sdm_jax import loading
 from sdm_jax.config import flatten
+from sdm_jax.data.sources import leakage
 from sdm_jax.encoder import Encoder
 from sdm_jax.errors import AbsentError, UserError
 from sdm_jax.files import absolute, named_errors, write_atomically
@@ -42,6 +43,7 @@ def run(config: ConfigDict, workdir: Sequence[Path], extract: bool) -> int:
     probed, failures = [], []
     for folder in folders:
         model = loading.load_run(folder)
+        leakage.warn_if_trained_on(model.config, leakage.probe_test_videos(config))
         evaluate = Evaluator(_as_trained(config, model.config), model, folder, extract)
         with named_errors(folder, "--workdir"):
             results, failed = _probe(evaluate, names)
@@ -83,11 +85,11 @@ def _as_trained(config: ConfigDict, trained: ConfigDict) -> ConfigDict:
 
 def _probe(evaluate: Evaluator, names: Sequence[str]) -> tuple[Results, list[str]]:
     """These tasks' results, with the earlier ones of any others, and the names that failed."""
-    folder, step = evaluate.workdir, evaluate.run.step
+    folder, step, digest = evaluate.workdir, evaluate.run.step, evaluate.run.digest
     skipped, failed = {}, []
     for name in names:
         try:
-            saved.save(folder, step, evaluate(registry.build(name, evaluate.config)))
+            saved.save(folder, step, evaluate(registry.build(name, evaluate.config)), digest)
         except UserError as error:
             skipped[name] = str(error)
             if not isinstance(error, AbsentError):
@@ -95,7 +97,7 @@ def _probe(evaluate: Evaluator, names: Sequence[str]) -> tuple[Results, list[str
     if len(skipped) == len(names):
         name = (failed or names)[0]
         raise UserError(f"No task could run. {name}: {skipped[name]}")
-    tasks = saved.restore_all(folder, step)
+    tasks = saved.restore_all(folder, step, digest)
     for name in skipped.keys() & {task.name for task in tasks}:
         skipped[name] += " Its scores are from an earlier probe of these weights."
     return Results(tasks, skipped), failed

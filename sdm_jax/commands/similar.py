@@ -8,8 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
+from sdm_jax.data.sources.notes import Notes
 from sdm_jax.data.sources.source import fingerprint_files
-from sdm_jax.embedding import similarity
+from sdm_jax.embedding import content, similarity
 from sdm_jax.embedding.folder import Entry, entries, read_manifest, stamps
 from sdm_jax.errors import UserError, printable
 from sdm_jax.readout import PROBED_TOKENS
@@ -17,7 +18,8 @@ from sdm_jax.readout import PROBED_TOKENS
 log = logging.getLogger(__name__)
 
 
-def run(video: Path, among: Path, by: str, top: int, json: bool) -> int:
+def run(video: Path, among: Path, by: str, top: int, json: bool, keep_missing: bool = False) -> int:
+    """Lists no video that has changed since it was embedded, or, unless asked, that is gone."""
     manifest = read_manifest(among)
     probe, (_, probes) = manifest["probes"].get(by), stamps(manifest)
     found = _without_ghosts([x for x in entries(among, manifest) if x.probes == probes])
@@ -25,18 +27,29 @@ def run(video: Path, among: Path, by: str, top: int, json: bool) -> int:
     if not probe:
         log.info("The model had no %s probe, so this compares %s tokens.", by, PROBED_TOKENS[by])
     name = by if probe else PROBED_TOKENS[by]
-    outlines = np.stack([similarity.outline(*entry.arrays(name)) for entry in found])
+
+    outlines, notes = {query: similarity.outline(*query.arrays(name))}, Notes(str(among))
+    for entry in (x for x in found if x != query):
+        if content.has_changed(entry):
+            notes.add("videos left out because they have changed; embed them again", entry.source)
+        elif not (keep_missing or Path(entry.source).exists()):
+            notes.add("videos left out because they are gone; see --keep-missing", entry.source)
+        else:
+            try:
+                outlines[entry] = similarity.outline(*entry.arrays(name))
+            except UserError:
+                notes.add("videos left out because their tokens are damaged", entry.source)
+    for line in notes.lines():
+        log.warning("%s", printable(line))
+
     scale = [column["deviation"] for column in probe["columns"]] if probe else None
-    gaps = similarity.distances(outlines, query, scale)
-    nearest = [i for i in np.argsort(gaps, kind="stable") if i != query][:top]
+    gaps = similarity.distances(np.stack(list(outlines.values())), 0, scale)
+    nearest = sorted(list(zip(outlines, gaps, strict=True))[1:], key=lambda x: x[1])[:top]
     if json:
-        rows = [
-            dict(video=found[i].source, tokens=str(found[i].path), distance=gaps[i])
-            for i in nearest
-        ]
+        rows = [dict(video=x.source, tokens=str(x.path), distance=gap) for x, gap in nearest]
         print(dumps(dict(by=by, compared=name, nearest=rows)))
     else:
-        print(*(f"{gaps[i]:.3f}  {printable(found[i].source)}" for i in nearest), sep="\n")
+        print(*(f"{gap:.3f}  {printable(x.source)}" for x, gap in nearest), sep="\n")
     return 0
 
 
@@ -47,10 +60,18 @@ def _without_ghosts(found: Sequence[Entry]) -> list[Entry]:
     return [x for x in found if x in live or x.fingerprint not in contents]
 
 
-def _find(video: Path, found: Sequence[Entry], among: Path) -> int:
-    """By its own path or its .npz's, or else by content."""
-    path, content = os.path.realpath(video), fingerprint_files([video], None)
-    named = [i for i, x in enumerate(found) if path in (x.source, os.path.realpath(x.path))]
-    for i in named or [i for i, x in enumerate(found) if x.fingerprint == content]:
-        return i
+def _find(video: Path, found: Sequence[Entry], among: Path) -> Entry:
+    """The entry of a video, by its own path or its .npz's, or else by its content."""
+    path = os.path.realpath(video)
+    named = [x for x in found if path in (x.source, os.path.realpath(x.path))]
+    for entry in named:
+        if not content.has_changed(entry):
+            return entry
+    checksum = content.checksum(content.files_of(video))
+    fingerprint = fingerprint_files([video], None)
+    for entry in found:
+        if entry.checksum == checksum if entry.checksum else entry.fingerprint == fingerprint:
+            return entry
+    if named:
+        raise UserError(f"{named[0].source}: has changed since it was embedded. Embed it again.")
     raise UserError(f"{video}: is not embedded in {among}. Add it with `sdm embed` first.")

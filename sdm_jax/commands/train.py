@@ -15,6 +15,7 @@ from sdm_jax.data.shares import shares
 from sdm_jax.data.sources import registry
 from sdm_jax.errors import UserError
 from sdm_jax.export.folder import describe
+from sdm_jax.probemotion import saved as probe_results
 from sdm_jax.task import SdmTask
 from sdm_jax.training import hosts, loop, sharding
 from sdm_jax.training import workdir as workdirs
@@ -32,7 +33,8 @@ log = logging.getLogger(__name__)
 def run(config: ConfigDict, workdir: Path, **cluster: Any) -> int:
     with hosts.joined(**cluster):
         _train(config, workdir)
-    log.info("The model is in %s", workdir)
+    if workdirs.saved_step(workdir) >= config.steps:
+        log.info("The model is in %s", workdir)
     return 0
 
 
@@ -84,6 +86,7 @@ def _train(config: ConfigDict, workdir: Path) -> None:
         # A finished run keeps its record, which would otherwise outrun the weights.
         if hosts.is_first() and workdirs.saved_step(workdir) < config.steps:
             workdirs.write_record(workdir, loading.MODEL, config, devices=mesh.size, **facts)
+            probe_results.outdate_after(workdir, workdirs.saved_step(workdir))
         loop.train(task, config, mesh, workdir, initial)
         finished = workdirs.saved_step(workdir) >= config.steps
         if finished and (config.readouts.fit or facts["had_readouts"]):

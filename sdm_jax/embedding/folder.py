@@ -18,13 +18,15 @@ FORMAT_VERSION = 1
 MANIFEST = "embedding.json"
 MAX_STEM_BYTES = 200  # leaves room for suffixes in a name of 255
 _ABOUT = ("source", "fingerprint", "model", "probes")
+_LATER = ("checksum", "stat")  # The first release did not write these.
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
     path = folder / MANIFEST
     try:
         manifest = json.loads(path.read_bytes())
-        newer = manifest["format"] > FORMAT_VERSION
+        if not (newer := manifest["format"] > FORMAT_VERSION):
+            stamps(manifest)  # raises if a field is missing
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise UserError(
             f"{path}: is missing or damaged. Give a folder that was the --out of `sdm embed`, or "
@@ -53,29 +55,46 @@ class Entry:
     fingerprint: str  # of its content
     model: str  # the two `stamps`
     probes: str
+    checksum: str = ""  # of all its bytes, where the fingerprint only samples them
+    stat: str = ""  # of its size and times, which spare reading it again
 
     @classmethod
     def read(cls, path: Path) -> Self | None:
         """None if the file is not one of ours."""
         try:
             with np.load(path, allow_pickle=False) as file:
-                return cls(path, *(str(file[x]) for x in _ABOUT))
+                later = (str(file.get(x, "")) for x in _LATER)
+                return cls(path, *(str(file[x]) for x in _ABOUT), *later)
         except (OSError, EOFError, KeyError, TypeError, ValueError, zipfile.BadZipFile):
             return None
 
+    @property
+    def table(self) -> Path:
+        return self.path.with_suffix(".motion.csv")
+
+    @property
+    def plot(self) -> Path:
+        return self.path.with_suffix(".motion.png")
+
     def arrays(self, *names: str) -> list[np.ndarray]:
+        """Raises UserError if an array is missing, fails its checksum or is not finite."""
         try:
             with np.load(self.path, allow_pickle=False) as file:
-                return [file[name] for name in names]
+                return [np.asarray_chkfinite(file[name]) for name in names]
         except (OSError, KeyError, ValueError, zipfile.BadZipFile) as error:
             raise UserError(
                 f"{self.path}: is damaged. Delete it and embed its video again."
             ) from error
 
     def write(self, **arrays: Any) -> None:
-        about: Any = {name: getattr(self, name) for name in _ABOUT}
+        about: Any = {name: getattr(self, name) for name in (*_ABOUT, *_LATER)}
         np.savez(buffer := io.BytesIO(), format=FORMAT_VERSION, **about, **arrays)
         write_atomically(self.path, buffer.getvalue())
+
+    def remove(self) -> None:
+        """Deletes the video's outputs, beginning with the one that marks it finished."""
+        for path in (self.path, self.table, self.plot):
+            path.unlink(missing_ok=True)
 
 
 def entries(folder: Path, manifest: dict[str, Any]) -> list[Entry]:

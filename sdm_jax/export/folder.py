@@ -16,7 +16,7 @@ from sdm_jax.backbones.vit import param_shapes
 from sdm_jax.config import add_later_keys
 from sdm_jax.data.projection import Projection
 from sdm_jax.encoder import Encoder, untrained
-from sdm_jax.errors import UserError
+from sdm_jax.errors import MALFORMED, UserError
 from sdm_jax.export import bundle, card, tensors
 from sdm_jax.export.hub import (
     CARD,
@@ -25,6 +25,8 @@ from sdm_jax.export.hub import (
     MODULE,
     WEIGHTS,
     check_replaceable,
+    check_weights,
+    checksum,
     damaged_weights,
     is_hub_name,
     read_config,
@@ -68,6 +70,7 @@ def write(model: Encoder, folder: Path, with_backbone: bool = True) -> None:
     weights = safetensors.numpy.save(tensors.to_torch(tree), dict(format="pt"))
     # A full disk leaves an earlier export whole, and a kill never pairs its parts with new ones.
     write_atomically(waiting := folder / f"{WEIGHTS}.new", weights)
+    config["sha256"] = checksum(waiting)
     (folder / WEIGHTS).unlink(missing_ok=True)
     write_atomically(folder / CONFIG, json.dumps(config, indent=1).encode())
     (folder / MODULE).unlink(missing_ok=True)
@@ -95,9 +98,12 @@ def read(folder: Path) -> Encoder:
         backbone = Backbone(config.features.backbone, vit_of(about["backbone"]), {})
         model, shapes = untrained(config, backbone)
         with on_disk(folder / WEIGHTS) as path:
+            check_weights(path, about)
             stored = safetensors.numpy.load_file(path)
+        if not all(np.isfinite(x).all() for x in stored.values()):
+            raise ValueError("a weight is not finite")
         tree = tensors.from_torch(stored, _shapes(about, config, backbone, shapes))
-    except (OSError, KeyError, TypeError, ValueError, safetensors.SafetensorError) as error:
+    except (OSError, *MALFORMED, safetensors.SafetensorError) as error:
         raise damaged_weights(folder) from error
     return Encoder(
         config,

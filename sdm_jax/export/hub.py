@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import hashlib
 import json
 import os
 import re
@@ -74,8 +75,20 @@ def check_replaceable(folder: Path) -> None:
             ) from error
 
 
+def checksum(path: Path) -> str:
+    """The SHA-256 of a file, as `sha256sum` prints it."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def check_weights(path: Path, config: dict[str, Any]) -> None:
+    """Raises ValueError unless the file has its config's checksum. Format 1 has none."""
+    if "sha256" in config and checksum(path) != config["sha256"]:
+        raise ValueError(f"{path} fails its checksum")
+
+
 def damaged_weights(folder: Path) -> UserError:
     return UserError(
-        f"{folder / WEIGHTS}: is missing, cut short, or does not match {CONFIG}. Copy both again "
-        "from the same export."
+        f"{folder / WEIGHTS}: is missing, cut short, damaged, or does not match {CONFIG}. Copy "
+        "both again from the same export."
     )

@@ -19,20 +19,22 @@ from torch import Tensor, nn
 
 from sdm_jax.data.images import checked_frames, resize
 from sdm_jax.data.video import at_rate, iter_frames
-from sdm_jax.errors import UserError
+from sdm_jax.errors import MALFORMED, UserError
 from sdm_jax.export.hub import (
     CARD,
     CONFIG,
     MODULE,
     WEIGHTS,
     check_replaceable,
+    check_weights,
+    checksum,
     damaged_weights,
     fetch,
     read_config,
 )
 from sdm_jax.export.torch_dynamics import Dynamics
 from sdm_jax.export.torch_vit import ViT
-from sdm_jax.readout import Readout
+from sdm_jax.readout import Readout, check_finite
 from sdm_jax.windows import check_window, restarts_at
 
 STATIC_SCENE, STATIC_CAMERA, UNLABELLED = range(3)
@@ -99,7 +101,10 @@ class SDM(nn.Module):
                 f"{folder}: has no backbone in it. `sdm export` writes a whole export from it."
             )
         try:
+            check_weights(folder / WEIGHTS, config)
             model, tensors = cls(config), safetensors.torch.load_file(folder / WEIGHTS)
+            if not all(x.isfinite().all() for x in tensors.values()):
+                raise ValueError("a weight is not finite")
             for of, about in config["probes"].items():
                 if "network" in about:
                     model.probes[of] = Readout.take(tensors, f"probes.{of}.", about)
@@ -107,7 +112,7 @@ class SDM(nn.Module):
                 weight, bias = (tensors.pop(f"probes.{of}.{x}").numpy() for x in ("weight", "bias"))
                 model.probes[of] = Readout(weight.T, bias, about)
             model.load_state_dict(tensors)
-        except (OSError, KeyError, RuntimeError, safetensors.SafetensorError) as error:
+        except (OSError, *MALFORMED, RuntimeError, safetensors.SafetensorError) as error:
             raise damaged_weights(folder) from error
         return model.eval()
 
@@ -120,6 +125,7 @@ class SDM(nn.Module):
         check_replaceable(out := Path(folder).expanduser())
         out.mkdir(parents=True, exist_ok=True)
         safetensors.torch.save_file(tensors, out / f"{WEIGHTS}.new", dict(format="pt"))
+        config["sha256"] = checksum(out / f"{WEIGHTS}.new")
         (out / f"{CONFIG}.new").write_text(json.dumps(config, indent=1))
         (out / f"{MODULE}.new").write_bytes(Path(__file__).read_bytes())
         (out / CARD).unlink(missing_ok=True)
@@ -152,6 +158,7 @@ class SDM(nn.Module):
             last = None if restarts_at(t, window) else last
             p, r, _ = self.dynamics(last, source[None], target[None])
             last = (p, r)
+            check_finite(torch.stack(last).float().cpu().numpy())
             yield Motion(p[0], r[0])
 
     def preprocess(self, clip: Clip, source_fps: float | None = None) -> Tensor:

@@ -2,32 +2,25 @@
 
 import dataclasses
 import functools
+import logging
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 from ml_collections import ConfigDict
-from PIL import Image
 
-from sdm_jax.data.images import resize_image
-from sdm_jax.data.shares import shares
-from sdm_jax.data.sources.folder import Folder
+from sdm_jax.data.sources import davis, leakage, registry
+from sdm_jax.data.sources.folder import Folder, find_videos
+from sdm_jax.data.sources.masked import MaskedVideo
 from sdm_jax.data.sources.source import Source, Video, clip_name, fingerprint
 from sdm_jax.data.video import iter_frames
 from sdm_jax.errors import UserError
 from sdm_jax.scr4tch import scenes
+from sdm_jax.scr4tch.evaluation import posed
+from sdm_jax.scr4tch.squares import middle_square as middle_square
+from sdm_jax.scr4tch.squares import square
 
-
-def middle_square(image: np.ndarray) -> np.ndarray:
-    """[H, W, ...] to [S, S, ...], where S is the shorter side."""
-    side = min(image.shape[:2])
-    top, left = ((x - side) // 2 for x in image.shape[:2])
-    return image[top : top + side, left : left + side]
-
-
-def square(image: np.ndarray, size: int) -> np.ndarray:
-    """uint8 [H, W, 3] to [size, size, 3]."""
-    return np.array(resize_image(Image.fromarray(middle_square(image)), size, size))
+log = logging.getLogger(__name__)
 
 
 def iter_squares(
@@ -76,20 +69,35 @@ class Scenes(Source):
 
 
 def training_sources(config: ConfigDict) -> list[Source]:
-    data, mix = config.data, shares(config)
-    if others := sorted(mix.keys() - {"synthetic", "videos"}):
-        raise UserError(
-            f"config.data.mix: Scr4tch reads synthetic and videos, not {others[0]}. Give a "
-            "dataset's folder of videos as config.data.videos."
-        )
-    sources: list[Source] = []
-    if "synthetic" in mix:
-        counts = dict(train=data.synthetic.clips, validation=data.synthetic.validation_clips)
-        sources.append(Scenes(counts, data.synthetic.frames))
-    if "videos" in mix:
-        if not data.videos:
-            raise UserError(
-                "config.data.mix: names videos. Give their folder as config.data.videos."
-            )
-        sources.append(Squares(Path(data.videos).expanduser(), data.source_fps or None))
-    return sources
+    """Opens the sources of `config.data.mix`. Copies of the test videos are left out."""
+    return registry.training_sources(config, dict(synthetic=_scenes, videos=_videos))
+
+
+def evaluation_videos(config: ConfigDict) -> Iterator[list[Path]]:
+    """The files of each video that `sdm probe` tests on: DAVIS's `val`, and posed sequences."""
+    folders = {key: config.evaluation[key] for key in ("davis", "posed") if config.evaluation[key]}
+    for key, setting in folders.items():
+        if not (root := Path(setting).expanduser()).is_dir():
+            log.warning("config.evaluation.%s: %s is absent, so copies go unnoticed.", key, root)
+        elif key == "davis":
+            yield from leakage.named_videos(root, {x.name for x in read_davis(config) if x.test})
+        else:
+            for sequence in posed.find(root):
+                yield from (files for _, files in find_videos(sequence))
+
+
+def read_davis(config: ConfigDict) -> list[MaskedVideo]:
+    """The videos of `config.evaluation.davis`, if that is set."""
+    try:
+        return davis.read(config.evaluation.davis) if config.evaluation.davis else []
+    except UserError as error:
+        raise UserError(str(error).replace("config.data.", "config.evaluation.", 1)) from error
+
+
+def _scenes(config: ConfigDict) -> Source:
+    options = config.data.synthetic
+    return Scenes(dict(train=options.clips, validation=options.validation_clips), options.frames)
+
+
+def _videos(config: ConfigDict) -> Source:
+    return registry.own_videos(config, evaluation_videos(config), Squares)

@@ -8,10 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import filelock
+import xxhash
 from ml_collections import ConfigDict
 
-from sdm_jax.config import add_later_keys, flatten
-from sdm_jax.errors import UserError
+from sdm_jax import rules
+from sdm_jax.config import add_later_keys, flatten, is_later
+from sdm_jax.errors import MALFORMED, UserError
 from sdm_jax.files import in_bucket, named_errors, write_atomically
 from sdm_jax.training import hosts
 from sdm_jax.training.lease import lease
@@ -29,12 +31,12 @@ def read_record(workdir: Path, model: str) -> dict[str, Any]:
     path = workdir / RECORD
     try:
         record = json.loads(path.read_bytes())
-        version, found = record["format"], record["model"]
+        version, found = int(record["format"]), record["model"]
     except (FileNotFoundError, NotADirectoryError) as error:
         raise UserError(
             f"{workdir}: has no {RECORD}. Give the work directory of a run of `sdm train`."
         ) from error
-    except (OSError, ValueError, KeyError, TypeError) as error:
+    except (OSError, *MALFORMED) as error:
         raise UserError(f"{path}: is not the record of a run. Restore it, or {ANOTHER}.") from error
     if found != model:
         raise UserError(f"{workdir}: holds a run of {found}, not of {model}. Give another folder.")
@@ -43,13 +45,44 @@ def read_record(workdir: Path, model: str) -> dict[str, Any]:
             f"{path}: format {version} is newer than the {FORMAT_VERSION} that this version "
             "reads. Upgrade sdm-jax."
         )
+    if field := _malformed_field(record):
+        raise UserError(f"{path}: {field} is missing or damaged. Restore the file, or {ANOTHER}.")
+    if record.get("settings") not in (None, _settings_checksum(record["config"])):
+        log.warning(
+            "%s: the model's settings were edited after training, so it no longer computes what "
+            "it learned. Restore the file.",
+            path,
+        )
     if model == "sdm":
         add_later_keys(record["config"])
     return record
 
 
+def _malformed_field(record: dict[str, Any]) -> str | None:
+    """The name of a field that every run has and this record lacks, or holds as another type."""
+    fields: dict[str, type] = dict(config=dict, data=dict, devices=int)
+    fields |= dict(features=dict) if record["model"] == "sdm" else dict(border=int)
+    for name, kind in fields.items():
+        if not isinstance(record.get(name), kind):
+            return name
+    if record["model"] == "sdm" and not {"backbone", "projection"} <= record["features"].keys():
+        return "features"
+    if not all(isinstance(x, dict) and "share" in x for x in record["data"].values()):
+        return "data"
+    values = flatten(record["config"])
+    keys = rules.malformed_keys(values, record["model"])
+    return next((f"config.{key}" for key in keys if key in values or not is_later(key)), None)
+
+
+def _settings_checksum(config: dict[str, Any]) -> str:
+    """A hash of the settings that a model's weights make sense under."""
+    settings = [config.get(group) for group in ("model", "features", "parts")]
+    return xxhash.xxh3_64_hexdigest(json.dumps(settings, sort_keys=True).encode())
+
+
 def write_record(workdir: Path, model: str, config: ConfigDict, **facts: Any) -> None:
     record = dict(format=FORMAT_VERSION, model=model, config=config.to_dict(), **facts)
+    record["settings"] = _settings_checksum(config.to_dict())
     write_atomically(workdir / RECORD, json.dumps(record, indent=2).encode())
 
 

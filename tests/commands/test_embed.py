@@ -6,6 +6,7 @@ import wave
 from pathlib import Path
 
 import av
+import jax
 import numpy as np
 import pytest
 from PIL import Image
@@ -190,3 +191,70 @@ def test_similar_finds_a_copy_first(tmp_path, monkeypatch, capsys, refusal, prob
         "similar", write_video(Path("new.mkv"), 3, 7), "--among=out"
     )
     assert "embedding.json: is missing" in refusal("similar", "in/0.mkv", "--among=in")
+
+
+def nearest(capsys, query, *options):
+    """The names that `sdm similar` lists, and what it says of the others."""
+    capsys.readouterr()
+    assert main(["similar", query, "--among=out", "--json", *options]) == 0
+    out, err = capsys.readouterr()
+    rows = json.loads(out, parse_constant=pytest.fail)["nearest"]
+    return sorted(Path(x["video"]).name for x in rows), err
+
+
+def test_similar_never_answers_for_content_that_is_gone(run, capsys, refusal):
+    videos = [write_video(Path(f"in/{i}.mkv"), 3, seed=i) for i in range(6)]
+    assert run("in", model=dataclasses.replace(small_model(), probes={})) == 0
+    videos[1].unlink()
+    videos[2].write_text("no longer a video")
+    write_video(videos[3], 4, seed=9)
+    videos[4].touch()
+    spoil_tokens("out/5.npz")
+    names, said = nearest(capsys, "in/0.mkv")
+    assert names == ["4.mkv"] and all(x in said for x in ("are gone", "have changed", "damaged"))
+    assert nearest(capsys, "in/0.mkv", "--keep-missing")[0] == ["1.mkv", "4.mkv"]
+    assert nearest(capsys, "out/1.npz")[0] == ["0.mkv", "4.mkv"]
+    for query in ("in/3.mkv", "out/3.npz"):
+        assert "3.mkv: has changed since it was" in refusal("similar", query, "--among=out")
+
+
+def spoil_tokens(path):
+    arrays = dict(np.load(path))
+    np.savez(path, **arrays | dict(primary=arrays["primary"] * np.nan))
+
+
+def test_a_change_that_keeps_the_size_and_the_sampled_bytes_is_seen(run, refusal):
+    Path("images").mkdir()
+    pictures = np.random.default_rng(0).integers(0, 256, (6, 32, 32, 3), np.uint8)
+    for t, pixels in enumerate(pictures[:5]):
+        Image.fromarray(pixels).save(f"images/{t}.bmp")
+    assert run("images", "--source-fps=2") == 0
+    Image.fromarray(pictures[5]).save("images/1.bmp")
+    assert "has changed" in refusal("similar", "images", "--among=out")
+    assert run("images", "--source-fps=2") == 0
+    assert_holds("images.npz", "images")
+
+
+def test_outputs_follow_their_videos_and_the_model(run):
+    videos = [write_video(Path(f"in/{i}.mkv"), 3, seed=i) for i in range(3)]
+    assert run("in") == 0
+    whole = snapshot(Path("out"))
+    Path("out/0.motion.csv").unlink()
+    Path("out/1.motion.png").unlink()
+    spoil_tokens("out/2.npz")
+    assert run("in") == 0 and snapshot(Path("out")).keys() == whole.keys()
+    assert snapshot(Path("out"))[Path("out/0.motion.csv")] == whole[Path("out/0.motion.csv")]
+    assert_holds("2.npz", videos[2])
+
+    videos[0].write_text("no longer a video")
+    assert run("in") == 2 and not list(Path("out").glob("0.*"))
+    write_video(videos[1], 5, seed=7)
+    assert run(videos[1], model=dataclasses.replace(small_model(), probes={})) == 0
+    assert outputs() == ["1.npz", "2.npz"] and not outputs(".csv") + outputs(".png")
+
+
+def test_tokens_that_are_not_finite_are_never_written(run, capsys):
+    params = jax.tree.map(lambda x: x * np.nan, small_model().params)
+    broken = dataclasses.replace(small_model(), params=params)
+    assert run(write_video(Path("a.mkv"), 3, seed=0), model=broken) == 2
+    assert "not finite" in capsys.readouterr().err and not outputs()

@@ -153,3 +153,39 @@ def test_mistakes_are_named_and_earlier_scores_stay(folder, arguments, printed, 
     assert main(["extract", *arguments, *other]) == 0
     assert "has another projection" in refusal(*probe, *other)
     assert scores(folder / "a") == before
+
+
+def test_probes_of_other_weights_of_the_same_step_are_never_shipped(
+    folder, arguments, printed, tmp_path
+):
+    work = shutil.copytree(folder / "a", tmp_path / "a")
+    shutil.move(work / "checkpoints" / "2", tmp_path / "first")
+    assert main([*arguments, f"--workdir={work}", "--config.learning_rate=0.1"]) == 0
+    assert main(["export", f"--model={work}", f"--out={tmp_path / 'export'}"]) == 0
+    model = sdm_jax.load(tmp_path / "export")
+    assert model.step == 2 and not model.probes and not model.history["scores"]
+    shutil.rmtree(work / "checkpoints" / "2")
+    shutil.move(tmp_path / "first", work / "checkpoints" / "2")
+    assert sdm_jax.load(work).probes
+
+
+def test_a_newer_format_of_results_is_refused_and_a_damaged_one_is_named(
+    folder, printed, tmp_path, monkeypatch, refusal, capsys
+):
+    work = shutil.copytree(folder / "a", tmp_path / "a")
+    export = ["export", f"--model={work}", f"--out={tmp_path / 'export'}"]
+    result = saved.restore(work, 2, "synthetic_camera")
+    with monkeypatch.context() as patch:
+        patch.setattr(saved, "FORMAT_VERSION", saved.FORMAT_VERSION + 1)
+        saved.save(work, 2, result)
+    assert "synthetic_camera.npz: format 2 is newer" in refusal(*export)
+    (work / saved.FOLDER / "synthetic_camera.npz").write_bytes(b"cut")
+    assert main(export) == 0 and "synthetic_camera.npz: is damaged" in capsys.readouterr().err
+
+
+def test_edited_settings_get_a_warning_and_lose_the_probes(folder, printed, tmp_path, capsys):
+    record = shutil.copytree(folder / "a", tmp_path / "a") / "run.json"
+    record.write_text(record.read_text().replace('"heads": 2', '"heads": 1'))
+    assert main(["export", f"--model={record.parent}", f"--out={tmp_path / 'export'}"]) == 0
+    said = capsys.readouterr().err
+    assert "settings were edited after training" in said and "with no probes" in said

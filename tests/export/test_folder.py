@@ -9,7 +9,7 @@ import sdm_jax
 from sdm_jax.errors import UserError
 from sdm_jax.main import main
 from tests.helpers import snapshot
-from tests.models import exported, random_model, small_model
+from tests.models import exported, in_pytorch, random_model, small_model
 
 
 @pytest.fixture(scope="module")
@@ -79,3 +79,25 @@ def test_a_hub_name_loads_and_a_mistyped_folder_is_not_taken_for_one(export, tmp
     for name, said in (absent | {"owner/other": "gave no such model"}).items():
         with pytest.raises(UserError, match=said):
             sdm_jax.load(name)
+
+
+def overwrite_weights(folder, byte):
+    content = bytearray((path := folder / "model.safetensors").read_bytes())
+    content[-8192:-4096] = byte * 4096
+    path.write_bytes(content)
+
+
+@pytest.mark.parametrize("load", [sdm_jax.load, in_pytorch])
+def test_overwritten_weights_are_refused(export, tmp_path, load):
+    copy = shutil.copytree(export, tmp_path / "copy")
+    overwrite_weights(copy, b"\0")
+    with pytest.raises(ValueError, match="model.safetensors: is missing, cut short, damaged"):
+        load(copy)
+
+    config = json.loads((copy / "config.json").read_text())
+    del config["sha256"]  # as in format 1, where only numbers that are not finite can be told
+    (copy / "config.json").write_text(json.dumps(config))
+    load(copy)
+    overwrite_weights(copy, b"\xff")
+    with pytest.raises(ValueError, match="damaged"):
+        load(copy)

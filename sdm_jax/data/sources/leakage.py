@@ -1,6 +1,8 @@
 """Finds the probes' test videos, so that copies among the user's own can be kept from training."""
 
-from collections.abc import Iterator
+import contextlib
+import logging
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from ml_collections import ConfigDict
@@ -8,6 +10,11 @@ from ml_collections import ConfigDict
 from sdm_jax.data.sources import camerabench, davis, dl3dv, ssv2, youtube_vos
 from sdm_jax.data.sources.download import walk
 from sdm_jax.data.sources.folder import VIDEO_SUFFIXES, find_videos
+from sdm_jax.data.sources.source import fingerprint_files
+from sdm_jax.data.store import INDEX, Store, store_folder
+from sdm_jax.errors import UserError
+
+log = logging.getLogger(__name__)
 
 
 def probe_test_videos(config: ConfigDict) -> Iterator[list[Path]]:
@@ -19,14 +26,42 @@ def probe_test_videos(config: ConfigDict) -> Iterator[list[Path]]:
     for folder in Path(config.data.root).expanduser().glob("kubric/*/test"):
         yield from (content for _, content in find_videos(folder))
     for reader in (ssv2, dl3dv, davis, youtube_vos, camerabench):
-        if not (setting := config.data[reader.DOWNLOAD.key]):
-            continue
-        names = {name.lower() for name in reader.test_names(setting)}
-        for folder, subfolders, files in walk(reader.DOWNLOAD.root(setting)):
-            for file in files:
-                stem, dot, suffix = file.lower().rpartition(".")
-                if stem in names and dot + suffix in VIDEO_SUFFIXES:
-                    yield [folder / file]
-            for named in (x for x in subfolders if x.lower() in names):
-                yield from (content for _, content in find_videos(folder / named))
-            subfolders[:] = [x for x in subfolders if x.lower() not in names]
+        if setting := config.data[reader.DOWNLOAD.key]:
+            yield from named_videos(reader.DOWNLOAD.root(setting), reader.test_names(setting))
+
+
+def named_videos(root: Path, names: Iterable[str]) -> Iterator[list[Path]]:
+    """The files of each video under `root` that has one of `names`, or is in a folder that has."""
+    names = {name.lower() for name in names}
+    for folder, subfolders, files in walk(root):
+        for file in files:
+            stem, dot, suffix = file.lower().rpartition(".")
+            if stem in names and dot + suffix in VIDEO_SUFFIXES:
+                yield [folder / file]
+        for named in (x for x in subfolders if x.lower() in names):
+            yield from (content for _, content in find_videos(folder / named))
+        subfolders[:] = [x for x in subfolders if x.lower() not in names]
+
+
+def warn_if_trained_on(trained: ConfigDict, tests: Iterable[Sequence[Path]]) -> None:
+    """Warns if a run's own videos hold copies of `tests`, as when these were named only later.
+
+    Args:
+        trained: The run's config. Its store says which videos it had, and nothing else does.
+        tests: The files of each test video.
+    """
+    store = store_folder(trained)
+    if not (trained.data.videos and (store / "videos" / INDEX).exists()):
+        return
+    root = Path(trained.data.videos).expanduser()
+    stored = {root / name for name in Store.open(store).table("videos").names}
+    with contextlib.suppress(UserError):  # The task that needs a missing dataset reports it.
+        barred = {fingerprint_files(files) for files in tests}
+        found = find_videos(root) if barred else ()
+        if seen := [x for x, files in found if x in stored and fingerprint_files(files) in barred]:
+            log.warning(
+                "The run's own videos hold %d of the test videos, such as %s, so its scores on "
+                "them are no test. Name the test data in the config, and train anew.",
+                len(seen),
+                seen[0],
+            )

@@ -1,6 +1,6 @@
 """From a config to the sources that it mixes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from ml_collections import ConfigDict
@@ -15,6 +15,8 @@ from sdm_jax.data.store import INDEX, store_folder
 from sdm_jax.data.synthetic.clips import Clips
 from sdm_jax.errors import AbsentError, UserError
 
+Factory = Callable[[ConfigDict], Source]
+
 
 def synthetic(config: ConfigDict) -> Synthetic:
     root, options = Path(config.data.root).expanduser(), config.data.synthetic
@@ -28,11 +30,20 @@ def synthetic(config: ConfigDict) -> Synthetic:
     return Synthetic([Clips(root, split, count, *shape) for split, count in counts.items()])
 
 
-def _videos(config: ConfigDict) -> Source:
+def own_videos(
+    config: ConfigDict, tests: Iterable[Sequence[Path]], kind: type[Folder] = Folder
+) -> Source:
+    """The folder `config.data.videos`, less any copy of a test video.
+
+    Args:
+        config: A config of any model.
+        tests: The files of each video that the model is evaluated on.
+        kind: The class that reads the folder.
+    """
     if not config.data.videos:
         raise UserError("config.data.mix: names videos. Give their folder as config.data.videos.")
-    root, barred = Path(config.data.videos).expanduser(), list(probe_test_videos(config))
-    return Folder(root, config.data.source_fps or None, barred=barred)
+    root = Path(config.data.videos).expanduser()
+    return kind(root, config.data.source_fps or None, barred=list(tests))
 
 
 def _tfds(config: ConfigDict) -> Source:
@@ -41,23 +52,34 @@ def _tfds(config: ConfigDict) -> Source:
     return tfds.from_config(config)
 
 
-SOURCES: dict[str, Callable[[ConfigDict], Source]] = dict(
+SOURCES: dict[str, Factory] = dict(
     synthetic=synthetic,
     kubric=kubric.from_config,
     world=world.from_config,
     ssv2=ssv2.from_config,
     dl3dv=dl3dv.from_config,
     tfds=_tfds,
-    videos=_videos,
+    videos=lambda config: own_videos(config, probe_test_videos(config)),
 )
 
 
-def training_sources(config: ConfigDict) -> list[Source]:
-    """Names every source that is absent at once, as each may take days to fetch or render."""
+def training_sources(
+    config: ConfigDict, factories: Mapping[str, Factory] = SOURCES
+) -> list[Source]:
+    """Opens the sources of `config.data.mix`, with a model's own `factories` or with SDM's.
+
+    It names every source that is absent at once, as each may take days to fetch or render.
+    """
+    if others := sorted(shares(config).keys() - factories.keys()):
+        model = config.get("architecture", "this model").capitalize()
+        raise UserError(
+            f"config.data.mix: {model} reads {' and '.join(factories)}, not {others[0]}. Give a "
+            "dataset's folder of videos as config.data.videos."
+        )
     sources, absent = [], []
     for name in shares(config):
         try:
-            sources.append(source := SOURCES[name](config))
+            sources.append(source := factories[name](config))
             if not (store_folder(config) / name / INDEX).exists():
                 source.provide()
         except AbsentError as error:

@@ -6,11 +6,10 @@ from pathlib import Path
 
 from ml_collections import ConfigDict
 
-from sdm_jax.data.sources import davis
-from sdm_jax.errors import UserError
+from sdm_jax.data.sources import leakage
 from sdm_jax.files import absolute, named_errors, write_atomically
 from sdm_jax.reporting.page import REPORT
-from sdm_jax.scr4tch import trained
+from sdm_jax.scr4tch import sources, trained
 from sdm_jax.scr4tch.evaluation import posed, real, report, synthetic
 from sdm_jax.training.metrics import read_metrics
 
@@ -22,12 +21,10 @@ def run(config: ConfigDict, workdir: Sequence[Path], extract: bool) -> int:
     options = config.evaluation
     root = Path(options.posed).expanduser().resolve()
     sequences = posed.find(root) if options.posed else []
-    try:
-        masked = davis.read(options.davis) if options.davis else []
-    except UserError as error:
-        raise UserError(str(error).replace("config.data.", "config.evaluation.", 1)) from error
+    masked = sources.read_davis(config)
 
     for folder, model in [(x, trained.load(x)) for x in workdir]:
+        leakage.warn_if_trained_on(model.config, sources.evaluation_videos(config))
         size = model.model.image_size
         loaded = {str(x.relative_to(root.parent)): posed.read(x, size) for x in sequences}
         tests = itertools.chain(

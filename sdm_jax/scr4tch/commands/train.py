@@ -27,7 +27,8 @@ log = logging.getLogger(__name__)
 def run(config: ConfigDict, workdir: Path, **cluster: Any) -> int:
     with hosts.joined(**cluster):
         _train(config, workdir)
-    log.info("The model is in %s", workdir)
+    if workdirs.saved_step(workdir) >= config.steps:
+        log.info("The model is in %s", workdir)
     return 0
 
 

@@ -13,7 +13,7 @@ from sdm_jax.data import images
 from sdm_jax.data.sources.download import read_json, read_text, walk
 from sdm_jax.errors import UserError, gist
 from sdm_jax.scr4tch.poses import OPENGL, compose
-from sdm_jax.scr4tch.sources import square
+from sdm_jax.scr4tch.squares import square
 
 MAX_LAG = 0.02  # seconds between a TUM image and its pose
 INTRINSICS = "intrinsics.json"

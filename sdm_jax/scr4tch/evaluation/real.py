@@ -15,7 +15,7 @@ from sdm_jax.scr4tch.evaluation import cameras, masks, views
 from sdm_jax.scr4tch.evaluation.posed import Posed
 from sdm_jax.scr4tch.evaluation.results import Result
 from sdm_jax.scr4tch.reconstruction import pictures, windows
-from sdm_jax.scr4tch.sources import middle_square, square
+from sdm_jax.scr4tch.squares import middle_square, square
 from sdm_jax.scr4tch.trained import Trained
 
 

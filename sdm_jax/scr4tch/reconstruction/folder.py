@@ -13,7 +13,7 @@ from sdm_jax.reporting.movie import movie
 from sdm_jax.scr4tch import poses
 from sdm_jax.scr4tch.reconstruction import formats, pictures, windows
 from sdm_jax.scr4tch.reconstruction.windows import Window
-from sdm_jax.scr4tch.sources import middle_square, square
+from sdm_jax.scr4tch.squares import middle_square, square
 from sdm_jax.scr4tch.trained import Trained
 
 IMAGES, GAUSSIANS, MASKS, DEPTH = "images", "gaussians", "masks", "depth"

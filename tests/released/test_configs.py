@@ -39,7 +39,10 @@ def test_a_run_and_its_store_load_and_resume_but_take_no_new_option(tmp_path, re
     command = ["--config=smoke", *flags({"data.root": tmp_path}), f"--workdir={work}"]
     assert main(command) == 0
     rows, digest = figures(work), sdm_jax.load(work).digest
-    edit(work / "run.json", lambda x: (as_released(x["config"]), x.pop("had_readouts")))
+    edit(
+        work / "run.json",
+        lambda x: (as_released(x["config"]), x.pop("had_readouts"), x.pop("settings")),
+    )
     edit(tmp_path / "features" / "manifest.json", lambda x: x.pop("brightness"))
     assert sdm_jax.load(work).digest == digest
     shutil.rmtree(work / "checkpoints" / "12")
