@@ -78,7 +78,7 @@ def get_config() -> ConfigDict:
         frames=9,  # per clip
         mix="videos",  # or synthetic, or both with weights
         videos="",  # a folder of video files or image folders
-        source_fps=0.0,  # the rate of any image folders
+        source_fps=0.0,  # the rate of image folders, and of files that state none
         synthetic=dict(clips=10_000, validation_clips=192, frames=16),
         threads=8,
         allow_changes=False,

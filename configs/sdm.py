@@ -75,7 +75,7 @@ def get_config() -> ConfigDict:
         mix="kubric:2,ssv2:1,dl3dv:1",  # with weights; or synthetic, world, tfds or videos
         kinds=(2, 1, 1),  # of rendered clips: static scene, static camera, both moving
         videos="",  # a folder of your own; half of each batch unless the mix gives its weight
-        source_fps=0.0,  # the rate of any image folders among those videos
+        source_fps=0.0,  # the rate of image folders among them, and of files that state none
         synthetic=dict(clips=180_000, validation_clips=512, frames=10),
         world=dict(clips=180_000, validation_clips=512, frames=5),  # ours: see docs/world.md
         photos="",  # a folder of photographs, which then give half of the world's textures

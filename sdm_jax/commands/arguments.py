@@ -158,7 +158,11 @@ def _add_users_commands(commands: Any) -> None:
     for command in (embed, visualize, export, reconstruct):
         command.add_argument("--out", type=_on_a_disk, required=True, help="the folder to write")
     for command in (embed, visualize, reconstruct):
-        command.add_argument("--source-fps", type=float, help="the rate of any folders of images")
+        command.add_argument(
+            "--source-fps",
+            type=float,
+            help="the rate of image folders, and of files that state none",
+        )
     similar = _add(commands, "similar", "list the embedded videos that move most like one", dash)
     similar.add_argument("video", type=Path, metavar="VIDEO", help="an embedded one, or its .npz")
     similar.add_argument(

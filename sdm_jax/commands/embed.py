@@ -12,7 +12,7 @@ import numpy as np
 from tqdm import tqdm
 
 from sdm_jax.data.sources.source import fingerprint_files
-from sdm_jax.data.video import iter_frames
+from sdm_jax.data.video import applied_rate, iter_frames
 from sdm_jax.embedding import content, folder, motion
 from sdm_jax.embedding.folder import Entry
 from sdm_jax.embedding.inputs import Input, list_inputs
@@ -99,7 +99,7 @@ class _Job:
     ) -> Iterator[tuple[tuple[Input, Entry], Iterator[np.ndarray]]]:
         for i, video in enumerate(inputs, 1):
             bar.set_postfix_str(f"video {i} of {len(inputs)}", refresh=False)
-            rate = None if video.files == [video.path] else self._source_fps
+            rate = applied_rate(video.path, self._source_fps)
             fingerprint, stat = fingerprint_files(video.files, rate), content.stat(video.files)
             path = self._places.claim(video.stem, video.source, fingerprint)
             earlier = Entry.read(path)

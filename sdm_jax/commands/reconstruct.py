@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from sdm_jax import process
-from sdm_jax.data.video import iter_frames
+from sdm_jax.data.video import applied_rate, iter_frames
 from sdm_jax.errors import UserError
 from sdm_jax.files import as_path, named_errors
 from sdm_jax.scr4tch import trained
@@ -38,7 +38,8 @@ def run(
             raise UserError(f"{out}: is not empty. Remove it, or give another --out.")
     config = trained.read_config(as_path(model))
     process.set_up(config)
-    slowest = source_fps if source_fps and source_fps > 0 and video.is_dir() else math.inf
+    applied = applied_rate(video, source_fps)
+    slowest = applied if applied and applied > 0 else math.inf
     rate = min(config.features.fps, slowest) if fps is None else fps
     frames = iter_frames(video, rate, None, source_fps=source_fps)
     network = trained.load(as_path(model))

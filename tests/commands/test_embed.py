@@ -45,7 +45,7 @@ def assert_holds(name, video, window=0):
 
 
 def write_mp4(path):
-    """With its index first, so that a cut copy opens and fails halfway."""
+    """With its index first, so that a cut copy still opens."""
     with av.open(str(path), "w", options=dict(movflags="faststart")) as container:
         stream = container.add_stream("mpeg4", 2, width=64, height=64)
         for pixels in np.random.default_rng(0).integers(0, 256, (60, 64, 64, 3), np.uint8):
@@ -57,7 +57,7 @@ def test_good_videos_are_done_and_each_bad_one_gets_one_line(run, capsys):
     for i, name in enumerate(NAMES):
         write_video(Path("in", name), 2 + 3 * i, seed=i)
     write_mp4(whole := Path("whole.mp4"))
-    Path("in/cut.mp4").write_bytes(whole.read_bytes()[: whole.stat().st_size * 2 // 3])
+    Path("in/cut.mp4").write_bytes(whole.read_bytes()[: whole.read_bytes().index(b"mdat") + 4])
     Path("in/empty.mp4").touch()
     Path("in/page.mp4").write_text("<!doctype html><title>404</title>")
     write_video(Path("in/one.mkv"), 1, seed=0)
@@ -258,3 +258,12 @@ def test_tokens_that_are_not_finite_are_never_written(run, capsys):
     broken = dataclasses.replace(small_model(), params=params)
     assert run(write_video(Path("a.mkv"), 3, seed=0), model=broken) == 2
     assert "not finite" in capsys.readouterr().err and not outputs()
+
+
+def test_a_stream_that_states_no_rate_is_embedded_again_at_another(run):
+    with Path("raw.mjpeg").open("wb") as file:
+        for pixels in np.random.default_rng(0).integers(0, 256, (9, 32, 32, 3), np.uint8):
+            Image.fromarray(pixels).save(file, "JPEG")
+    for rate, frames in [(2, 9), (4, 5)]:
+        assert run("raw.mjpeg", f"--source-fps={rate}") == 0
+        assert len(np.load("out/raw.npz")["times"]) == frames

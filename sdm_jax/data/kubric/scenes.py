@@ -104,7 +104,9 @@ class Scenes:
             with filelock.FileLock(self.folder / "lock"):
                 # Only now, so that assets that fail at once can be mended without deleting it.
                 if not self._check_manifest():
-                    write_atomically(self._manifest_path, json.dumps(self.manifest).encode())
+                    write_atomically(
+                        self._manifest_path, json.dumps(self.manifest).encode(), shared=True
+                    )
                 if not path.exists():
                     partial.rename(path)
         except OSError as error:
