@@ -4,22 +4,29 @@ motion = sdm_jax.load().encode("clip.mp4")
 """
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
-from sdm_jax.errors import UserError
+from sdm_jax import _released
+
+sys.meta_path.insert(0, _released.Finder())
+
+from sdm_jax.errors import UserError  # noqa: E402
 
 if TYPE_CHECKING:
     from sdm_jax.backbones.loading import load_backbone
     from sdm_jax.data.video import read_video
-    from sdm_jax.loading import load
+    from sdm_jax.sdm.loading import load
 
 __all__ = ["UserError", "load", "load_backbone", "read_video"]
 
 # Imported on first use, so that the model and the step run where only JAX is installed.
-_HOMES = dict(load="loading", load_backbone="backbones.loading", read_video="data.video")
+_HOMES = dict(load="sdm.loading", load_backbone="backbones.loading", read_video="data.video")
 
 
 def __getattr__(name: str) -> Any:
+    if _released.has_moved(name):
+        return importlib.import_module(f"{__name__}.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,5 +1,9 @@
 """Exceptions that reach a user as a message instead of a traceback."""
 
+import contextlib
+from collections.abc import Iterator
+
+ANY_COMMAND = "Stop other programs that use it, or choose a smaller batch, model or image size."
 # What the reader of a parsed file raises when a field is missing, or has another type.
 MALFORMED = (AttributeError, LookupError, TypeError, ValueError)
 
@@ -12,7 +16,7 @@ class AbsentError(UserError):
     """A dataset is not there. The text gives the key or command, and the layout expected."""
 
 
-def gist(error: BaseException) -> str:
+def first_line(error: BaseException) -> str:
     """The start of a library's message, to quote in one of ours."""
     return str(error).partition("\n")[0][:200]
 
@@ -20,3 +24,16 @@ def gist(error: BaseException) -> str:
 def printable(text: str) -> str:
     """On one line. A file's name may hold line ends, or bytes that are not UTF-8."""
     return "".join(x if x.isprintable() else ascii(x)[1:-1] for x in text)
+
+
+@contextlib.contextmanager
+def named_exhaustion(advice: str = ANY_COMMAND) -> Iterator[None]:
+    """JAX reports it as a RuntimeError or, from a compiled call, as a plain ValueError."""
+    try:
+        yield
+    except UserError:  # One may quote TensorStore, which has the same status for a full disk.
+        raise
+    except (RuntimeError, ValueError) as error:
+        if not any(x in str(error) for x in ("RESOURCE_EXHAUSTED", "CUDA out of memory")):
+            raise
+        raise UserError(f"A device is out of memory ({first_line(error)}). {advice}") from error

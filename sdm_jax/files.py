@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import cast
 
-from sdm_jax.errors import UserError, gist
+from sdm_jax.errors import UserError, first_line
 
 _BUCKET_CLIENTS = ("gcsfs.", "aiohttp.", "google.auth.", "google.api_core.")
 
@@ -67,8 +67,8 @@ def named_errors(folder: Path, option: str) -> Iterator[None]:
         if not is_storage_error(error):
             raise
         raise UserError(
-            f"{folder}: a request to the bucket failed ({gist(error)}). Check the network and "
-            "your credentials, and run the same command again."
+            f"{folder}: a request to the bucket failed ({first_line(error)}). Check the network "
+            "and your credentials, and run the same command again."
         ) from error
 
 
@@ -80,7 +80,7 @@ def optional_upload(folder: Path, what: str) -> Iterator[None]:
     except Exception as error:
         if not (in_bucket(folder) and is_storage_error(error)):
             raise
-        log.warning("%s: %s could not be uploaded (%s).", folder, what, gist(error))
+        log.warning("%s: %s could not be uploaded (%s).", folder, what, first_line(error))
 
 
 def copy_tree(source: Path, target: Path) -> None:

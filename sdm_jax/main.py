@@ -9,17 +9,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from sdm_jax import process
 from sdm_jax.commands.arguments import parse
-from sdm_jax.config import is_scr4tch, load_config, split_overrides
-from sdm_jax.errors import UserError
-from sdm_jax.exhaustion import named_exhaustion
-from sdm_jax.process import XLA_FLAGS as XLA_FLAGS
+from sdm_jax.config import load_config, process, split_overrides
+from sdm_jax.config.process import XLA_FLAGS as XLA_FLAGS
+from sdm_jax.errors import UserError, named_exhaustion
 from sdm_jax.training.paths import check_for_checkpoints
 
-WITHOUT_BARS = ("plan", "bench", "profile")  # These run where tqdm is not installed.
-WITHOUT_WEIGHTS = ("render", *WITHOUT_BARS)  # These take only a shape from config.init_from.
-SCR4TCH_COMMANDS = {x: x for x in ("train", "probe", "extract", "bench")} | dict(render="extract")
+# These read no data, and run where tqdm and the data libraries are not installed.
+WITHOUT_DATA = ("plan", "bench", "profile")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -59,7 +56,6 @@ def _run(arguments: Sequence[str]) -> int:
     overrides, others = split_overrides(arguments)
     options = parse(others)
     command = options.pop("command")
-    module = f"sdm_jax.commands.{command}"
     if (name := options.get("config")) is not None:
         options["config"] = load_config(name, overrides)
         if options.get("workdir", "") is None:
@@ -68,14 +64,14 @@ def _run(arguments: Sequence[str]) -> int:
         if command == "train":
             check_for_checkpoints(options["workdir"])
         process.set_up(options["config"])
-        if is_scr4tch(options["config"]) and command in SCR4TCH_COMMANDS:
-            module = f"sdm_jax.scr4tch.commands.{SCR4TCH_COMMANDS[command]}"
-        elif options["config"].get("init_from") and command in WITHOUT_WEIGHTS:
-            importlib.import_module("sdm_jax.finetuning").inherit(options["config"])
+        if options["config"].get("init_from") and command in WITHOUT_DATA:
+            from sdm_jax.training.run import open_run
+
+            open_run(options["config"])  # This gives the config that model's shape.
     elif overrides:
         raise UserError(f"--config.{next(iter(overrides))}: `sdm {command}` takes no config.")
-    run = importlib.import_module(module).run
-    if command in WITHOUT_BARS:
+    run = importlib.import_module(f"sdm_jax.commands.{command}").run
+    if command in WITHOUT_DATA:
         return run(**options)
     from tqdm.contrib.logging import logging_redirect_tqdm
 

@@ -58,7 +58,7 @@ def test_an_unknown_config_lists_the_shipped_ones(refusal):
 def test_the_model_and_the_step_import_no_data_or_checkpoint_library():
     program = """
 import sys
-import sdm_jax.backbones.vit, sdm_jax.data.batch, sdm_jax.model.loss
+import sdm_jax.backbones.vit, sdm_jax.data.batch, sdm_jax.sdm.loss
 import sdm_jax.training.optimizer, sdm_jax.training.step
 print({"av", "grain", "ml_collections", "orbax", "PIL", "torch"} & sys.modules.keys())
 """

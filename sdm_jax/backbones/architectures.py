@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import jax.numpy as jnp
 from ml_collections import ConfigDict
 
 from sdm_jax.backbones.vit import ViT
@@ -16,19 +15,6 @@ KNOWN = {
     for size, width in [("small", 384), ("base", 768)]
 }
 KNOWN["random"] = ViT((0, 1), width=32, heads=2, mlp_width=128, patch_size=8, grid=4, registers=4)
-
-
-def architecture(features: ConfigDict) -> ViT:
-    name = features.backbone
-    if name in KNOWN:
-        vit = with_blocks(name, KNOWN[name], features.blocks)
-    else:
-        from sdm_jax.backbones.loading import load_backbone
-
-        vit = load_backbone(name, features.blocks).vit
-    return with_brightness(vit, features.get("brightness", 0)).clone(
-        dtype=jnp.dtype(features.dtype)
-    )
 
 
 def with_blocks(name: str, whole: ViT, blocks: Sequence[int] | None) -> ViT:

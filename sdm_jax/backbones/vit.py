@@ -14,9 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from sdm_jax.model.grid import LUMA, LUMA_MEAN, LUMA_STD
-from sdm_jax.model.layers import Dense, attend
-from sdm_jax.model.rope import rotate
+from sdm_jax.layers.luma import LUMA, LUMA_MEAN, LUMA_STD
+from sdm_jax.layers.rope import rotate
+from sdm_jax.layers.transformer import Dense, attend
 
 # The fast variance cancels badly on the few tokens of very high norm that large ViTs grow.
 LayerNorm = functools.partial(nn.LayerNorm, use_fast_variance=False)

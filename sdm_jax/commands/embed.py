@@ -16,13 +16,13 @@ from sdm_jax.data.video import applied_rate, iter_frames
 from sdm_jax.embedding import content, folder, motion
 from sdm_jax.embedding.folder import Entry
 from sdm_jax.embedding.inputs import Input, list_inputs
-from sdm_jax.encoder import Encoder, Motion
 from sdm_jax.errors import UserError, printable
 from sdm_jax.files import write_atomically
-from sdm_jax.loading import load
-from sdm_jax.readout import NEAR_CHANCE, PROBED_TOKENS, Readout, check_finite
+from sdm_jax.sdm.loading import load
+from sdm_jax.sdm.readout import NEAR_CHANCE, PROBED_TOKENS, Readout, check_finite
+from sdm_jax.sdm.trained import Encoder, Motion
+from sdm_jax.sdm.windows import check_window
 from sdm_jax.training.workdir import writing
-from sdm_jax.windows import check_window
 
 log = logging.getLogger(__name__)
 

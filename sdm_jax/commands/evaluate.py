@@ -9,12 +9,12 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from sdm_jax.commands.printing import columns
-from sdm_jax.encoder import Encoder
 from sdm_jax.errors import UserError, printable
-from sdm_jax.evaluation import clips, readers, scores
-from sdm_jax.evaluation.clips import Clip
-from sdm_jax.loading import load
+from sdm_jax.evaluation.footage import clips, readers, scores
+from sdm_jax.evaluation.footage.clips import LabelledClip
+from sdm_jax.reporting.terminal import columns
+from sdm_jax.sdm.loading import load
+from sdm_jax.sdm.trained import Encoder
 
 MAX_SCENES, MAX_COVER = 10_000, 0.7
 
@@ -37,7 +37,7 @@ def run(
         raise UserError(f"--cover: goes with --world, and is a share from 0 to {MAX_COVER}.")
     labelled, failed = clips.list_labelled(folder) if folder else [], []
 
-    def readable() -> Iterator[Clip]:
+    def readable() -> Iterator[LabelledClip]:
         for pair in labelled:
             try:
                 yield clips.read_labelled(*pair)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from sdm_jax.export import folder
 from sdm_jax.files import named_errors
-from sdm_jax.loading import load
+from sdm_jax.sdm.loading import load
 
 log = logging.getLogger(__name__)
 

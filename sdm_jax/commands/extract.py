@@ -5,20 +5,18 @@ from collections.abc import Sequence
 
 from ml_collections import ConfigDict
 
-from sdm_jax import finetuning
 from sdm_jax.data import mix, prepare
-from sdm_jax.data.sources import registry
 from sdm_jax.data.sources.source import Source
 from sdm_jax.data.store import Store, store_folder
+from sdm_jax.training.run import open_run
 
 log = logging.getLogger(__name__)
 
 
 def run(config: ConfigDict, worker: int, workers: int) -> int:
-    parent = finetuning.inherit(config)
-    sources = registry.training_sources(config)
-    features = finetuning.features(config, parent)
-    unreadable = prepare.extract(config, sources, *features, worker, workers)
+    model = open_run(config)
+    sources = model.sources()
+    unreadable = prepare.extract(config, sources, *model.features(), worker, workers)
     return summarise(config, sources, unreadable, workers)
 
 

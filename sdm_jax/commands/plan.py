@@ -9,10 +9,10 @@ import jax
 from jax.experimental import topologies
 from ml_collections import ConfigDict
 
-from sdm_jax.commands.printing import columns, scaled
-from sdm_jax.errors import UserError, gist
+from sdm_jax.errors import UserError, first_line
 from sdm_jax.performance.plan import plan
-from sdm_jax.performance.workload import workload_of
+from sdm_jax.reporting.terminal import columns, scaled
+from sdm_jax.training.workload import workload_of
 
 MAX_DEVICES = 1024
 
@@ -49,8 +49,8 @@ def _described(topology: str) -> Sequence[Any]:
         return topologies.get_topology_desc(topology, "tpu").devices
     except (RuntimeError, ValueError) as error:
         raise UserError(
-            f"--topology: cannot compile for {topology!r} ({gist(error)}). It needs libtpu, from "
-            "the `tpu` extra, and a name such as v5e:2x2 or v6e:2x4."
+            f"--topology: cannot compile for {topology!r} ({first_line(error)}). It needs libtpu, "
+            "from the `tpu` extra, and a name such as v5e:2x2 or v6e:2x4."
         ) from error
 
 

@@ -9,16 +9,14 @@ from typing import Any
 import jax
 from ml_collections import ConfigDict
 
-from sdm_jax.commands.printing import columns, scaled
-from sdm_jax.config import is_scr4tch
+from sdm_jax.config.models import model_name
 from sdm_jax.files import named_errors
-from sdm_jax.performance import trace
+from sdm_jax.performance import counting, trace
 from sdm_jax.performance.stages import STAGES
-from sdm_jax.performance.workload import RunningStep, Workload, workload_of
-from sdm_jax.scr4tch.schedule import Schedule
-from sdm_jax.scr4tch.workload import Scr4tchWorkload
+from sdm_jax.reporting.terminal import columns, scaled
 from sdm_jax.training import tracing
 from sdm_jax.training import workdir as workdirs
+from sdm_jax.training.workload import RunningStep, Workload, workload_class, workload_of
 
 STEPS = 3
 RANDOM = "profile_random"
@@ -37,12 +35,11 @@ def run(config: ConfigDict, workdir: Path, json: bool) -> int:
             folder, workload = workdir / RANDOM, workload_of(config, jax.devices())
             _trace_random(workload, folder)
         times = trace.read_times(path or trace.newest_trace(folder) or folder)
+    flops = counting.flops_per_clip(workload)
     stages = {
-        stage: dict(
-            seconds=times.seconds.get(stage, 0.0), flops_per_clip=workload.flops.get(stage, 0.0)
-        )
+        stage: dict(seconds=times.seconds.get(stage, 0.0), flops_per_clip=flops.get(stage, 0.0))
         for stage in STAGES
-        if stage in times.seconds or stage in workload.flops
+        if stage in times.seconds or stage in flops
     }
     data_wait = times.data_wait if path else None
     figures = dict(trace=str(folder), steps=times.steps, stages=stages, data_wait=data_wait)
@@ -52,15 +49,11 @@ def run(config: ConfigDict, workdir: Path, json: bool) -> int:
 
 def _as_run(config: ConfigDict, workdir: Path) -> Workload:
     """The run's own step, in its own slots, which may have had more devices than this host."""
-    record = workdirs.read_record(workdir, config.get("architecture", "sdm"))
+    record = workdirs.read_record(workdir, model_name(config))
     config.update(record["config"])
     config.batch_size //= record["devices"]
     config.mesh.fsdp = 1
-    if not is_scr4tch(config):
-        return Workload(config, jax.devices()[:1])
-    schedule = Schedule(config.steps, record["border"], config.stages.unrendered, (1, 1))
-    phase = schedule.phase(max(config.profile_steps, default=config.steps) - 1)
-    return Scr4tchWorkload.in_phase(config, jax.devices()[:1], phase)
+    return workload_class(config).of_run(config, record, jax.devices()[:1])
 
 
 def _trace_random(workload: Workload, folder: Path) -> None:

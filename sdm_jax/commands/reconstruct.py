@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from sdm_jax import process
+from sdm_jax.config import process
 from sdm_jax.data.video import applied_rate, iter_frames
 from sdm_jax.errors import UserError
 from sdm_jax.files import as_path, named_errors

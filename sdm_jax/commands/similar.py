@@ -13,7 +13,7 @@ from sdm_jax.data.sources.source import fingerprint_files
 from sdm_jax.embedding import content, similarity
 from sdm_jax.embedding.folder import Entry, entries, read_manifest, stamps
 from sdm_jax.errors import UserError, printable
-from sdm_jax.readout import PROBED_TOKENS
+from sdm_jax.sdm.readout import PROBED_TOKENS
 
 log = logging.getLogger(__name__)
 

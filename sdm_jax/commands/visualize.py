@@ -9,8 +9,9 @@ import numpy as np
 from sdm_jax.data.video import iter_frames
 from sdm_jax.errors import UserError
 from sdm_jax.files import named_errors, write_atomically
-from sdm_jax.loading import load
-from sdm_jax.reporting import maps, views
+from sdm_jax.reporting import maps
+from sdm_jax.sdm import views
+from sdm_jax.sdm.loading import load
 
 MAX_FRAMES = 120  # at the paper's size, about 7 GB of maps
 

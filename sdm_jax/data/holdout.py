@@ -7,7 +7,7 @@ SHARE = 0.1
 FEWEST, MOST = 2, 256
 
 
-def assign_sides(
+def assign_splits(
     fingerprints: Iterable[str], settled: Mapping[str, bool], usable: Callable[[str], bool]
 ) -> dict[str, bool]:
     """Whether each is held out. Settled ones stay; the lowest usable new ones fill the quota."""

@@ -8,9 +8,9 @@ from fractions import Fraction
 
 import numpy as np
 
+from sdm_jax.data.labels import Label
 from sdm_jax.data.store import Table
 from sdm_jax.errors import UserError
-from sdm_jax.labels import Label
 
 NAMED = 10  # too-short videos per source
 

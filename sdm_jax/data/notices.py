@@ -5,7 +5,7 @@ import logging
 import os
 from collections.abc import Iterator
 
-from sdm_jax.errors import UserError, gist, printable
+from sdm_jax.errors import UserError, first_line, printable
 
 ASSUMED_FPS = 25  # As FFmpeg assumes.
 
@@ -52,7 +52,7 @@ def blamed_on(path: str | os.PathLike[str], kind: str) -> Iterator[None]:
     except UserError:
         raise
     except Exception as error:
-        cause = printable(gist(error)) or type(error).__name__
+        cause = printable(first_line(error)) or type(error).__name__
         raise UserError(
             f"{path}: cannot be read as {kind} ({cause}). Replace or remove it."
         ) from error

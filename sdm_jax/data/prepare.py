@@ -184,7 +184,7 @@ def _with_sides(config: ConfigDict, path: Path, videos: list[Video]) -> list[Vid
         except UserError:
             return False
 
-    sides = holdout.assign_sides(undecided, settled, fills_a_clip)
+    sides = holdout.assign_splits(undecided, settled, fills_a_clip)
     write_atomically(path, json.dumps(settled | sides).encode(), shared=True)
     return [dataclasses.replace(v, held_out=sides.get(v.fingerprint, v.held_out)) for v in videos]
 

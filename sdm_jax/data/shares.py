@@ -6,8 +6,8 @@ from fractions import Fraction
 
 from ml_collections import ConfigDict
 
+from sdm_jax.data.labels import Label
 from sdm_jax.errors import UserError
-from sdm_jax.labels import Label
 
 NAMES = ("synthetic", "kubric", "world", "ssv2", "dl3dv", "tfds", "videos")
 RENDERED = NAMES[:3]

@@ -12,8 +12,8 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from sdm_jax.errors import printable
-from sdm_jax.readout import NEAR_CHANCE
 from sdm_jax.reporting.figures import BLUE, GREEN, GREY, ORANGE
+from sdm_jax.sdm.readout import NEAR_CHANCE
 
 Motions = Mapping[str, np.ndarray]  # [T - 1, K], by "camera" and "object"
 Probes = Mapping[str, Mapping[str, Any]]  # each one's `Readout.about`

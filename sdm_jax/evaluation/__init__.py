@@ -1,1 +1,1 @@
-"""Scores a model's table of motion against true motion, beside baselines."""
+"""Scores trained models against true motion, beside baselines."""

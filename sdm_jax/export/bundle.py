@@ -8,10 +8,10 @@ import ast
 import importlib.resources
 
 PARTS = (
-    *("errors", "windows", "readout", "data/notices", "data/ordering", "data/images"),
+    *("errors", "sdm/windows", "sdm/readout", "data/notices", "data/ordering", "data/images"),
     *("data/animations", "data/containers", "data/colour", "data/tracks", "data/decoding"),
-    *("data/video", "export/hub"),
-    *("model/grid", "export/torch_layers", "export/torch_vit", "export/torch_matching"),
+    *("data/video", "sdm/exported/hub", "layers/luma"),
+    *("sdm/matching/grid", "export/torch_layers", "export/torch_vit", "export/torch_matching"),
     *("export/torch_fitting", "export/torch_dynamics", "export/torch_model"),
 )
 HEADER = '''"""The Structured Dynamics Model in PyTorch, written by `sdm export`.

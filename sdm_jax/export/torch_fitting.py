@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from sdm_jax.export.torch_layers import FeedForward, Tables, layer_norm
 from sdm_jax.export.torch_matching import Matches
-from sdm_jax.model.grid import (
+from sdm_jax.sdm.matching.grid import (
     AFFINE,
     AFFINE_STIFFNESS,
     COEFFICIENTS,

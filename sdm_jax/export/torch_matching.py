@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from sdm_jax.export.torch_layers import Tables
-from sdm_jax.model.grid import (
+from sdm_jax.sdm.matching.grid import (
     COARSE_WINDOW,
     CONTRAST_FLOOR,
     DAMPING,

@@ -20,7 +20,9 @@ from torch import Tensor, nn
 from sdm_jax.data.images import checked_frames, resize
 from sdm_jax.data.video import at_rate, iter_frames
 from sdm_jax.errors import MALFORMED, UserError
-from sdm_jax.export.hub import (
+from sdm_jax.export.torch_dynamics import Dynamics
+from sdm_jax.export.torch_vit import ViT
+from sdm_jax.sdm.exported.hub import (
     CARD,
     CONFIG,
     MODULE,
@@ -32,16 +34,14 @@ from sdm_jax.export.hub import (
     fetch,
     read_config,
 )
-from sdm_jax.export.torch_dynamics import Dynamics
-from sdm_jax.export.torch_vit import ViT
-from sdm_jax.readout import Readout, check_finite
-from sdm_jax.windows import check_window, restarts_at
+from sdm_jax.sdm.readout import Readout, check_finite
+from sdm_jax.sdm.windows import check_window, restarts_at
 
 STATIC_SCENE, STATIC_CAMERA, UNLABELLED = range(3)
 FRAMES_PER_BATCH = 8
 
 # A file or a folder of images, or uint8 RGB frames [H, W, 3] of any size.
-Clip = str | os.PathLike[str] | Iterable[np.ndarray] | Iterable[Tensor]
+VideoInput = str | os.PathLike[str] | Iterable[np.ndarray] | Iterable[Tensor]
 
 
 class Motion(NamedTuple):
@@ -132,7 +132,7 @@ class SDM(nn.Module):
         for name in (CONFIG, WEIGHTS, MODULE):
             (out / f"{name}.new").replace(out / name)
 
-    def encode(self, clip: Clip, window: int = 0, source_fps: float | None = None) -> Motion:
+    def encode(self, clip: VideoInput, window: int = 0, source_fps: float | None = None) -> Motion:
         """Tokens [S, D], without gradients.
 
         Args:
@@ -147,7 +147,7 @@ class SDM(nn.Module):
 
     @torch.no_grad()
     def stream(
-        self, clip: Clip, window: int = 0, source_fps: float | None = None
+        self, clip: VideoInput, window: int = 0, source_fps: float | None = None
     ) -> Iterator[Motion]:
         """The rows [D] of `encode` one by one, in constant memory."""
         check_window(window)
@@ -161,7 +161,7 @@ class SDM(nn.Module):
             check_finite(torch.stack(last).float().cpu().numpy())
             yield Motion(p[0], r[0])
 
-    def preprocess(self, clip: Clip, source_fps: float | None = None) -> Tensor:
+    def preprocess(self, clip: VideoInput, source_fps: float | None = None) -> Tensor:
         """uint8 [T, H, W, 3] at the model's rate and size, on its device."""
         return torch.stack(list(self._frames(clip, source_fps)))
 
@@ -215,7 +215,7 @@ class SDM(nn.Module):
             losses = losses + (labels == STATIC_CAMERA) * still
         return losses.mean()
 
-    def _frames(self, clip: Clip, source_fps: float | None) -> Iterator[Tensor]:
+    def _frames(self, clip: VideoInput, source_fps: float | None) -> Iterator[Tensor]:
         if isinstance(clip, str | os.PathLike):
             clip = iter_frames(clip, self.fps, self.image_size, source_fps=source_fps)
             source_fps = None

@@ -20,15 +20,15 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from sdm_jax.backbones.architectures import architecture
 from sdm_jax.backbones.backbone import Backbone
+from sdm_jax.backbones.shapes import architecture
 from sdm_jax.data import manifest, mix, shards
 from sdm_jax.data.batch import count_bytes
 from sdm_jax.data.projection import Projection
 from sdm_jax.data.store import SHARDS, Store, Table
 from sdm_jax.performance import timing
 from sdm_jax.performance.timing import Job
-from sdm_jax.task import SdmTask
+from sdm_jax.sdm.task import SdmTask
 from sdm_jax.training import sharding
 
 SIZES = (18_000, 180_000)  # clips in an index; the second is the paper's Kubric set

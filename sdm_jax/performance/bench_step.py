@@ -10,10 +10,11 @@ from typing import Any
 import jax
 from ml_collections import ConfigDict
 
-from sdm_jax.model.matmul import matmul
-from sdm_jax.performance import memory, timing, torch_steps
+from sdm_jax.layers.matmul import matmul
+from sdm_jax.performance import counting, memory, timing, torch_steps
 from sdm_jax.performance.timing import Job
-from sdm_jax.performance.workload import RunningStep, Workload, device_bytes
+from sdm_jax.sdm.workload import SdmWorkload
+from sdm_jax.training.workload import RunningStep, device_bytes
 
 OURS, WITH_BACKBONE = "sdm_jax", "sdm_jax with the backbone"
 CPU_MATMUL, ACCELERATOR_MATMUL = 2048, 8192
@@ -37,7 +38,8 @@ def bench_step(config: ConfigDict, rounds: int, compiled: bool) -> dict[str, Any
         step = RunningStep(work)
         rows[name] = dict(compile_s=time.perf_counter() - began)
         rows[name] |= dict(
-            peak_bytes=device_bytes(step.program), flops_per_clip=sum(work.flops.values())
+            peak_bytes=device_bytes(step.program),
+            flops_per_clip=sum(counting.flops_per_clip(work).values()),
         )
         jobs[name] = Job(step, step.wait)
 
@@ -79,12 +81,12 @@ def bench_step(config: ConfigDict, rounds: int, compiled: bool) -> dict[str, Any
     )
 
 
-def _on_one_device(config: ConfigDict) -> Workload:
+def _on_one_device(config: ConfigDict) -> SdmWorkload:
     """One of its accumulated parts, with AdamW, which is what the baselines do."""
     config = copy.deepcopy(config)
     config.batch_size = max(config.batch_size // jax.device_count() // config.speed.accumulate, 1)
     config.mesh.fsdp, config.speed.accumulate, config.optimizer.name = 1, 1, "adamw"
-    return Workload(config, jax.devices()[:1])
+    return SdmWorkload(config, jax.devices()[:1])
 
 
 def _matmul(size: int, dtype: str) -> Job:

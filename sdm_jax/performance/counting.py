@@ -13,6 +13,7 @@ from jax.sharding import Mesh
 
 from sdm_jax.data.batch import count_bytes
 from sdm_jax.performance.stages import stage_of
+from sdm_jax.training.workload import Workload
 
 # What each of n devices in a ring sends, as a multiple of its input.
 _SENT = {
@@ -28,6 +29,13 @@ class Operation(NamedTuple):
     equation: core.JaxprEqn
     scopes: str
     repeats: int
+
+
+def flops_per_clip(workload: Workload) -> dict[str, float]:
+    """Counts the matmuls of one clip's loss and its gradient by stage, none of them twice."""
+    counts = flops_by_stage(workload.changed(workload.PLAIN).traced.jaxpr.jaxpr)
+    clips = workload.config.batch_size / workload.mesh.size
+    return {stage: count / clips for stage, count in counts.items()}
 
 
 def flops_by_stage(jaxpr: core.Jaxpr) -> dict[str, int]:

@@ -8,7 +8,7 @@ from ml_collections import ConfigDict
 from sdm_jax.data.batch import count_bytes
 from sdm_jax.data.shares import RENDERED, shares
 from sdm_jax.performance import counting
-from sdm_jax.performance.workload import Workload, device_bytes
+from sdm_jax.training.workload import Workload, device_bytes
 
 # Seconds of video that a store keeps of the public sets, held-out videos too: count times length.
 SECONDS = dict(ssv2=(168_913 + 24_777) * 4, dl3dv=7_000 * 69)
@@ -25,13 +25,14 @@ def plan(workload: Workload, rate: float, disk: float) -> dict[str, Any]:
         )
         for feed, (read, stored) in workload.feeds.items()
     }
+    flops = counting.flops_per_clip(workload)
     state = workload.trainer.shapes
     return dict(
         backend=mesh.devices.flat[0].platform,
         devices=mesh.size,
         params=sum(x.size for x in jax.tree.leaves(state.params)),
-        flops_per_clip=sum(workload.flops.values()),
-        flops_by_stage=workload.flops,
+        flops_per_clip=sum(flops.values()),
+        flops_by_stage=flops,
         skips_unneeded_work=workload.skips_unneeded_work,
         bytes_per_device=device_bytes(workload.traced.lower().compile()),
         state_bytes_per_device=count_bytes(

@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from sdm_jax.errors import UserError
 from sdm_jax.performance import oracle
 from sdm_jax.performance.baseline import Baseline
-from sdm_jax.performance.workload import Workload
+from sdm_jax.training.workload import Workload
 
 LITERAL, EAGER, COMPILED = "pytorch literal", "pytorch eager", "pytorch compiled"
 OURS_ALONE = ("matching", "warping")  # options of the model that the baselines lack

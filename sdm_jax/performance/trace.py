@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from jax.profiler import ProfileData
 
-from sdm_jax.errors import UserError, gist
+from sdm_jax.errors import UserError, first_line
 from sdm_jax.performance.stages import OTHER, stage_of
 from sdm_jax.training import tracing
 
@@ -39,7 +39,7 @@ def read_times(path: Path) -> Times:
     try:
         planes = list(ProfileData.from_serialized_xspace(path.read_bytes()).planes)
     except (RuntimeError, ValueError) as error:
-        raise UserError(f"{path}: is damaged ({gist(error)}). Trace again.") from error
+        raise UserError(f"{path}: is damaged ({first_line(error)}). Trace again.") from error
     own = collections.defaultdict(list)
     for event in (e for p in planes for line in p.lines for e in line.events):
         if event.name in (tracing.STEP, tracing.DATA_WAIT):

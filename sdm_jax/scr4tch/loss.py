@@ -29,7 +29,7 @@ SLIP = 0.75  # pixels by which a static edge may miss its place
 Terms = dict[str, jax.Array]
 
 
-class Clip(NamedTuple):
+class Activations(NamedTuple):
     """What the terms of stage 2 share."""
 
     frames: jax.Array  # [N, H, W, 3]
@@ -93,7 +93,7 @@ class Objective:
         fade = parts.explicit_cameras * jnp.minimum(progress / FADE, 1)
         tokens = (1 - fade) * latents.cameras + fade * jax.vmap(net.encode_cameras)(both)
         lifted = scene.lift(net, parts, frames, tokens[draws.geometry_split])
-        clip = Clip(frames, draws, latents, n, both.at(draws.geometry_split), *lifted)
+        clip = Activations(frames, draws, latents, n, both.at(draws.geometry_split), *lifted)
 
         kept = [jnp.array(0), draws.kept]
         static, dynamic = self._latent_errors(net, frames, draws, latents, tokens, kept)
@@ -142,7 +142,7 @@ class Objective:
         )(jnp.stack(kept))
         return images - frames[net.model.views(len(frames))[1]]
 
-    def _gaussians(self, net: Network, clip: Clip) -> tuple[Rendered, Terms]:
+    def _gaussians(self, net: Network, clip: Activations) -> tuple[Rendered, Terms]:
         """The deformed render of every view, and Lsta and Ldyn."""
         frames, draws, cameras = clip.frames, clip.draws, clip.cameras
         contexts, targets = net.model.views(len(frames))
@@ -173,7 +173,7 @@ class Objective:
         )
         return jax.tree.map(lambda x: x[: len(frames)], views), terms
 
-    def _depths(self, net: Network, clip: Clip, views: Rendered) -> Terms:
+    def _depths(self, net: Network, clip: Activations, views: Rendered) -> Terms:
         """Ldis and Lcon."""
         contexts, _ = net.model.views(len(clip.frames))
         covered, terms = views.alpha > 0.5, {}

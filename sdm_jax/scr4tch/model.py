@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from sdm_jax.model.layers import Dense, Mlp
+from sdm_jax.layers.transformer import Dense, Mlp
 from sdm_jax.scr4tch import cues, geometry, patches
 from sdm_jax.scr4tch.geometry import Camera
 from sdm_jax.scr4tch.transformer import Transformer

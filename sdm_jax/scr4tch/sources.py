@@ -15,8 +15,7 @@ from sdm_jax.data.sources.masked import MaskedVideo
 from sdm_jax.data.sources.source import Source, Video, clip_name, fingerprint
 from sdm_jax.data.video import iter_frames
 from sdm_jax.errors import UserError
-from sdm_jax.scr4tch import scenes
-from sdm_jax.scr4tch.evaluation import posed
+from sdm_jax.scr4tch import posed, synthetic
 from sdm_jax.scr4tch.squares import middle_square as middle_square
 from sdm_jax.scr4tch.squares import square
 
@@ -29,7 +28,7 @@ def iter_squares(
     return (square(x, size) for x in iter_frames(path, fps, None, source_fps=source_fps))
 
 
-class Squares(Folder):
+class SquareVideos(Folder):
     def _video(self, path: Path, files: list[Path]) -> Video:
         video = super()._video(path, files)
         frames = functools.partial(iter_squares, path, source_fps=self.source_fps)
@@ -37,7 +36,7 @@ class Squares(Folder):
 
 
 @dataclasses.dataclass
-class Scenes(Source):
+class SyntheticSource(Source):
     """Rendered as they are extracted. Their true geometry is never stored."""
 
     counts: dict[str, int]  # by split; all but `train` are held out
@@ -62,10 +61,10 @@ class Scenes(Source):
 
     @property
     def _identity(self) -> tuple[str, int, int]:
-        return "free cameras", scenes.VERSION, self.typical_frames
+        return "free cameras", synthetic.VERSION, self.typical_frames
 
     def _frames(self, split: str, index: int, fps: float, size: int) -> Iterator[np.ndarray]:
-        return iter(scenes.render_clip(split, index, self.typical_frames, size).frames)
+        return iter(synthetic.render_clip(split, index, self.typical_frames, size).frames)
 
 
 def training_sources(config: ConfigDict) -> list[Source]:
@@ -96,8 +95,10 @@ def read_davis(config: ConfigDict) -> list[MaskedVideo]:
 
 def _scenes(config: ConfigDict) -> Source:
     options = config.data.synthetic
-    return Scenes(dict(train=options.clips, validation=options.validation_clips), options.frames)
+    return SyntheticSource(
+        dict(train=options.clips, validation=options.validation_clips), options.frames
+    )
 
 
 def _videos(config: ConfigDict) -> Source:
-    return registry.own_videos(config, evaluation_videos(config), Squares)
+    return registry.own_videos(config, evaluation_videos(config), SquareVideos)

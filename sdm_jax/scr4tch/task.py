@@ -8,7 +8,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
@@ -18,7 +17,7 @@ from sdm_jax.data.mix import Stream
 from sdm_jax.data.pipeline import Window
 from sdm_jax.scr4tch.learner import Batch, Learner
 from sdm_jax.scr4tch.schedule import Schedule
-from sdm_jax.training import sharding
+from sdm_jax.training import held_out, sharding
 
 Chosen = tuple[list[Window], np.ndarray]  # a clip's frames, each by itself; and its key, uint32 [2]
 
@@ -52,29 +51,20 @@ class Scr4tchTask:
     def evaluate(self, params: Any) -> dict[str, float]:
         """On adjacent frames, with the same random choices every time."""
         config = self._config
-        dealt = [
-            pipeline.held_out_windows(x, config.data.frames, math.ceil(config.eval_clips * x.share))
-            for x in self._streams
-        ]
-        if not (starts := list(itertools.chain(*dealt))):
-            return {}
+        clips: list[Chosen] = []
+        for stream in self._streams:
+            limit = math.ceil(config.eval_clips * stream.share)
+            for _, video, start in pipeline.held_out_windows(stream, config.data.frames, limit):
+                frames = [Window(stream, video, start + t) for t in range(config.data.frames)]
+                clips.append((frames, np.array([0, len(clips)], np.uint32)))
+
+        def losses(frames_and_keys: tuple[jax.Array, np.ndarray]) -> dict[str, jax.Array]:
+            loss, terms = self._losses(params, self._batch(*frames_and_keys))
+            return dict(loss=loss, **terms)
+
         size = config.batch_size // config.speed.accumulate
-
-        def choose(step: int, slot: int) -> Chosen:
-            stream, video, start = starts[i := (step * size + slot) % len(starts)]
-            frames = [Window(stream, video, start + t) for t in range(config.data.frames)]
-            return frames, np.array([0, i], np.uint32)
-
-        with contextlib.closing(self._read(choose, range(-(-len(starts) // size)), size)) as parts:
-            sharded = (self._losses(params, self._batch(*x)) for x in parts)
-            rows = [
-                multihost_utils.process_allgather(dict(loss=loss, **terms), tiled=True)
-                for loss, terms in sharded
-            ]
-        return {
-            f"held_out_{name}": float(np.concatenate([x[name] for x in rows])[: len(starts)].mean())
-            for name in rows[0]
-        }
+        means = held_out.mean_losses(clips, size, self._read, losses)
+        return {f"held_out_{name}": mean for name, mean in means.items()}
 
     def _choose(self, step: int, slot: int) -> Chosen:
         stream, video, _ = self._sampler.window(step, slot)

@@ -3,7 +3,6 @@
 Axes: N views, H and W pixels. Frames are uint8, and images are from 0 to 1.
 """
 
-import contextlib
 import dataclasses
 import functools
 import logging
@@ -15,16 +14,16 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from sdm_jax.errors import UserError
-from sdm_jax.rules import SCR4TCH
 from sdm_jax.scr4tch import poses, scene
 from sdm_jax.scr4tch.learner import Learner
 from sdm_jax.scr4tch.model import Latents, Network, Params, Scr4tch, init_params
 from sdm_jax.scr4tch.parts import Parts
 from sdm_jax.scr4tch.rasteriser import Rasteriser, Rendered
+from sdm_jax.scr4tch.rules import SCR4TCH
 from sdm_jax.scr4tch.scene import Scene
 from sdm_jax.scr4tch.schedule import Phase, Schedule
 from sdm_jax.training import workdir
-from sdm_jax.training.checkpoints import Checkpoints
+from sdm_jax.training.checkpoints import restore_params
 
 ROOM = 4  # A tile holds this many times what it does in training.
 
@@ -116,11 +115,8 @@ def read_config(folder: Path) -> ConfigDict:
 
 
 def restore(folder: Path, config: ConfigDict, step: int) -> Params:
-    device = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
     shapes = jax.eval_shape(Learner.of(config).init, jax.random.key(0))
-    shapes = jax.tree.map(lambda x: x.update(sharding=device), shapes)
-    with contextlib.closing(Checkpoints(folder / workdir.CHECKPOINTS)) as checkpoints:
-        return checkpoints.restore(step, params=shapes)["params"]
+    return restore_params(folder / workdir.CHECKPOINTS, step, shapes)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

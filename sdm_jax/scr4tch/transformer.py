@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from sdm_jax.model.layers import Dense, Mlp, attend
+from sdm_jax.layers.transformer import Dense, Mlp, attend
 
 Layout = tuple[tuple[int, int], ...]  # V and L of each group of views, in the tokens' order
 

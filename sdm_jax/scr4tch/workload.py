@@ -2,40 +2,33 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any, Self
 
 import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from sdm_jax.data.batch import count_bytes, frame_fields
-from sdm_jax.performance.workload import Workload
 from sdm_jax.scr4tch.learner import Batch, Learner
-from sdm_jax.scr4tch.schedule import Phase
+from sdm_jax.scr4tch.schedule import Phase, Schedule
+from sdm_jax.training.workload import Workload
 
 
 class Scr4tchWorkload(Workload):
     """In its heaviest phase, unless `config.phase` names another."""
 
-    PLAIN: ClassVar[dict[str, Any]] = {"speed.remat": False, "optimizer.name": "adamw"}
+    @classmethod
+    def in_phase(cls, config: ConfigDict, devices: Sequence[Any], phase: Phase) -> Self:
+        return cls(ConfigDict(config.to_dict() | dict(phase=phase)), devices)
 
     @classmethod
-    def in_phase(cls, config: ConfigDict, devices: Sequence[Any], phase: Phase) -> Workload:
-        return cls(ConfigDict(config.to_dict() | dict(phase=phase)), devices)
+    def of_run(cls, config: ConfigDict, record: dict[str, Any], devices: Sequence[Any]) -> Self:
+        schedule = Schedule(config.steps, record["border"], config.stages.unrendered, (1, 1))
+        last_traced = max(config.profile_steps, default=config.steps)
+        return cls.in_phase(config, devices, schedule.phase(last_traced - 1))
 
     @functools.cached_property
     def learner(self) -> Any:
         return Learner.of(self.config)
-
-    @property
-    def feeds(self) -> dict[str, tuple[int, int]]:
-        frame = count_bytes(frame_fields(self.config.features.image_size))
-        return dict(frames=(frame, frame))
-
-    @property
-    def skips_unneeded_work(self) -> bool:
-        """No clip has a label that would make any work unneeded."""
-        return True
 
     def random_batch(self) -> Any:
         rng, (frames, keys, progress) = np.random.default_rng(0), jax.tree.leaves(self.shapes[1])
@@ -46,9 +39,12 @@ class Scr4tchWorkload(Workload):
             self.shapes[1].phase,
         )
 
-    def _inputs(self) -> tuple[Any, list[Any]]:
+    def inputs(self) -> tuple[Any, list[Any]]:
         config, shaped = self.config, jax.ShapeDtypeStruct
         clips, size = config.batch_size, config.features.image_size
         frames = shaped((clips, config.data.frames, size, size, 3), np.uint8)
         keys, progress = shaped((clips, 2), np.uint32), shaped((clips,), np.float32)
         return Batch(frames, keys, progress, config.get("phase", Phase.RENDERED)), []
+
+
+WORKLOAD = Scr4tchWorkload

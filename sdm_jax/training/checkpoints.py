@@ -11,7 +11,7 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
-from sdm_jax.errors import UserError, gist
+from sdm_jax.errors import UserError, first_line
 from sdm_jax.files import absolute, in_bucket, is_storage_error
 from sdm_jax.training.paths import check_for_checkpoints
 
@@ -84,7 +84,7 @@ class Checkpoints:
         except Exception as error:  # Orbax raises a bare Exception for a failed read.
             if re.search("RESOURCE_EXHAUSTED.*(?i:memory|allocat)", str(error)):
                 raise RuntimeError(str(error)) from error  # The device is full, the file sound.
-            raise self._damaged(step, gist(error)) from error
+            raise self._damaged(step, first_line(error)) from error
 
     def _damaged(self, step: int, cause: str) -> UserError:
         return UserError(
@@ -102,9 +102,17 @@ class Checkpoints:
                 raise
             cure = "Check the bucket" if in_bucket(self._folder) else "Make room"
             raise UserError(
-                f"{self._folder}: a checkpoint could not be written ({gist(error)}). {cure} "
+                f"{self._folder}: a checkpoint could not be written ({first_line(error)}). {cure} "
                 "and run again, which resumes from the last whole one."
             ) from error
+
+
+def restore_params(folder: Path, step: int, shapes: Any) -> Any:
+    """Reads one checkpoint's weights onto this host's first device, without the optimiser's."""
+    device = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+    placed = jax.tree.map(lambda x: x.update(sharding=device), shapes)
+    with contextlib.closing(Checkpoints(folder)) as checkpoints:
+        return checkpoints.restore(step, params=placed)["params"]
 
 
 def _checksum(tree: Any) -> int:

@@ -15,7 +15,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from sdm_jax.errors import UserError, gist
+from sdm_jax.errors import UserError, first_line
 
 
 @contextlib.contextmanager
@@ -28,8 +28,8 @@ def joined(
             jax.distributed.initialize()
         except ValueError as error:
             raise UserError(
-                f"--cluster: found no Slurm job or TPU pod ({gist(error)}). Give --coordinator, "
-                "--processes and --process instead."
+                f"--cluster: found no Slurm job or TPU pod ({first_line(error)}). Give "
+                "--coordinator, --processes and --process instead."
             ) from error
     elif coordinator:
         jax.distributed.initialize(
@@ -90,6 +90,6 @@ def _named_losses() -> Iterator[None]:
         if isinstance(error, UserError) or not any(x in str(error) for x in ("Gloo", "NCCL")):
             raise
         raise UserError(
-            f"Process {jax.process_index()} lost contact with another ({gist(error)}). That "
+            f"Process {jax.process_index()} lost contact with another ({first_line(error)}). That "
             "one's output gives the cause. The same commands resume from the last checkpoint."
         ) from error

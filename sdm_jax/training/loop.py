@@ -12,8 +12,7 @@ from jax.sharding import Mesh
 from ml_collections import ConfigDict
 from tqdm import tqdm
 
-from sdm_jax.errors import UserError
-from sdm_jax.exhaustion import named_exhaustion
+from sdm_jax.errors import UserError, named_exhaustion
 from sdm_jax.files import optional_upload
 from sdm_jax.training import hosts, tracing
 from sdm_jax.training.checkpoints import Checkpoints

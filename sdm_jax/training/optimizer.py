@@ -58,7 +58,7 @@ class Optimizer:
         return _skipping(clipped, self.skip_norm) if self.skip_norm else clipped
 
 
-def skip_figures(state: Any) -> dict[str, jax.Array]:
+def skip_metrics(state: Any) -> dict[str, jax.Array]:
     if not isinstance(state, Skipping):
         return {}
     return dict(skipped=state.skipped, skipped_share=state.skips / state.done)

@@ -8,7 +8,7 @@ import optax
 from jax.sharding import Mesh, PartitionSpec
 
 from sdm_jax.training import sharding
-from sdm_jax.training.optimizer import skip_figures
+from sdm_jax.training.optimizer import skip_metrics
 from sdm_jax.training.sharding import AXES, BY_CLIP, DATA, FSDP
 
 
@@ -71,7 +71,7 @@ class Trainer:
             with jax.named_scope("optimizer"):
                 updates, moments = optimizer.update(gradients, state.optimizer, state.params)
                 state = State(optax.apply_updates(state.params, updates), moments)
-                figures |= dict(gradient_norm=optax.tree.norm(gradients), **skip_figures(moments))
+                figures |= dict(gradient_norm=optax.tree.norm(gradients), **skip_metrics(moments))
                 return state, figures
 
         self.init = jax.jit(fresh, out_shardings=shardings)

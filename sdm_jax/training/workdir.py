@@ -11,8 +11,8 @@ import filelock
 import xxhash
 from ml_collections import ConfigDict
 
-from sdm_jax import rules
-from sdm_jax.config import add_later_keys, flatten, is_later
+from sdm_jax.config import add_later_keys, flatten
+from sdm_jax.config.models import MODELS
 from sdm_jax.errors import MALFORMED, UserError
 from sdm_jax.files import in_bucket, named_errors, write_atomically
 from sdm_jax.training import hosts
@@ -53,25 +53,21 @@ def read_record(workdir: Path, model: str) -> dict[str, Any]:
             "it learned. Restore the file.",
             path,
         )
-    if model == "sdm":
-        add_later_keys(record["config"])
+    add_later_keys(record["config"])
     return record
 
 
 def _malformed_field(record: dict[str, Any]) -> str | None:
     """The name of a field that every run has and this record lacks, or holds as another type."""
-    fields: dict[str, type] = dict(config=dict, data=dict, devices=int)
-    fields |= dict(features=dict) if record["model"] == "sdm" else dict(border=int)
-    for name, kind in fields.items():
+    for name, kind in dict(config=dict, data=dict, devices=int).items():
         if not isinstance(record.get(name), kind):
             return name
-    if record["model"] == "sdm" and not {"backbone", "projection"} <= record["features"].keys():
-        return "features"
     if not all(isinstance(x, dict) and "share" in x for x in record["data"].values()):
         return "data"
-    values = flatten(record["config"])
-    keys = rules.malformed_keys(values, record["model"])
-    return next((f"config.{key}" for key in keys if key in values or not is_later(key)), None)
+    schema, fields = MODELS[record["model"]].schema, flatten(record)
+    missing = [name for name in schema.record_fields if name not in fields]
+    missing += [f"config.{key}" for key in schema.malformed_keys(flatten(record["config"]))]
+    return missing[0] if missing else None
 
 
 def _settings_checksum(config: dict[str, Any]) -> str:

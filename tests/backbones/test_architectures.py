@@ -2,8 +2,9 @@ import os
 
 import pytest
 
-from sdm_jax.backbones.architectures import KNOWN, architecture
+from sdm_jax.backbones.architectures import KNOWN
 from sdm_jax.backbones.loading import load_backbone
+from sdm_jax.backbones.shapes import architecture
 from sdm_jax.config import load_config
 
 ALWAYS = ["random", "facebook/dinov2-small"]

@@ -6,9 +6,8 @@ import sys
 
 import pytest
 
-from sdm_jax.commands import bench
 from sdm_jax.main import main
-from sdm_jax.performance import bench_pipeline, timing
+from sdm_jax.performance import bench_pipeline, bench_sdm, timing
 
 # Dynamo traces the baseline as it would for Inductor, whose C++ takes minutes to build.
 BARE = """
@@ -32,7 +31,7 @@ def test_the_step_is_timed_with_no_data_library():
         assert row["spread"][0] <= row["clips_per_s"] <= row["spread"][1]
         rate = row["clips_per_s"] * row["flops_per_clip"]
         assert row["mfu"] == pytest.approx(rate / figures["matmul_flops_per_s"])
-    assert f"Speedup: {figures['speedup']:.2f} over pytorch" in bench._text(figures)
+    assert f"Speedup: {figures['speedup']:.2f} over pytorch" in bench_sdm._text(figures)
 
 
 def test_the_other_parts_are_timed_and_leave_nothing(capsys, monkeypatch, tmp_path):
@@ -47,5 +46,5 @@ def test_the_other_parts_are_timed_and_leave_nothing(capsys, monkeypatch, tmp_pa
     assert pipeline["share_of_raw"] == pytest.approx(slowest / pipeline["raw"]["clips_per_s"])
     assert pipeline["bytes_per_clip"] == 3 * (16 * 64 + 4 * 64)
     assert 0 <= figures["training"]["data_wait_share"] < 1
-    assert all(x in bench._text(figures) for x in ("raw preadv", "Extraction: ", "Training: "))
+    assert all(x in bench_sdm._text(figures) for x in ("raw preadv", "Extraction: ", "Training: "))
     assert not list(tmp_path.iterdir())

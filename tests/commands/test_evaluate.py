@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from sdm_jax.evaluation.clips import read_labelled
+from sdm_jax.evaluation.footage.clips import read_labelled
 from sdm_jax.main import main
 from tests.helpers import write_frames
 from tests.pictures import filmed, with_mover

@@ -9,9 +9,9 @@ import pytest
 import sdm_jax
 from sdm_jax.config import load_config
 from sdm_jax.data.store import Store
+from sdm_jax.evaluation.probemotion.tasks import registry, synthetic
 from sdm_jax.main import main
-from sdm_jax.probemotion import saved
-from sdm_jax.probemotion.tasks import registry, synthetic
+from sdm_jax.sdm.probes import saved
 from tests.helpers import flags
 
 

@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 
 import sdm_jax
-from sdm_jax import rollouts
 from sdm_jax.commands import visualize
 from sdm_jax.main import main
-from sdm_jax.reporting import maps, views
+from sdm_jax.reporting import maps
+from sdm_jax.sdm import rollouts, views
 from tests.helpers import write_video
 from tests.models import small_model
 

@@ -6,7 +6,8 @@ import pytest
 
 from sdm_jax.data.synthetic import raycast, recipe
 from sdm_jax.embedding import motion
-from sdm_jax.probemotion import readouts, targets
+from sdm_jax.evaluation.probemotion import targets
+from sdm_jax.sdm.probes import linear
 from tests.models import probed
 
 
@@ -18,14 +19,14 @@ def test_right_is_positive_in_the_table(moving, step):
     positions, right = np.array([recipe.LOOK_AT] * 2), cameras[0, :3, 0]
     (cameras[1, :3, 3] if moving == "camera" else positions[1])[:] += step * right
     body = recipe.Body(recipe.Shape.SPHERE, 1.0, np.eye(3), np.ones(3), positions)
-    _, _, masks = raycast.render_scene(recipe.Scene(2, cameras, body, np.eye(3)[2], 0), 32)
+    _, _, masks = raycast.render_scene(recipe.RayCastScene(2, cameras, body, np.eye(3)[2], 0), 32)
     before, after = (np.nonzero(mask)[1].mean() for mask in masks)
 
     truth = dict(
         camera=targets.camera_motion(*cameras),
         object=targets.object_motion(positions[1] - positions[0], cameras[1]),
     )
-    probes = readouts.choose(
+    probes = linear.choose(
         [probed(f"synthetic_{of}", np.eye(len(x) + 1, len(x)), x[None]) for of, x in truth.items()]
     )
     motions = {of: probe(truth[of][None]) for of, probe in probes.items()}

@@ -3,7 +3,7 @@ import pytest
 
 from sdm_jax.config import load_config
 from sdm_jax.performance import counting
-from sdm_jax.performance.workload import Workload
+from sdm_jax.sdm.workload import SdmWorkload
 
 
 def test_the_papers_step_is_counted_as_by_hand():
@@ -25,22 +25,22 @@ def test_the_papers_step_is_counted_as_by_hand():
     }
     expected = {stage: 3 * flops for stage, flops in forward.items()}
     expected["fusion"] -= frames * patches * 2 * channels * width  # no gradient to the features
-    flops = Workload(load_config("sdm"), jax.devices()).flops
+    flops = counting.flops_per_clip(SdmWorkload(load_config("sdm"), jax.devices()))
     assert flops == expected and sum(flops.values()) <= 310e9
 
 
 def test_xla_counts_the_same_once_the_scans_are_unrolled():
     overrides = {"model.width": 512, "data.frames": 4, "speed.unroll": 3, "batch_size": 32}
-    workload = Workload(load_config("smoke", overrides), jax.devices()[:1])
+    workload = SdmWorkload(load_config("smoke", overrides), jax.devices()[:1])
     gradient = jax.jit(jax.grad(workload.learner.loss))
     theirs = gradient.lower(workload.shapes[0].params, workload.shapes[1]).cost_analysis()["flops"]
     rolled = workload.changed({"speed.unroll": 1})
     # XLA's count includes the work between matmuls.
-    assert 0.97 * theirs < 32 * sum(rolled.flops.values()) < theirs
+    assert 0.97 * theirs < 32 * sum(counting.flops_per_clip(rolled).values()) < theirs
 
 
 @pytest.mark.parametrize("fsdp", [1, 4])
 def test_a_ring_sends_the_weights_twice_less_its_own_part(fsdp):
-    workload = Workload(load_config("smoke", {"mesh.fsdp": fsdp}), jax.devices())
+    workload = SdmWorkload(load_config("smoke", {"mesh.fsdp": fsdp}), jax.devices())
     floats = 1 + sum(x.size for x in jax.tree.leaves(workload.shapes[0].params))  # and the loss
     assert counting.bytes_sent(workload.traced.jaxpr.jaxpr, workload.mesh) == 2 * 3 / 4 * 4 * floats

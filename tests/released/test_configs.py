@@ -6,8 +6,9 @@ import shutil
 import numpy as np
 
 import sdm_jax
-from sdm_jax.config import LATER_KEYS, load_config
+from sdm_jax.config import load_config
 from sdm_jax.main import main
+from sdm_jax.sdm.rules import LATER_KEYS
 from tests.helpers import figures, flags
 from tests.models import exported, in_pytorch, small_model
 from tests.pictures import filmed

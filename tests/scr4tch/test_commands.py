@@ -15,18 +15,17 @@ from plyfile import PlyData
 from scipy.special import expit
 
 from sdm_jax.data.sources import davis
+from sdm_jax.evaluation.scr4tch import real
 from sdm_jax.main import main
-from sdm_jax.performance import timing
-from sdm_jax.scr4tch import benchmarks, poses, trained
-from sdm_jax.scr4tch.commands import bench
-from sdm_jax.scr4tch.evaluation import real
+from sdm_jax.performance import bench_scr4tch, timing
+from sdm_jax.scr4tch import poses, trained
 from sdm_jax.scr4tch.rasteriser import Gaussians, Rasteriser
 from sdm_jax.scr4tch.reconstruction import folder as reconstruction
 from sdm_jax.scr4tch.schedule import Phase
 from sdm_jax.scr4tch.sources import iter_squares
 from sdm_jax.training.metrics import Metrics
 from tests.helpers import SDM, figures, flags, snapshot, write_video, write_videos
-from tests.scr4tch.evaluation.test_posed import write as write_posed
+from tests.scr4tch.test_posed import write as write_posed
 
 OVERRIDES = {"mesh.fsdp": 2, "features.fps": 2, "adapt.learning_rate": 0.01}
 
@@ -229,12 +228,12 @@ def test_plan_and_profile_count_the_same_passes(arguments, run, printed):
 
 
 def test_the_step_and_both_renderers_are_timed(printed, refusal, monkeypatch):
-    monkeypatch.setattr(benchmarks, "SIDES", (8,))
-    monkeypatch.setattr(benchmarks, "Phase", [Phase.LATENT])
+    monkeypatch.setattr(bench_scr4tch, "SIDES", (8,))
+    monkeypatch.setattr(bench_scr4tch, "Phase", [Phase.LATENT])
     monkeypatch.setattr(timing, "MIN_SECONDS", 0)
     command = ["bench", "--config=scr4tch_smoke", "--rounds=1", "--json", "--parts"]
     found = json.loads(printed(*command, "step", "rasteriser"))
     dense, tiled = found["rasteriser"]
     assert dense["gaussians"] == 128 and tiled["difference"] < 1e-5 and tiled["overflow"] == 0
-    assert all(x in bench._text(found) for x in ("latent", "tiled, 128 Gaussians"))
+    assert all(x in bench_scr4tch.as_text(found) for x in ("latent", "tiled, 128 Gaussians"))
     assert "Scr4tch has step and rasteriser" in refusal(*command, "pipeline")

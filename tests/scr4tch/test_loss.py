@@ -6,10 +6,10 @@ import pytest
 
 from sdm_jax.config import load_config
 from sdm_jax.data.synthetic.recipe import FOCAL_LENGTH
-from sdm_jax.scr4tch import poses, scene, scenes
+from sdm_jax.scr4tch import poses, scene, synthetic
 from sdm_jax.scr4tch.draws import Draws
 from sdm_jax.scr4tch.learner import Learner
-from sdm_jax.scr4tch.loss import Clip, Objective
+from sdm_jax.scr4tch.loss import Activations, Objective
 from sdm_jax.scr4tch.model import cameras_of
 from sdm_jax.scr4tch.parts import Parts
 from sdm_jax.scr4tch.rasteriser import Rendered
@@ -55,7 +55,9 @@ def test_routing_lets_cameras_learn_from_static_pixels_of_the_undeformed_render_
 
     def loss(decoded, outputs, static, routed, moving):
         rest = latents, moving, cameras_of(decoded), lifted[0], outputs
-        _, terms = OBJECTIVE._gaussians(net, Clip(FRAMES, fixed._replace(routed=routed), *rest))
+        _, terms = OBJECTIVE._gaussians(
+            net, Activations(FRAMES, fixed._replace(routed=routed), *rest)
+        )
         return static * terms["static"] + (1 - static) * terms["dynamic"]
 
     gradient = jax.jit(jax.grad(loss, (0, 1)))
@@ -77,7 +79,7 @@ def test_each_depth_teaches_where_it_is_trusted(net):
     outputs, depth = rng.random((2, 16, 16, 12), np.float32), 1 + rng.random((3, 16, 16))
 
     def loss(params, outputs, depth, distilling, moving):
-        clip = Clip(FRAMES, fixed, None, moving, cameras_of(np.zeros((3, 7))), None, outputs)
+        clip = Activations(FRAMES, fixed, None, moving, cameras_of(np.zeros((3, 7))), None, outputs)
         views = Rendered(None, jax.numpy.ones(depth.shape), depth, 0)
         clip = clip._replace(cameras=jax.tree.map(jax.numpy.asarray, clip.cameras))
         terms = OBJECTIVE._depths(dataclasses.replace(net, params=params), clip, views)
@@ -100,7 +102,7 @@ def test_with_true_geometry_the_reprojection_teacher_marks_the_mover():
     objective = Learner.of(load_config("scr4tch_quick")).objective
     teach = jax.jit(lambda x, cameras, z: objective._unexplained(x, cameras, np.arange(3), z))
     marked, true = [], []
-    for clip in (scenes.render_clip("test", i, 3, 32) for i in range(8)):
+    for clip in (synthetic.render_clip("test", i, 3, 32) for i in range(8)):
         cameras = (poses.camera(x, FOCAL_LENGTH) for x in clip.camera_to_world)
         cameras = jax.tree.map(lambda *x: np.stack(x), *cameras)
         marked.append(teach(clip.frames / np.float32(255), cameras, clip.depth))

@@ -8,7 +8,7 @@ from sdm_jax.data.sources import leakage
 from sdm_jax.scr4tch import sources
 from tests import downloads
 from tests.helpers import write_video
-from tests.scr4tch.evaluation.test_posed import write as write_posed
+from tests.scr4tch.test_posed import write as write_posed
 
 
 @pytest.fixture

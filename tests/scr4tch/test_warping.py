@@ -2,11 +2,11 @@ import jax
 import numpy as np
 
 from sdm_jax.data.synthetic.recipe import FOCAL_LENGTH
-from sdm_jax.scr4tch import poses, scenes, warping
+from sdm_jax.scr4tch import poses, synthetic, warping
 
 
 def test_the_ray_casters_true_geometry_explains_all_but_the_mover():
-    clip = scenes.render_clip("test", 1, 3, 48)
+    clip = synthetic.render_clip("test", 1, 3, 48)
     frames, sources = clip.frames / np.float32(255), np.arange(3)
 
     @jax.jit

@@ -6,7 +6,7 @@ import optax
 import pytest
 import torch
 
-from sdm_jax.training.optimizer import SKIP_AFTER, Optimizer, skip_figures
+from sdm_jax.training.optimizer import SKIP_AFTER, Optimizer, skip_metrics
 
 NORMAL = functools.partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
 PARAMS = dict(dense=dict(kernel=NORMAL((8, 6)), bias=NORMAL(6)), registers=NORMAL((4, 6)))
@@ -71,5 +71,5 @@ def test_a_wild_gradient_is_skipped_and_leaves_no_trace():
     assert after(100, state)[0] > 0 == after(np.nan, state)[0]
     late = state._replace(done=state.done + SKIP_AFTER)
     size, skipped = after(100, late)
-    assert size == 0 < after(0.01, late)[0] and skip_figures(skipped)["skipped"]
+    assert size == 0 < after(0.01, late)[0] and skip_metrics(skipped)["skipped"]
     assert not any(x.any() for x in jax.tree.leaves(skipped.inner) if x.dtype == np.float32)

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from sdm_jax.data.kubric.motion import camera_to_kubric, to_quaternions
-from sdm_jax.data.kubric.recipe import Scene
+from sdm_jax.data.kubric.recipe import KubricScene
 from sdm_jax.data.synthetic.recipe import FOCAL_LENGTH
 from sdm_jax.errors import UserError
 
@@ -30,7 +30,7 @@ class Blender:
     threads: int  # 0 is one per core
 
     @contextlib.contextmanager
-    def start(self) -> Iterator[Callable[[Scene, Path], None]]:
+    def start(self) -> Iterator[Callable[[KubricScene, Path], None]]:
         """Gives a function that renders a scene into a folder, and returns when it is written."""
         if not shutil.which(self.python):
             raise UserError(
@@ -49,7 +49,7 @@ class Blender:
             ) as process,
         ):
 
-            def render(scene: Scene, folder: Path) -> None:
+            def render(scene: KubricScene, folder: Path) -> None:
                 assert process.stdin and process.stdout
                 job = json.dumps(self.job(scene, folder), default=np.ndarray.tolist)
                 with contextlib.suppress(BrokenPipeError):  # The missing answer tells of it.
@@ -64,7 +64,7 @@ class Blender:
 
             yield render
 
-    def job(self, scene: Scene, folder: Path) -> dict[str, Any]:
+    def job(self, scene: KubricScene, folder: Path) -> dict[str, Any]:
         """What the worker needs to know, in Kubric's conventions."""
         side, body = "test" if scene.split == "test" else "train", scene.body
         return dict(
@@ -92,7 +92,7 @@ class Blender:
         )
 
 
-def _failure(python: Path, scene: Scene, cause: str) -> str:
+def _failure(python: Path, scene: KubricScene, cause: str) -> str:
     used = (scene.background, scene.body and scene.body.mesh)
     files = " and ".join(str(path) for path in used if isinstance(path, Path))
     return (

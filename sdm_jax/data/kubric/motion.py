@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.spatial.transform import Rotation
 
-from sdm_jax.labels import Label
+from sdm_jax.data.labels import Label
 
 STILL = 1e-3  # units, or about radians; objects at rest in a simulation still tremble
 

@@ -11,9 +11,9 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 
 from sdm_jax.data.kubric.assets import measure
+from sdm_jax.data.labels import Label
 from sdm_jax.data.synthetic import recipe as shared
 from sdm_jax.errors import UserError
-from sdm_jax.labels import Label
 
 VERSION = 1  # Raise it with any change that alters a scene, here or in the worker.
 
@@ -39,7 +39,7 @@ class Body:
 
 
 @dataclasses.dataclass(frozen=True)
-class Scene:
+class KubricScene:
     split: str
     camera_to_world: np.ndarray  # [T, 4, 4]
     body: Body | None  # A static scene has none.
@@ -49,7 +49,7 @@ class Scene:
 
 def draw_scene(
     split: str, index: int, frames: int, objects: Sequence[Path], backgrounds: Sequence[Path]
-) -> Scene:
+) -> KubricScene:
     """Scene `index` of a split, from that split's assets: a pure function of the arguments."""
     label = shared.label_of(split, index)
     for attempt in range(SEEDS):
@@ -58,7 +58,7 @@ def draw_scene(
         body = None if label == Label.STATIC_SCENE else _draw_body(rng, frames, objects)
         if body is None or passes(body, cameras):
             background = _pick(rng, backgrounds) if backgrounds else None
-            return Scene(split, cameras, body, background, seed=int(rng.integers(2**63)))
+            return KubricScene(split, cameras, body, background, seed=int(rng.integers(2**63)))
     raise UserError(
         f"config.data.kubric.objects: none of the {split} split's {len(objects)} objects passed "
         f"the checks in {SEEDS} scenes. Add some that are over a third as thick as they are long."

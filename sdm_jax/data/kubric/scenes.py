@@ -93,7 +93,9 @@ class Scenes:
                         progress.update()
         return len(todo)
 
-    def _write(self, split: str, index: int, render: Callable[[recipe.Scene, Path], None]) -> None:
+    def _write(
+        self, split: str, index: int, render: Callable[[recipe.KubricScene, Path], None]
+    ) -> None:
         """The scene appears whole or not at all, even if two workers render it at once."""
         assets = self.objects.of(split), self.backgrounds.of(split)
         scene, path = recipe.draw_scene(split, index, self.frames, *assets), self.path(split, index)

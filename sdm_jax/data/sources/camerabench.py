@@ -18,7 +18,7 @@ DOWNLOAD = Download(
 )
 
 
-class Clip(NamedTuple):
+class LabelledVideo(NamedTuple):
     name: str
     labels: frozenset[str]  # in lower case, with hyphens between words
     path: Path | None  # None if the download lacks it
@@ -29,13 +29,15 @@ class Clip(NamedTuple):
         return Video(self.name, fingerprint_files([self.path]), frames, held_out=True)
 
 
-def read(setting: str) -> list[Clip]:
+def read(setting: str) -> list[LabelledVideo]:
     root = DOWNLOAD.root(setting)
     files = [folder / name for folder, _, names in walk(root) for name in names]
     table = DOWNLOAD.only(root, LABELS, [x for x in files if x.name.lower() == LABELS])
     # The GIFs are previews, so an mp4 takes their place.
     media = {x.stem: x for kind in (".gif", ".mp4") for x in files if x.suffix.lower() == kind}
-    clips = [Clip(name, x, media.get(name)) for name, x in sorted(_read_labels(table).items())]
+    clips = [
+        LabelledVideo(name, x, media.get(name)) for name, x in sorted(_read_labels(table).items())
+    ]
     if not any(clip.path for clip in clips):
         raise DOWNLOAD.absent(f"{root} has none of the videos that {LABELS} lists")
     return clips

@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
-class Scene:
+class Dl3dvScene:
     name: str
     images: Path
     seconds: float | None
@@ -51,7 +51,7 @@ class Scene:
 
 @dataclasses.dataclass
 class Dl3dv(Source):
-    scenes: list[Scene]
+    scenes: list[Dl3dvScene]
     notes: list[str]  # on the scenes that were left out
     name: str = "dl3dv"
     typical_frames: int = 140
@@ -60,7 +60,7 @@ class Dl3dv(Source):
     def stamp(self) -> str:
         """Opens no file. A folder's time changes whenever an image comes or goes."""
 
-        def facts(scene: Scene) -> tuple:
+        def facts(scene: Dl3dvScene) -> tuple:
             times = [
                 path.stat().st_mtime_ns for path in (scene.images, scene.images.parent / POSES)
             ]
@@ -107,7 +107,7 @@ def from_config(config: ConfigDict) -> Dl3dv:
         else:
             if not durations.get(name):
                 notes.add(f"scenes of unknown duration, taken to have {rate:g} fps", name)
-            scenes.append(Scene(name, images[0], durations.get(name), rate))
+            scenes.append(Dl3dvScene(name, images[0], durations.get(name), rate))
     if not scenes:
         raise DOWNLOAD.absent(". ".join([f"{root} has no scene to use", *notes.lines()]))
     return Dl3dv(scenes, notes.lines())
@@ -122,7 +122,7 @@ def test_names(setting: str) -> set[str]:
     return set(filter(in_test, [*folders, *zips]))
 
 
-def _video(scene: Scene) -> Video:
+def _video(scene: Dl3dvScene) -> Video:
     try:
         return scene.read()[0].video(scene.name, in_test(scene.name))
     except UserError as error:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from sdm_jax.labels import Label
+from sdm_jax.data.labels import Label
 
 _SAMPLE_BYTES = 1 << 16
 

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from sdm_jax.data.labels import Label
 from sdm_jax.errors import UserError
-from sdm_jax.labels import Label
 
 FORMAT = 1
 
@@ -30,7 +30,7 @@ _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError, Runti
 
 
 @dataclasses.dataclass(frozen=True)
-class Clip:
+class RenderedClip:
     frames: np.ndarray  # uint8 [T, H, W, 3]
     depth: np.ndarray  # float32 [T, H, W], z along the optical axis
     mask: np.ndarray  # bool [T, H, W], true where the pixel's centre is on the object
@@ -40,7 +40,7 @@ class Clip:
     label: Label
 
 
-def encode(clip: Clip) -> bytes:
+def encode(clip: RenderedClip) -> bytes:
     return encode_fields(clip, _STORED_AS)
 
 
@@ -56,8 +56,8 @@ def encode_fields(clip: object, stored_as: Mapping[str, DTypeLike]) -> bytes:
     return buffer.getvalue()
 
 
-def read_clip(path: Path) -> Clip:
-    return Clip(**read_fields(path, *_STORED_AS))
+def read_clip(path: Path) -> RenderedClip:
+    return RenderedClip(**read_fields(path, *_STORED_AS))
 
 
 def read_fields(path: Path, *names: str) -> dict[str, Any]:

@@ -13,23 +13,25 @@ from typing import Any, ClassVar
 import numpy as np
 from tqdm import tqdm
 
+from sdm_jax.data.labels import Label
 from sdm_jax.data.synthetic import clip_file, raycast, recipe
-from sdm_jax.data.synthetic.clip_file import Clip
+from sdm_jax.data.synthetic.clip_file import RenderedClip
 from sdm_jax.data.synthetic.recipe import SPLITS
 from sdm_jax.errors import UserError
-from sdm_jax.labels import Label
 
-__all__ = ["SPLITS", "Clip", "Clips", "render_clip"]
+__all__ = ["SPLITS", "Clips", "RenderedClip", "render_clip"]
 
 FILES_PER_FOLDER = 1000
 
 
-def render_clip(split: str, index: int, frames: int, size: int, fps: float) -> Clip:
+def render_clip(split: str, index: int, frames: int, size: int, fps: float) -> RenderedClip:
     """Clip `index` of a split, in memory: a pure function of the arguments."""
     scene = recipe.draw_scene(split, index, frames, fps)
     positions = np.full((frames, 3), np.nan) if scene.body is None else scene.body.positions
     images = raycast.render_scene(scene, size)
-    return Clip(*images, scene.camera_to_world, recipe.intrinsics(size), positions, scene.label)
+    return RenderedClip(
+        *images, scene.camera_to_world, recipe.intrinsics(size), positions, scene.label
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -144,7 +146,7 @@ class Clips(ClipFolder):
     def encoded(self, index: int) -> bytes:
         return clip_file.encode(render_clip(self.split, index, self.frames, self.size, self.fps))
 
-    def read(self, index: int) -> Clip:
+    def read(self, index: int) -> RenderedClip:
         self._check_manifest()
         return clip_file.read_clip(self.path(index))
 

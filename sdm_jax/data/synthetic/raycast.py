@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sdm_jax.data.synthetic import solids, texture
-from sdm_jax.data.synthetic.recipe import DOME_RADIUS, FOCAL_LENGTH, Body, Scene
+from sdm_jax.data.synthetic.recipe import DOME_RADIUS, FOCAL_LENGTH, Body, RayCastScene
 from sdm_jax.data.synthetic.vectors import Array, Vector, advance, dot, transform
 
 SHADOW = 0.4  # share of the light that the object takes from the ground
@@ -28,7 +28,7 @@ class _Object(NamedTuple):
     light: Array  # [3], unit vector in the shape's axes
 
 
-def render_scene(scene: Scene, size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def render_scene(scene: RayCastScene, size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Frames uint8 [T, H, W, 3], depth float32 [T, H, W] and mask bool [T, H, W]."""
     cameras = scene.camera_to_world.astype(np.float32)
     pixels, depth = _background(cameras, texture.draw_texture(scene.texture_seed), size)

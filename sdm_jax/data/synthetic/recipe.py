@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from sdm_jax.labels import Label
+from sdm_jax.data.labels import Label
 
 VERSION = 1  # Raise it with any change that alters a clip, here or in the ray caster.
 
@@ -69,7 +69,7 @@ class Body:
 
 
 @dataclasses.dataclass(frozen=True)
-class Scene:
+class RayCastScene:
     label: Label
     camera_to_world: np.ndarray  # [T, 4, 4]
     body: Body | None  # A static scene has none.
@@ -89,7 +89,7 @@ def intrinsics(size: int) -> np.ndarray:
     return np.array([[focal, 0.0, centre], [0.0, focal, centre], [0.0, 0.0, 1.0]])
 
 
-def draw_scene(split: str, index: int, frames: int, fps: float) -> Scene:
+def draw_scene(split: str, index: int, frames: int, fps: float) -> RayCastScene:
     """Scene `index` of a split: a pure function of the arguments."""
     seed = index * len(SPLITS) + SPLITS.index(split)
     rng = np.random.default_rng(seed)
@@ -102,7 +102,7 @@ def draw_scene(split: str, index: int, frames: int, fps: float) -> Scene:
     camera_speed = 0.0 if label == Label.STATIC_CAMERA else rng.uniform(*CAMERA_SPEED)
     cameras = _draw_cameras(rng, times, camera_speed)
     body = None if label == Label.STATIC_SCENE else _draw_body(rng, times, cameras)
-    return Scene(label, cameras, body, light, texture_seed=seed)
+    return RayCastScene(label, cameras, body, light, texture_seed=seed)
 
 
 def look_at(positions: np.ndarray) -> np.ndarray:

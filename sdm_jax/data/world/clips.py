@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
+from sdm_jax.data.labels import Label
 from sdm_jax.data.synthetic.recipe import SPLITS, label_of
 from sdm_jax.data.world import layout, raycast, sensor, textures
 from sdm_jax.data.world.cameras import Cameras
-from sdm_jax.labels import Label
 
 PHOTOGRAPHED = 0.5  # share of the textures that come from photographs, if there are any
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.spatial.transform import Rotation
 
+from sdm_jax.data.labels import Label
 from sdm_jax.data.synthetic.recipe import SPLITS, Shape
 from sdm_jax.data.world.cameras import (
     Cameras,
@@ -19,7 +20,6 @@ from sdm_jax.data.world.cameras import (
     log_uniform,
     unit,
 )
-from sdm_jax.labels import Label
 
 VERSION = 1  # Raise it with any change that alters a clip, anywhere in this package.
 

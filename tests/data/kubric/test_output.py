@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from sdm_jax.data.kubric import output
+from sdm_jax.data.labels import Label
 from sdm_jax.errors import UserError
-from sdm_jax.labels import Label
 from tests.data.kubric.fakes import track, write_scene
 
 

@@ -3,9 +3,9 @@ import shutil
 import pytest
 
 from sdm_jax.config import load_config
+from sdm_jax.data.labels import Label
 from sdm_jax.data.sources import kubric, registry
 from sdm_jax.errors import UserError
-from sdm_jax.labels import Label
 from sdm_jax.main import main
 from tests.data.kubric import fakes
 from tests.data.kubric.fakes import track, write_scene

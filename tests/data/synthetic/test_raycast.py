@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from scipy import ndimage
 
+from sdm_jax.data.labels import Label
 from sdm_jax.data.synthetic import raycast, recipe
 from sdm_jax.data.synthetic.clips import render_clip
-from sdm_jax.data.synthetic.recipe import Body, Scene, Shape
-from sdm_jax.labels import Label
+from sdm_jax.data.synthetic.recipe import Body, RayCastScene, Shape
 
 FRAMES, SIZE = 3, 112
 
@@ -44,7 +44,9 @@ def from_above(shape, height=2.0):
     pose[2, 3] = 10
     body = Body(shape, 1.0, np.eye(3), np.array([1.0, 0, 0]), np.tile([0, 0, height], (FRAMES, 1)))
     light = np.array([-1, 0, 1]) / np.sqrt(2)
-    return Scene(Label.STATIC_CAMERA, np.tile(pose, (FRAMES, 1, 1)), body, light, texture_seed=0)
+    return RayCastScene(
+        Label.STATIC_CAMERA, np.tile(pose, (FRAMES, 1, 1)), body, light, texture_seed=0
+    )
 
 
 @pytest.mark.parametrize("shape", Shape)

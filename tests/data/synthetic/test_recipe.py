@@ -5,9 +5,9 @@ import sys
 import numpy as np
 import pytest
 
+from sdm_jax.data.labels import Label
 from sdm_jax.data.synthetic import recipe
 from sdm_jax.data.synthetic.recipe import Body, Shape, draw_scene
-from sdm_jax.labels import Label
 
 
 def paths(scenes):

@@ -5,11 +5,11 @@ import pytest
 from scipy import ndimage
 
 from sdm_jax.config import load_config
+from sdm_jax.data.labels import Label
 from sdm_jax.data.sources import world
 from sdm_jax.data.world import truth
 from sdm_jax.data.world.clips import render_clip
 from sdm_jax.errors import UserError
-from sdm_jax.labels import Label
 from sdm_jax.main import main
 from tests.helpers import flags
 from tests.pictures import photograph

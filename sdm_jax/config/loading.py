@@ -1,0 +1,159 @@
+"""Loads a config file, applies overrides from the command line, and checks the result."""
+
+import ast
+import contextlib
+import difflib
+import functools
+import operator
+import runpy
+import traceback
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from sdm_jax.config.models import model_name, model_of
+from sdm_jax.errors import UserError
+
+_PACKAGE = Path(__file__).parents[1]
+# A wheel carries the configs inside the package; a checkout has them beside it.
+SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+_OVERRIDDEN = "_overridden"  # An attribute and not a key, so that it is never saved with a run.
+
+
+def load_config(name: str | Path, overrides: Mapping[str, Any] | None = None) -> ConfigDict:
+    """A locked config from a file or a shipped name, with overrides such as {"model.width": 64}.
+
+    An override given as text is read as the type that its key has.
+    """
+    path = _find(name)
+    config = _execute(path)
+    add_later_keys(config)
+    known = flatten(config)
+    for key, value in (overrides or {}).items():
+        if key not in known:
+            raise UserError(f"config.{key}: {path.name} has no such key. {_suggest(key, known)}")
+        typed = _parse(key, value, like=known[key]) if isinstance(value, str) else value
+        config.update_from_flattened_dict({key: typed})
+    vars(config)[_OVERRIDDEN] = overridden_keys(config) | set(overrides or ())
+    check(config)
+    return config.lock()
+
+
+def add_later_keys(config: ConfigDict | dict[str, Any]) -> None:
+    """Gives a config from an earlier release the keys that it lacks, with their defaults."""
+    for key in model_of(config).schema.later_keys:
+        group, _, name = key.rpartition(".")
+        if (values := config.get(group) if group else config) is not None and name not in values:
+            defaults = _full_size_config(model_name(config)).to_dict()
+            value = functools.reduce(operator.getitem, key.split("."), defaults)
+            with values.unlocked() if isinstance(values, ConfigDict) else contextlib.nullcontext():
+                values[name] = value
+
+
+def overridden_keys(config: ConfigDict) -> frozenset[str]:
+    """The keys that were given to `load_config` as overrides, even with their default values."""
+    return vars(config).get(_OVERRIDDEN, frozenset())
+
+
+@functools.cache
+def _full_size_config(model: str) -> ConfigDict:
+    return _execute(SHIPPED / f"{model}.py")
+
+
+def check(config: ConfigDict) -> None:
+    """Refuses values that no run could use, before any slow work starts."""
+    for problem in model_of(config).schema.problems(flatten(config)):
+        raise UserError(problem)
+
+
+def is_scr4tch(config: ConfigDict) -> bool:
+    """Whether a config names Scr4tch. The first release had it; `model_name` suits any model."""
+    return model_name(config) == "scr4tch"
+
+
+def flatten(config: ConfigDict | Mapping[str, Any]) -> dict[str, Any]:
+    """Values by dotted key."""
+    flat: dict[str, Any] = {}
+    for key, value in config.items():
+        if isinstance(value, ConfigDict | Mapping):
+            flat |= {f"{key}.{inner}": x for inner, x in flatten(value).items()}
+        else:
+            flat[key] = value
+    return flat
+
+
+def split_overrides(arguments: Iterable[str]) -> tuple[dict[str, str], list[str]]:
+    """Takes `--config.key=value` and `--config.key value` out from the other arguments."""
+    overrides, others = {}, []
+    remaining = iter(arguments)
+    for argument in remaining:
+        if not argument.startswith("--config."):
+            others.append(argument)
+            continue
+        key, equals, value = argument.removeprefix("--config.").partition("=")
+        if not equals and (value := next(remaining, "--")).startswith("--"):
+            raise UserError(f"{argument}: has no value. Write {argument}=VALUE.")
+        overrides[key] = value
+    return overrides, others
+
+
+def _find(name: str | Path) -> Path:
+    for path in (Path(name), SHIPPED / f"{name}.py"):
+        if path.suffix == ".py" and path.is_file():
+            return path
+    names = ", ".join(sorted(path.stem for path in SHIPPED.glob("*.py")))
+    raise UserError(f"{name}: no such config. Give a .py file, or one of: {names}.")
+
+
+def _execute(path: Path) -> ConfigDict:
+    try:
+        get_config = runpy.run_path(str(path)).get("get_config")
+        config = get_config() if get_config else None
+    except UserError:
+        raise
+    except Exception as error:  # The file is the user's, so whatever it raises is theirs to mend.
+        lines = [
+            x.lineno for x in traceback.extract_tb(error.__traceback__) if x.filename == str(path)
+        ]
+        where = f"{path}, line {lines[-1]}" if lines else path
+        raise UserError(
+            f"{where}: {type(error).__name__}: {' '.join(str(error).split())}"
+        ) from error
+    if not isinstance(config, ConfigDict):
+        raise UserError(
+            f"{path}: needs a get_config() that returns a config. See {SHIPPED / 'quick.py'}."
+        )
+    return config
+
+
+def _suggest(key: str, known: Mapping[str, Any]) -> str:
+    leaf = key.rpartition(".")[2]
+    near = [k for k in known if k.startswith(f"{key}.") or k.rpartition(".")[2] == leaf]
+    near = near or difflib.get_close_matches(key, list(known), n=2)
+    base = model_name(known)
+    return f"Did you mean {' or '.join(near)}?" if near else f"configs/{base}.py lists them all."
+
+
+def _parse(key: str, text: str, like: Any) -> Any:
+    if isinstance(like, str):
+        return text
+    try:
+        if isinstance(like, bool):
+            return {"true": True, "1": True, "false": False, "0": False}[text.lower()]
+        if isinstance(like, tuple):
+            items = ast.literal_eval(f"[{text.strip().strip('()[]')}]")
+            return tuple(_whole(item) for item in items)
+        return _whole(ast.literal_eval(text)) if isinstance(like, int) else float(text)
+    except (KeyError, SyntaxError, TypeError, ValueError, OverflowError) as error:
+        wanted = {bool: "true or false", int: "a whole number", float: "a number"}.get(
+            type(like), "whole numbers with commas between them"
+        )
+        raise UserError(f"config.{key}: cannot read {text!r}. Give {wanted}.") from error
+
+
+def _whole(number: Any) -> int:
+    if int(number) != number:
+        raise ValueError(number)
+    return int(number)

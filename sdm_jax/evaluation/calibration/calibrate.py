@@ -1,0 +1,132 @@
+"""Gives a trained run its readouts: networks if it has matching, and linear probes if not."""
+
+import copy
+import dataclasses
+import logging
+from pathlib import Path
+
+import jax
+import numpy as np
+from ml_collections import ConfigDict
+
+from sdm_jax.data import prepare
+from sdm_jax.data.shares import shares
+from sdm_jax.data.sources import world
+from sdm_jax.data.store import Table
+from sdm_jax.evaluation.calibration import examples, network, simulated
+from sdm_jax.evaluation.calibration.examples import Examples
+from sdm_jax.evaluation.probemotion.evaluate import Evaluator
+from sdm_jax.evaluation.probemotion.tasks import registry
+from sdm_jax.sdm import loading
+from sdm_jax.sdm.probes import networks
+from sdm_jax.sdm.probes import saved as probe_results
+from sdm_jax.sdm.probes.linear import STEPS, TURNS, WORLD, describe_columns
+from sdm_jax.sdm.readout import Network, Readout
+from sdm_jax.sdm.trained import Encoder
+from sdm_jax.training import hosts
+
+SOURCE = "world_readouts"  # in the store of a run that does not train on the world
+VALIDATION_SHARE = 1 / 8
+CAMERA_SHARES = (2 / 16, 13 / 16, 1 / 16)  # of a batch: rendered scenes, simulated ones, pictures
+OBJECT_STEPS = 1 / 8  # as a share of the camera's: it has fewer examples
+LINEAR_CLIPS = 4  # times as many, as linear probes start from nothing
+MEANINGS = dict(
+    camera=dict(
+        axes="the camera's in the earlier frame",
+        unit="the distance to the scene; a zoom counts as a step forward",
+    ),
+    object=dict(
+        axes="the camera's in the later frame",
+        unit="the frame's longer side, and for forward the distance to the object",
+    ),
+)
+
+log = logging.getLogger(__name__)
+
+
+def after_training(config: ConfigDict, workdir: Path) -> None:
+    """Calibrates a finished run, if its config asks for that or its parent model had readouts."""
+    if not hosts.is_first():
+        return
+    if not (config.readouts.fit or loading.read_run(workdir).get("had_readouts")):
+        return
+    if jax.process_count() == 1:
+        calibrate(config, workdir)
+    else:  # The others would give up waiting for this one.
+        log.info("To fit the readouts, run the same command once more, in one process.")
+
+
+def calibrate(config: ConfigDict, workdir: Path) -> None:
+    """Does nothing if the run's newest weights have readouts already."""
+    run = loading.load_run(workdir)
+    if run.probes:
+        return
+    log.info("Fitting the readouts of step %d", run.step)
+    config = copy.deepcopy(config)
+    trains_on_world = "world" in shares(config) and config.data.feed == "features"
+    config.data.feed = "features"
+    if run.model.matching:
+        _, earlier = networks.restore(workdir)
+        table = _scenes(config, run, trains_on_world)
+        networks.save(workdir, run.digest, _fit_networks(config, run, table, earlier))
+    else:
+        _fit_probes(config, run, workdir)
+
+
+def _scenes(config: ConfigDict, run: Encoder, trains_on_world: bool) -> Table:
+    if trains_on_world and config.data.world.validation_clips:
+        source = world.from_config(config)
+    else:
+        counts = dict(clips=config.readouts.clips, validation_clips=config.readouts.test_clips)
+        config.data.world.update(counts, frames=config.data.frames)
+        source = dataclasses.replace(world.from_config(config), name=SOURCE)
+    return prepare.prepare(config, [source], run.backbone, run.projection).table(source.name)
+
+
+def _fit_networks(
+    config: ConfigDict, run: Encoder, table: Table, earlier: dict[str, Readout]
+) -> dict[str, Readout]:
+    """Each starts from an earlier one, such as that of `init_from`, if there is one."""
+    options = config.readouts
+    clips = np.flatnonzero(~table.held_out)[: options.clips]
+    sides = np.split(clips, [round(len(clips) * (1 - VALIDATION_SHARE))])
+    sides.append(np.flatnonzero(table.held_out)[: options.test_clips])
+    train, validation, test = (examples.from_store(run.model, run.params, table, x) for x in sides)
+
+    readouts = {}
+    for of, steps in dict(camera=options.steps, object=int(options.steps * OBJECT_STEPS)).items():
+        pools = [(train[of], 1.0)]
+        if of == "camera" and options.simulated:
+            size = (options.simulated, run.model.width, table.store.patches)
+            sets = (train[of], simulated.camera_examples(*size), simulated.picture_examples(*size))
+            pools = list(zip(sets, CAMERA_SHARES, strict=True))
+        pools = [(pool.with_mirror_images(of), share) for pool, share in pools]
+        if of in earlier and earlier[of].network:
+            start, rate = earlier[of].tensors, network.REFIT_RATE
+        else:
+            start, rate = network.fresh(of, train[of], config.seed), network.RATE
+        fitted = network.fit(start, pools, validation[of], max(steps, 1), rate)
+        readouts[of] = _tested(of, fitted, test[of])
+    return readouts
+
+
+def _tested(of: str, fitted: Network, test: Examples) -> Readout:
+    shapes = {name: list(x.shape) for name, x in fitted.items()}
+    about = dict(of=of, task=f"world_{of}", fitted_on=WORLD, **MEANINGS[of], network=shapes)
+    readout = Readout.take(dict(fitted), "", about)
+    names = [f"{of}_{name}" for name in (*STEPS, *TURNS)[: test.motion.shape[1]]]
+    columns = describe_columns(names, test.motion, readout(test.tokens))
+    mse = float(np.mean([column["mse"] for column in columns]))
+    log.info("The %s's readout has an MSE of %.2f on test clips; 1 is chance.", of, mse)
+    return dataclasses.replace(readout, about=about | dict(validated_mse=mse, columns=columns))
+
+
+def _fit_probes(config: ConfigDict, run: Encoder, workdir: Path) -> None:
+    """What `sdm probe` does for the two ray-cast tasks, on fewer and shorter clips."""
+    options = config.readouts
+    counts = dict(clips=LINEAR_CLIPS * options.clips, test_clips=options.test_clips)
+    config.probe.synthetic.update(counts, frames=config.data.frames)
+    config.probe.update(frames=(), descriptors="", scr4tch="")
+    evaluate = Evaluator(config, run, workdir, extract=False)
+    for task in ("synthetic_camera", "synthetic_object"):
+        probe_results.save(workdir, run.step, evaluate(registry.build(task, config)), run.digest)

@@ -1,0 +1,1 @@
+"""ProbeMotion, the paper's benchmark of linear probes on motion tokens."""

@@ -1,0 +1,163 @@
+"""Runs tasks on one trained model: every descriptor, at every context length."""
+
+import dataclasses
+import functools
+import itertools
+import json
+import logging
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import jax
+import numpy as np
+from ml_collections import ConfigDict
+from tqdm import tqdm
+
+from sdm_jax.data import prepare
+from sdm_jax.data.sources.notes import Notes
+from sdm_jax.data.store import Store
+from sdm_jax.errors import UserError
+from sdm_jax.evaluation.probemotion import external
+from sdm_jax.evaluation.probemotion.descriptors import ClipKey, Describer
+from sdm_jax.evaluation.probemotion.scoring import Scorer
+from sdm_jax.evaluation.probemotion.scr4tch_descriptors import describe
+from sdm_jax.evaluation.probemotion.targets import OBJECT
+from sdm_jax.evaluation.probemotion.task import Example, Task
+from sdm_jax.files import as_path, write_atomically
+from sdm_jax.scr4tch import trained
+from sdm_jax.sdm.model import init_params
+from sdm_jax.sdm.probes.results import HEADLINE_BASELINES, Sample, TaskResult
+from sdm_jax.sdm.trained import Encoder
+
+SAMPLES = 4
+PAPER_EPOCHS = 100
+
+log = logging.getLogger(__name__)
+
+
+class Evaluator:
+    def __init__(self, config: ConfigDict, run: Encoder, workdir: Path, extract: bool) -> None:
+        self.config, self.run, self.workdir, self._extract = config, run, workdir, extract
+        self._untrained = jax.jit(init_params, static_argnums=0)(
+            run.model, jax.random.key(run.config.seed)
+        )
+        other = config.probe.get("scr4tch")
+        self._scr4tch = trained.load(as_path(other)) if other else None
+        # Neighbouring tasks, such as camera and object, often share their clips.
+        self._tokens = functools.lru_cache(maxsize=1)(self._compute_tokens)
+
+    def __call__(self, task: Task) -> TaskResult:
+        config, run = self.config, self.run
+        features = (run.backbone, run.projection)
+        if self._extract:
+            for line in prepare.extract(config, task.sources, *features):
+                log.warning("Skipped %s", line)
+        store = prepare.prepare(config, task.sources, *features, "sdm probe --extract")
+        task = with_stored_examples(task, store)
+        scorer = Scorer(task, config.probe.epochs)
+        listing = external.list_clips(scorer.clips, task.frames, config.features.fps)
+        path = self.workdir / external.CLIPS / f"{task.name}.json"
+        write_atomically(path, json.dumps(listing).encode())
+
+        longest = 1 + min(clip.last for clip in scorer.clips)
+        lengths = sorted({task.frames, *(n for n in config.probe.frames if n <= longest)})
+        tokens = self._tokens(store.folder, tuple(scorer.clips), tuple(lengths), task.frames)
+        others = self._other_descriptors(task, store, scorer.clips, lengths)
+        descriptors = itertools.chain(others, tokens)
+        with tqdm(descriptors, f"Probing {task.name}", unit="descriptor", mininterval=1) as bar:
+            scores = [scorer.score(*descriptor) for descriptor in bar]
+
+        test, truth, predicted, probe = task.problems[0].test, None, None, None
+        if not task.problems[0].classes:
+            (own,) = (x for *key, x in tokens if key == [task.token, task.frames])
+            truth = np.array([example.target for example in test])
+            *_, predicted, probe = scorer.fits(own)[0]
+        notes = list(task.notes)
+        if config.probe.epochs != PAPER_EPOCHS:
+            notes.append(
+                f"Probes had {config.probe.epochs} epochs, not the paper's {PAPER_EPOCHS}."
+            )
+        axes = config.probe.object_axes if task.components == OBJECT else "camera"
+        if axes == "world":
+            notes.append("Targets are in the world's axes, not the camera's.")
+        if unrun := [str(n) for n in config.probe.frames if n > longest]:
+            notes.append(f"Not run with {', '.join(unrun)} frames: some clips have {longest}.")
+        return TaskResult(
+            name=task.name,
+            token=task.token,
+            components=task.components,
+            notes=notes,
+            train_clips=len({x[:3] for problem in task.problems for x in problem.train}),
+            test_clips=len({x[:3] for problem in task.problems for x in problem.test}),
+            scores=scores,
+            truth=truth,
+            predicted=predicted,
+            samples=list(self._samples(task, predicted)),
+            probe=probe,
+            axes=axes,
+            unit=task.unit,
+        )
+
+    def _compute_tokens(
+        self, folder: Path, clips: Sequence[ClipKey], lengths: Sequence[int], standard: int
+    ) -> list[tuple[str, int, np.ndarray]]:
+        wanted = [*((self.run.params, n) for n in lengths), (self._untrained, standard)]
+        *learned, untrained = Describer(Store.open(folder), clips).tokens(self.run.model, wanted)
+        return [
+            *(
+                (name, n, x)
+                for n, xs in zip(lengths, learned, strict=True)
+                for name, x in xs.items()
+            ),
+            *((f"untrained_{name}", standard, x) for name, x in untrained.items()),
+        ]
+
+    def _other_descriptors(
+        self, task: Task, store: Store, clips: Sequence[ClipKey], lengths: Sequence[int]
+    ) -> Iterator[tuple[str, int, np.ndarray]]:
+        if folder := self.config.probe.descriptors:
+            for name, x in external.read_external(Path(folder).expanduser(), task.name, clips):
+                yield name, task.frames, x
+        if self._scr4tch:
+            found = describe(self._scr4tch, task.sources, clips, task.frames, self.config.features)
+            yield from ((name, task.frames, x) for name, x in found.items())
+        for name, x in Describer(store, clips).baselines(task.frames):
+            # The headline ones read only the last pair, so they are the same at every length.
+            for frames in lengths if name in HEADLINE_BASELINES else [task.frames]:
+                yield name, frames, x
+
+    def _samples(self, task: Task, predicted: np.ndarray | None) -> Iterator[Sample]:
+        """Test clips at even spacing: they are not picked by how well they went."""
+        test, features = task.problems[0].test, self.config.features
+        shown = np.unique(np.linspace(0, len(test) - 1, SAMPLES, dtype=int))
+        names = {test[i].video for i in shown}
+        videos = {(s.name, video.name): video for s in task.sources for video in s.find(names)}
+        for i in shown:
+            source, name, last, target = test[i]
+            try:
+                stream = videos[source, name].frames(features.fps, features.image_size)
+                frames = np.stack(list(itertools.islice(stream, last + 1 - task.frames, last + 1)))
+            except UserError:  # Videos may be deleted once their features are stored.
+                continue
+            motion = np.empty((2, 0)) if predicted is None else (target, predicted[i])
+            yield Sample(name, frames, *map(np.asarray, motion))
+
+
+def with_stored_examples(task: Task, store: Store) -> Task:
+    """Leaves out, names and counts the examples whose frames the store does not have."""
+    tables = [store.table(source.name) for source in task.sources]
+    frames = {(t.source, x): n for t in tables for x, n in zip(t.names, t.frames, strict=True)}
+    notes = Notes(task.name)
+
+    def stored(example: Example) -> bool:
+        if task.frames - 1 <= example.last < frames.get(example[:2], 0):
+            return True
+        cause = "are too short" if example[:2] in frames else "are missing or unreadable"
+        notes.add(f"videos left out because they {cause}", example.video)
+        return False
+
+    problems = [
+        x._replace(train=list(filter(stored, x.train)), test=list(filter(stored, x.test)))
+        for x in task.problems
+    ]
+    return dataclasses.replace(task, problems=problems, notes=[*task.notes, *notes.lines()])

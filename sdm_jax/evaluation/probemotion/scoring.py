@@ -1,0 +1,84 @@
+"""From a descriptor to a task's score: the validation split, the probes and the bootstrap."""
+
+import functools
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import xxhash
+
+from sdm_jax.errors import UserError
+from sdm_jax.evaluation.probemotion.descriptors import ClipKey, clip_of
+from sdm_jax.evaluation.probemotion.fit import Fit, Split, fit
+from sdm_jax.evaluation.probemotion.task import Example, Problem, Task
+from sdm_jax.sdm.probes.results import Score
+
+VALIDATION_SHARE = 0.2
+RESAMPLES = 1_000
+
+
+def split_validation(problem: Problem) -> tuple[list[Example], list[Example]]:
+    """Whole videos go to one side, since a video's clips resemble each other."""
+    videos = sorted({example[:2] for example in problem.train})
+    if len(videos) < 2 or not problem.test:
+        raise UserError(
+            f"{problem.name}: has {len(videos)} training videos and {len(problem.test)} test "
+            "clips, and a probe needs at least 2 and 1. Add more of the dataset."
+        )
+    count = max(round(VALIDATION_SHARE * len(videos)), 1)
+    held = {videos[i] for i in np.random.default_rng(0).permutation(len(videos))[:count]}
+    train = [example for example in problem.train if example[:2] not in held]
+    return train, [example for example in problem.train if example[:2] in held]
+
+
+def resample(errors: np.ndarray, videos: Sequence[str], seed: int) -> np.ndarray:
+    """Bootstrap means [RESAMPLES] of errors [M], drawing whole videos."""
+    _, video = np.unique(videos, return_inverse=True)
+    sums, counts = np.bincount(video, errors), np.bincount(video)
+    rng = np.random.default_rng(seed)
+    draws = (rng.integers(len(sums), size=len(sums)) for _ in range(RESAMPLES))
+    return np.array([sums[drawn].sum() / counts[drawn].sum() for drawn in draws])
+
+
+class Scorer:
+    """Scores descriptors [M, D] whose rows are `self.clips`."""
+
+    def __init__(self, task: Task, epochs: int) -> None:
+        self._task, self._epochs = task, epochs
+        self._splits = [(*split_validation(problem), problem.test) for problem in task.problems]
+        examples = (example for splits in self._splits for split in splits for example in split)
+        self.clips: Sequence[ClipKey] = tuple(sorted(set(map(clip_of, examples))))
+        self._fitted: dict[str, list[Fit]] = {}
+
+    def fits(self, descriptors: np.ndarray) -> list[Fit]:
+        """One for each problem. Descriptors that were seen before are not fitted again."""
+        key = xxhash.xxh3_128_hexdigest(np.ascontiguousarray(descriptors).data)
+        if key not in self._fitted:
+            self._fitted[key] = []
+            for problem, splits in zip(self._task.problems, self._splits, strict=True):
+                train, validation, test = (self._gather(descriptors, split) for split in splits)
+                settings = (problem.classes, self._task.batch_size, self._epochs)
+                self._fitted[key].append(fit(train, validation, test, *settings))
+        return self._fitted[key]
+
+    def score(self, name: str, frames: int, descriptors: np.ndarray) -> Score:
+        task, fits = self._task, self.fits(descriptors)
+        means = [
+            resample(fitted.errors, [f"{x.source}/{x.video}" for x in problem.test], seed)
+            for seed, (fitted, problem) in enumerate(zip(fits, task.problems, strict=True))
+        ]
+        interval = np.percentile(np.mean(means, axis=0), [2.5, 97.5])
+        best, validated, validation = np.mean(
+            [(fitted.best, fitted.errors.mean(), fitted.validation) for fitted in fits], axis=0
+        )
+        metric, values = "mse", np.array([best, validated, *interval, validation])
+        if task.problems[0].classes:
+            metric, values = "accuracy", 100 * (1 - values[[0, 1, 3, 2, 4]])
+        return Score(task.name, name, frames, frames == task.frames, metric, *values.tolist())
+
+    @functools.cached_property
+    def _rows(self) -> Mapping[ClipKey, int]:
+        return {clip: row for row, clip in enumerate(self.clips)}
+
+    def _gather(self, descriptors: np.ndarray, examples: Sequence[Example]) -> Split:
+        rows = [self._rows[clip_of(example)] for example in examples]
+        return Split(descriptors[rows], np.array([example.target for example in examples]))

@@ -1,0 +1,1 @@
+"""ProbeMotion's tasks, with one module for each dataset."""

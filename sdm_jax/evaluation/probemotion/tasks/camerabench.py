@@ -1,0 +1,97 @@
+"""CameraBench: one classifier for each group of camera-motion labels."""
+
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from sdm_jax.data.sources import camerabench
+from sdm_jax.data.sources.camerabench import LabelledVideo
+from sdm_jax.data.sources.listed import Listed
+from sdm_jax.data.sources.notes import Notes
+from sdm_jax.data.sources.split import TEST_SHARE
+from sdm_jax.errors import UserError
+from sdm_jax.evaluation.probemotion import windows
+from sdm_jax.evaluation.probemotion.balance import balance_classes
+from sdm_jax.evaluation.probemotion.task import Example, Problem, Task
+
+NAME, FRAMES, BATCH_SIZE = "camerabench", 5, 16
+GROUPS = dict(
+    speed=("slow-speed", "regular-speed", "fast-speed"),
+    dolly=("dolly-in", "dolly-out"),
+    pedestal=("pedestal-up", "pedestal-down"),
+    truck=("truck-left", "truck-right"),
+    pan=("pan-left", "pan-right"),
+    tilt=("tilt-up", "tilt-down"),
+    roll=("roll-cw", "roll-ccw"),
+    zoom=("zoom-in", "zoom-out"),
+)
+STATIC = {"static", "no-motion"}  # These count as slow, whatever speed they come with.
+
+
+def task(config: ConfigDict) -> Task:
+    clips, notes = camerabench.read(config.data.camerabench), Notes("CameraBench")
+    labels = [label for clip in clips for label in clip.labels - STATIC]
+    # The rarest come first, since a misspelt label would be among them.
+    for label in sorted(
+        set(labels).difference(*GROUPS.values()), key=lambda x: (labels.count(x), x)
+    ):
+        notes.add("labels that belong to no group", label)
+    ends = _last_frames(clips, config.features.fps, notes)
+    clips = [clip for clip in clips if clip.name in ends]
+    problems = [x for group in GROUPS if (x := _problem(group, clips, ends, notes))]
+    windows.require_clips(NAME, problems[0] if problems else Problem(NAME, [], []), notes.lines())
+    used = {x.video for problem in problems for x in (*problem.train, *problem.test)}
+    source = Listed(NAME, [clip.video() for clip in clips if clip.name in used])
+    return Task(NAME, "primary", FRAMES, [source], problems, (), BATCH_SIZE, notes.lines())
+
+
+def _last_frames(clips: Sequence[LabelledVideo], fps: float, notes: Notes) -> dict[str, int]:
+    """Of the clips that can be used. Dropping the others later would undo the balance."""
+
+    def length(clip: LabelledVideo) -> int:
+        return sum(1 for _ in clip.video().frames(fps, 1))
+
+    ends = {}
+    with ThreadPoolExecutor() as pool:
+        lengths = {clip.name: pool.submit(length, clip) for clip in clips if clip.path}
+    for clip in clips:
+        if clip.path is None:
+            notes.add("videos that the labels list but the download lacks", clip.name)
+            continue
+        if clip.path.suffix.lower() == ".gif":
+            notes.add("videos read from GIF previews, for lack of an mp4", clip.name)
+        try:
+            if (count := lengths[clip.name].result()) < FRAMES:
+                notes.add(f"videos left out for having under {FRAMES} frames", clip.name)
+            else:
+                ends[clip.name] = min(count, windows.LONGEST) - 1
+        except UserError as error:
+            notes.add("videos left out as unreadable", str(error))
+    return ends
+
+
+def _problem(
+    group: str, clips: Sequence[LabelledVideo], ends: Mapping[str, int], notes: Notes
+) -> Problem | None:
+    """Balanced, and then split within each class, so that both sides stay balanced."""
+    classes, examples = GROUPS[group], []
+    for clip in clips:
+        labels = {"slow-speed"} if group == "speed" and clip.labels & STATIC else clip.labels
+        found = [i for i, label in enumerate(classes) if label in labels]
+        if len(found) > 1:
+            notes.add(
+                "videos left out of a group for having two of its labels", f"{clip.name} ({group})"
+            )
+        elif found:
+            examples.append(Example(NAME, clip.name, ends[clip.name], found[0]))
+    examples = balance_classes(examples)
+    members = [[x.video for x in examples if x.target == i] for i in range(len(classes))]
+    if (size := min(map(len, members))) < 2:
+        notes.add("groups left out because a class has under 2 videos", group)
+        return None
+    rng, count = np.random.default_rng(0), round(TEST_SHARE * size)
+    tested = {name for names in members for name in rng.permutation(names)[:count]}
+    train, test = ([x for x in examples if (x.video in tested) == side] for side in (False, True))
+    return Problem(group, train, test, len(classes))

@@ -1,0 +1,99 @@
+"""Static DAVIS and static YouTube-VOS: an object's displacement under a camera that rests."""
+
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+
+from ml_collections import ConfigDict
+from tqdm import tqdm
+
+from sdm_jax.data.sources import davis, youtube_vos
+from sdm_jax.data.sources.listed import Listed
+from sdm_jax.data.sources.masked import MaskedVideo
+from sdm_jax.data.sources.notes import Notes
+from sdm_jax.errors import AbsentError, UserError
+from sdm_jax.evaluation.probemotion import vggt, windows
+from sdm_jax.evaluation.probemotion.balance import balance_motion
+from sdm_jax.evaluation.probemotion.displacement import COMPONENTS
+from sdm_jax.evaluation.probemotion.static_windows import FRAMES, static_windows
+from sdm_jax.evaluation.probemotion.task import Example, Problem, Task
+
+READERS = dict(davis=davis.read, youtube_vos=youtube_vos.read)
+TITLES = dict(davis="DAVIS", youtube_vos="YouTube-VOS")
+
+
+def davis_task(config: ConfigDict) -> Task:
+    return _task("davis", config)
+
+
+def youtube_vos_task(config: ConfigDict) -> Task:
+    return _task("youtube_vos", config)
+
+
+def _task(key: str, config: ConfigDict) -> Task:
+    READERS[key](config.data[key])  # An absent set is reported before the other is filtered.
+    settings = tuple(config.data[x] for x in READERS)
+    task = _tasks(settings, config.probe.static_cameras, config.features.fps)[key]
+    windows.require_clips(key, task.problems[0], task.notes)
+    return task
+
+
+@functools.lru_cache(1)
+def _tasks(settings: tuple[str, ...], cameras: str, fps: float) -> dict[str, Task]:
+    """A task for each set that is present. They share their training clips and their sources."""
+    if cameras and not Path(cameras).expanduser().is_dir():
+        raise UserError(
+            f"config.probe.static_cameras: {cameras} is not a folder. Give one that holds "
+            "davis/NAME.npz and youtube_vos/NAME.npz, or none."
+        )
+    sets, notes = {}, []
+    for (key, read), setting in zip(READERS.items(), settings, strict=True):
+        try:
+            sets[key] = {video.name: video for video in read(setting)}
+        except AbsentError as error:
+            notes.append(
+                f"Unlike the paper's, this probe is trained without {TITLES[key]}. {error}"
+            )
+
+    train, tests = [], []
+    for key, videos in sets.items():
+        folder = Path(cameras, key).expanduser() if cameras else None
+        examples, lines = _examples(key, list(videos.values()), folder, fps)
+        train += [x for x in examples if not videos[x.video].test]
+        tests.append([x for x in examples if videos[x.video].test])
+        notes += lines
+    train, *tests = balance_motion(train, *tests)
+
+    used = {(x.source, x.video) for split in (train, *tests) for x in split}
+    sources = []
+    for key, videos in sets.items():
+        if own := [video for name, video in videos.items() if (key, name) in used]:
+            sources.append(Listed(key, [x.footage().video(x.name, x.test) for x in own]))
+    return {
+        key: Task(
+            key, "primary", FRAMES, sources, [Problem(key, train, x)], COMPONENTS, notes=notes
+        )
+        for key, x in zip(sets, tests, strict=True)
+    }
+
+
+def _examples(
+    key: str, videos: Sequence[MaskedVideo], folder: Path | None, fps: float
+) -> tuple[list[Example], list[str]]:
+    """A set's examples before balancing, and notes on them."""
+    files = {path.stem: path for path in folder.glob("*.npz")} if folder else {}
+    notes, examples = Notes(TITLES[key]), []
+    for video in tqdm(videos, f"Filtering {key}", unit="video", delay=5, mininterval=1):
+        if files and video.name not in files:
+            notes.add("videos left out for lack of a file of cameras", video.name)
+            continue
+        cameras = vggt.read_cameras(files[video.name]) if files else None
+        try:
+            targets = static_windows(video, fps, cameras, notes)
+        except UserError as error:
+            notes.add("videos left out as unreadable", str(error))
+            continue
+        ends = windows.choose(video.name, targets)
+        examples += [Example(key, video.name, last, targets[last]) for last in ends]
+    judge = f"the cameras in {folder}" if files else "our estimate from background points, not VGGT"
+    return examples, [f"{TITLES[key]}: static windows were chosen by {judge}", *notes.lines()]

@@ -1,0 +1,62 @@
+"""Camera and object motion in ray-cast scenes with unseen textures, both moving."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from sdm_jax.data.sources.source import clip_name
+from sdm_jax.data.sources.synthetic import Synthetic
+from sdm_jax.data.synthetic import recipe
+from sdm_jax.data.synthetic.clips import Clips
+from sdm_jax.evaluation.probemotion import targets
+from sdm_jax.evaluation.probemotion.task import Example, Problem, Task
+
+SOURCE = "synthetic_probes"
+
+
+def camera_task(config: ConfigDict) -> Task:
+    def target(scene: recipe.RayCastScene) -> np.ndarray:
+        return targets.camera_motion(*scene.camera_to_world[-2:])
+
+    return _task(config, "synthetic_camera", "primary", targets.CAMERA, target)
+
+
+def object_task(config: ConfigDict) -> Task:
+    def target(scene: recipe.RayCastScene) -> np.ndarray:
+        assert scene.body is not None
+        moved = scene.body.positions[-1] - scene.body.positions[-2]
+        return targets.object_motion(moved, scene.camera_to_world[-1], config.probe.object_axes)
+
+    return _task(config, "synthetic_object", "residual", targets.OBJECT, target)
+
+
+def _task(
+    config: ConfigDict,
+    name: str,
+    token: str,
+    components: Sequence[str],
+    target: Callable[[recipe.RayCastScene], np.ndarray],
+) -> Task:
+    """Speeds are drawn evenly, so there is no glut of slow clips to balance away."""
+    options, fps = config.probe.synthetic, config.features.fps
+    root, frames = Path(config.data.root).expanduser(), max(options.frames, config.data.frames)
+    counts = dict(probe=options.clips, test=options.test_clips)
+    train, test = (
+        [
+            Example(
+                SOURCE,
+                clip_name(split, i),
+                frames - 1,
+                target(recipe.draw_scene(split, i, frames, fps)),
+            )
+            for i in range(count)
+        ]
+        for split, count in counts.items()
+    )
+    splits = [
+        Clips(root, *split, frames, config.features.image_size, fps) for split in counts.items()
+    ]
+    problems = [Problem(name, train, test)]
+    return Task(name, token, config.data.frames, [Synthetic(splits, SOURCE)], problems, components)

@@ -1,0 +1,1 @@
+"""Scores Scr4tch's cameras, new views and motion masks."""

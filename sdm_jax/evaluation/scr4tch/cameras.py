@@ -1,0 +1,34 @@
+"""Scores of cameras. Axes: B clips, T frames."""
+
+import numpy as np
+
+from sdm_jax.evaluation.scr4tch import metrics
+from sdm_jax.evaluation.scr4tch.results import Comparison
+from sdm_jax.scr4tch.model import FOCAL
+
+NOTE = (
+    "RRA@x and RTA@x are the shares of adjacent pairs whose rotation, or direction of travel, is "
+    "within x degrees. RTA forgives a reversed direction unless it is unfolded. The trajectory "
+    "error is an RMSE in the data's unit, after one rotation, shift and scale."
+)
+
+
+def scores(
+    predicted: np.ndarray, true: np.ndarray, focals: np.ndarray, true_focal: float | None
+) -> list[Comparison]:
+    """From poses [B, T, 4, 4], and focal lengths in image widths."""
+    pairs = metrics.pose_scores(metrics.steps(predicted), metrics.steps(true))
+    found = [
+        Comparison(name, x, {"best constant direction" if "RTA" in name else "no rotation": rival})
+        for name, (x, rival) in pairs.items()
+    ]
+    if true_focal:
+        ours, guess = (float(np.abs(x / true_focal - 1).mean()) for x in (focals, np.array(FOCAL)))
+        found.append(Comparison("relative focal error", ours, {"untrained guess": guess}))
+
+    def error(paths: np.ndarray) -> float:
+        return float(np.mean(list(map(metrics.trajectory_error, paths, true[..., :3, 3]))))
+
+    line = np.broadcast_to(np.arange(true.shape[1])[:, None], true[..., :3, 3].shape)
+    rivals = {"standing still": error(0 * line), "steady straight line": error(line)}
+    return [*found, Comparison("trajectory error", error(predicted[..., :3, 3]), rivals)]

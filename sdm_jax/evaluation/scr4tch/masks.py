@@ -1,0 +1,92 @@
+"""Scores of motion masks, and of a small probe that reads them from frozen features.
+
+Axes: M frames, P patches, D width, H and W pixels.
+"""
+
+import functools
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import numpy as np
+import optax
+
+from sdm_jax.evaluation.scr4tch import metrics
+from sdm_jax.evaluation.scr4tch.results import Comparison
+from sdm_jax.scr4tch import patches
+from sdm_jax.scr4tch.trained import Trained
+
+CHANNELS, BATCH, RATE = 16, 8, 3e-3  # of the probe
+NOTE = (
+    "A pixel counts as moving above 0.5. The probe is a linear projection and two convolutional "
+    "residual blocks on the bootstrap's last features, fitted to true masks of other clips."
+)
+
+
+class Labelled(NamedTuple):
+    frames: np.ndarray  # uint8 [N, H, W, 3], one clip
+    masks: np.ndarray  # int8 [N, H, W]: 1 is moving, 0 is static and -1 is undecided
+
+
+class Probe(nn.Module):
+    patch_size: int
+
+    @nn.compact
+    def __call__(self, features: jax.Array) -> jax.Array:
+        """[M, P, D] to logits [M, H, W]."""
+        x = patches.unpatchify(nn.Dense(CHANNELS * self.patch_size**2)(features), self.patch_size)
+        for _ in range(2):
+            x += nn.Conv(CHANNELS, (3, 3))(nn.gelu(nn.Conv(CHANNELS, (3, 3))(nn.gelu(x))))
+        return nn.Dense(1)(x)[..., 0]
+
+
+def scores(
+    model: Trained, train: Iterable[Labelled], test: Iterable[Labelled], steps: int
+) -> list[Comparison]:
+    """Of the model's own masks, which never saw a label, and of the probe."""
+    models, train, test = (model, model.untrained()), list(train), list(test)
+    true = np.concatenate([x.masks for x in test])
+
+    def judge(logits: np.ndarray) -> dict[str, float]:
+        return metrics.mask_scores((logits > 0)[true >= 0], true[true >= 0] > 0)
+
+    everything = judge(np.ones(true.shape, np.int8))
+    own = judge(np.concatenate([model.latents(x.frames).mask_logits for x in test]))
+    probed, control = (judge(_probed(x, train, test, steps)) for x in models)
+    found = [Comparison(f"mask {x}", own[x], {"all moving": everything[x]}) for x in own]
+    return found + [
+        Comparison(f"probe {x}", probed[x], {"all moving": everything[x], "untrained": control[x]})
+        for x in probed
+    ]
+
+
+def _probed(model: Trained, train: list[Labelled], test: list[Labelled], steps: int) -> np.ndarray:
+    """The logits [M, H, W] of the test clips' frames."""
+    features = np.concatenate([model.latents(x.frames).features for x in train])
+    masks, probe = np.concatenate([x.masks for x in train]), Probe(model.model.patch_size)
+    params = jax.jit(probe.init)(jax.random.key(0), features[:1])
+    state = params, _optimizer(steps).init(params)
+    for rows in np.random.default_rng(0).integers(len(features), size=(steps, BATCH)):
+        state = _step(probe, steps, state, features[rows], masks[rows])
+    return np.concatenate([_apply(probe, state[0], model.latents(x.frames).features) for x in test])
+
+
+def _optimizer(steps: int) -> optax.GradientTransformation:
+    return optax.adam(optax.cosine_decay_schedule(RATE, steps))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _step(probe: Probe, steps: int, state: Any, features: jax.Array, masks: jax.Array) -> Any:
+    def loss(params: Any) -> jax.Array:
+        costs = optax.sigmoid_binary_cross_entropy(_apply(probe, params, features), masks > 0)
+        return (costs * (masks >= 0)).mean()
+
+    params, moments = state
+    updates, moments = _optimizer(steps).update(jax.grad(loss)(params), moments)
+    return optax.apply_updates(params, updates), moments
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _apply(probe: Probe, params: Any, features: jax.Array) -> Any:
+    return probe.apply(params, features)

@@ -1,0 +1,69 @@
+"""The tests on real footage: posed sequences, and DAVIS's masks."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from ml_collections import ConfigDict
+from PIL import Image
+
+from sdm_jax.data import images
+from sdm_jax.data.sources.masked import VOID, MaskedVideo
+from sdm_jax.errors import UserError
+from sdm_jax.evaluation.scr4tch import cameras, masks, metrics, views
+from sdm_jax.evaluation.scr4tch.results import Result
+from sdm_jax.scr4tch.adaptation import adapt
+from sdm_jax.scr4tch.posed import Posed
+from sdm_jax.scr4tch.reconstruction import pictures, windows
+from sdm_jax.scr4tch.squares import middle_square, square
+from sdm_jax.scr4tch.trained import Trained
+
+
+def sequence(model: Trained, name: str, posed: Posed, config: ConfigDict) -> Iterator[Result]:
+    """Views are scored only before test-time training, which sees every frame."""
+    yield _cameras(model, name, "cameras", posed)
+    length = model.config.data.frames
+    if spans := _spans(len(posed.frames), length):
+        scores = views.scores(model, ((posed.frames[x], posed.poses[x]) for x in spans))
+        yield Result(name, "withheld views", views.NOTE, scores)
+        if steps := config.evaluation.adapt_steps:
+            adapted = adapt(model, posed.frames, steps, config.adapt)
+            yield _cameras(adapted, name, f"cameras after {steps} test-time steps", posed)
+
+
+def davis(model: Trained, videos: Sequence[MaskedVideo], probe_steps: int) -> Result:
+    train, test = (
+        [clip for x in videos if x.test == held_out for clip in _labelled(model, x)]
+        for held_out in (False, True)
+    )
+    if not (train and test):
+        raise UserError("config.evaluation.davis: train and val each need a whole clip with masks.")
+    note = f"{len(test)} clips of val. Every annotated object counts as moving. {masks.NOTE}"
+    return Result("DAVIS", "masks", note, masks.scores(model, train, test, probe_steps))
+
+
+def _cameras(model: Trained, name: str, test: str, posed: Posed) -> Result:
+    predicted, focals = windows.trajectory(model, posed.frames)
+    scores = cameras.scores(predicted[None], posed.poses[None], focals, posed.focal)
+    true = (np.linalg.inv(posed.poses[0]) @ posed.poses)[:, :3, 3]
+    paths = {"predicted, aligned": metrics.align(predicted[:, :3, 3], true), "true": true}
+    note = f"{len(true)} frames. {cameras.NOTE}"
+    return Result(name, test, note, scores, {"Trajectory": pictures.trajectory(paths)})
+
+
+def _labelled(model: Trained, video: MaskedVideo) -> Iterator[masks.Labelled]:
+    """Clips at the model's rate. A frame with no mask is undecided."""
+    footage, size = video.footage(), model.model.image_size
+    files = [footage.files[n] for n in footage.pick(model.config.features.fps)]
+    for span in _spans(len(files), model.config.data.frames):
+        frames = np.array([square(np.asarray(images.read_image(x)), size) for x in files[span]])
+        labels = np.full(frames.shape[:-1], -1, np.int8)
+        for label, mask in zip(labels, map(video.mask, files[span]), strict=True):
+            if mask is not None:
+                small = Image.fromarray(middle_square(mask))
+                ids = np.asarray(small.resize((size, size), Image.Resampling.NEAREST))
+                label[ids != VOID] = ids[ids != VOID] > 0
+        yield masks.Labelled(frames, labels)
+
+
+def _spans(frames: int, length: int) -> list[slice]:
+    return [slice(start, start + length) for start in range(0, frames - length + 1, length)]

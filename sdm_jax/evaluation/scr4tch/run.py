@@ -1,0 +1,44 @@
+"""`sdm probe` for Scr4tch: scores cameras, views and masks, and writes the run's report."""
+
+import itertools
+from collections.abc import Sequence
+from pathlib import Path
+
+from ml_collections import ConfigDict
+
+from sdm_jax.data.sources import leakage
+from sdm_jax.evaluation.scr4tch import real, report, synthetic
+from sdm_jax.files import absolute, named_errors, write_atomically
+from sdm_jax.reporting.page import REPORT
+from sdm_jax.scr4tch import posed, sources, trained
+from sdm_jax.training.metrics import read_metrics
+
+SCORES = "scores.json"
+
+
+def run(config: ConfigDict, workdir: Sequence[Path], extract: bool) -> int:
+    """The config says what to test on. Each run says what its model is. Nothing is extracted."""
+    options = config.evaluation
+    root = Path(options.posed).expanduser().resolve()
+    sequences = posed.find(root) if options.posed else []
+    masked = sources.read_davis(config)
+
+    for folder, model in [(x, trained.load(x)) for x in workdir]:
+        leakage.warn_if_trained_on(model.config, sources.evaluation_videos(config))
+        size = model.model.image_size
+        loaded = {str(x.relative_to(root.parent)): posed.read(x, size) for x in sequences}
+        tests = itertools.chain(
+            synthetic.evaluate(model, options.clips, options.probe_steps),
+            (real.davis(model, x, options.probe_steps) for x in [masked] if x),
+            *(real.sequence(model, name, x, config) for name, x in loaded.items()),
+        )
+        results, metrics = [], [x for x in read_metrics(folder) if x["step"] <= model.step]
+        print(f"{folder} at step {model.step}")
+        for result in tests:  # The files are written each time, so that a failure loses nothing.
+            results.append(result)
+            print(f"\n{report.as_text(result)}", flush=True)
+            with named_errors(folder, "--workdir"):
+                write_atomically(folder / SCORES, report.as_json(model.step, results))
+                report.write(folder / REPORT, absolute(folder).name, model, metrics, results)
+        print(f"\nThe report is {folder / REPORT}")
+    return 0

@@ -1,0 +1,1 @@
+"""Layers that the backbones and both models share."""

@@ -1,0 +1,79 @@
+"""Transformer layers. Axes: L tokens, D width, H heads, d head size, P = d / 2 rotated pairs."""
+
+import functools
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from sdm_jax.layers import rope
+from sdm_jax.layers.matmul import matmul
+
+TOKEN_INIT = nn.initializers.normal(0.02)
+
+
+def attend(
+    q: jax.Array, k: jax.Array, v: jax.Array, flash: bool, visible: jax.Array | None = None
+) -> jax.Array:
+    """Softmax attention on [B, L, H, d]. `flash` is cuDNN's kernel, for NVIDIA GPUs only.
+
+    `visible` is bool [B, 1, L, L], by query and key. Every query must see some key.
+    """
+    if flash:
+        return jax.nn.dot_product_attention(q, k, v, mask=visible, implementation="cudnn")
+    q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
+    logits = matmul(q, k.mT, jnp.float32) * q.shape[-1] ** -0.5
+    logits = logits if visible is None else jnp.where(visible, logits, -jnp.inf)
+    weights = jnp.exp(logits - jax.lax.stop_gradient(logits.max(axis=-1, keepdims=True)))
+    # The softmax's division comes last, where there are d numbers for each query and not L.
+    mixed = matmul(weights.astype(v.dtype), v, jnp.float32) / weights.sum(axis=-1, keepdims=True)
+    return mixed.astype(v.dtype).swapaxes(1, 2)
+
+
+class Dense(nn.Module):
+    features: int
+    dtype: DTypeLike
+    gain: float = 1.0  # on the variance of fresh weights
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        """[..., any] to [..., features]."""
+        fresh = nn.initializers.variance_scaling(self.gain, "fan_in", "truncated_normal")
+        kernel = self.param("kernel", fresh, (x.shape[-1], self.features))
+        bias = self.param("bias", nn.initializers.zeros, (self.features,))
+        rows = x.reshape(-1, len(kernel))  # XLA's CPU weight gradients are slower with more axes.
+        y = matmul(rows.astype(self.dtype), kernel.astype(self.dtype))
+        # Added in float32, so that the bias's gradient is summed in it too.
+        return (y + bias).astype(self.dtype).reshape(*x.shape[:-1], self.features)
+
+
+class Mlp(nn.Module):
+    hidden: int
+    width: int
+    dtype: DTypeLike
+    gain: float = 1.0  # of the second layer
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        """[..., any] to [..., D]."""
+        x = Dense(self.hidden, dtype=self.dtype, name="fc1")(x)
+        return Dense(self.width, self.dtype, self.gain, name="fc2")(nn.gelu(x, approximate=False))
+
+
+class SelfAttention(nn.Module):
+    heads: int
+    dtype: DTypeLike
+    flash: bool = False
+
+    @nn.compact
+    def __call__(self, x: jax.Array, angles: np.ndarray | None = None) -> jax.Array:
+        """[..., L, D] to [..., L, D], with queries and keys turned by angles [L, P]."""
+        length, width = x.shape[-2:]
+        dense = functools.partial(Dense, width, dtype=self.dtype)
+        heads = (-1, length, self.heads, width // self.heads)
+        q, k, v = (dense(name=name)(x).reshape(heads) for name in "qkv")
+        if angles is not None:
+            q, k = rope.rotate(q, angles), rope.rotate(k, angles)
+        return dense(name="out")(attend(q, k, v, self.flash).reshape(x.shape))

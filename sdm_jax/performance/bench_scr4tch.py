@@ -1,0 +1,143 @@
+"""Times each phase's step, and the rasteriser beside the dense renderer, on one device."""
+
+import copy
+import functools
+import logging
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from ml_collections import ConfigDict
+
+from sdm_jax.errors import UserError
+from sdm_jax.performance import counting, timing
+from sdm_jax.performance.timing import Job
+from sdm_jax.reporting.terminal import columns, rate, scaled
+from sdm_jax.scr4tch import dense, geometry, scene
+from sdm_jax.scr4tch.geometry import Camera
+from sdm_jax.scr4tch.model import FOCAL
+from sdm_jax.scr4tch.rasteriser import Gaussians, Rasteriser, Rendered
+from sdm_jax.scr4tch.schedule import Phase
+from sdm_jax.scr4tch.workload import Scr4tchWorkload
+from sdm_jax.training.workload import RunningStep, device_bytes
+
+SIDES = (24, 76)  # The second has ten times the pixels and the Gaussians.
+
+log = logging.getLogger(__name__)
+
+
+def measure(
+    config: ConfigDict, parts: Sequence[str], rounds: int, compiled: bool
+) -> dict[str, Any]:
+    if others := [x for x in parts if x not in ("step", "rasteriser")]:
+        raise UserError(f"--parts: Scr4tch has step and rasteriser. Time {others[0]} with SDM.")
+    metrics: dict[str, Any] = {}
+    if "step" in parts:
+        metrics["steps"] = bench_phases(config, rounds)
+    if "rasteriser" in parts:
+        metrics["rasteriser"] = bench_rasteriser(config, rounds)
+    return metrics
+
+
+def as_text(metrics: dict[str, Any]) -> str:
+    blocks = [f"On {metrics['device']}. Rates are medians, with their range."]
+    if steps := metrics.get("steps"):
+        rows = [
+            [
+                name,
+                rate(x, "clips"),
+                scaled(x["flops_per_clip"], "FLOP"),
+                f"{x['compile_s']:.0f} s",
+                scaled(x["peak_bytes"], "B"),
+            ]
+            for name, x in steps.items()
+        ]
+        blocks.append(columns([["Phase", "Clips/s", "Per clip", "Compiling", "Memory"], *rows]))
+    if renders := metrics.get("rasteriser"):
+        rows = [
+            [
+                f"{x['renderer']}, {x['gaussians']:,} Gaussians on {x['side']}² pixels",
+                rate(x, "renders"),
+                scaled(x["peak_bytes"], "B"),
+                f"{x['difference']:.1e}",
+                str(x["overflow"]),
+            ]
+            for x in renders
+        ]
+        header = ["Render and gradient", "Renders/s", "Memory", "From dense", "Overflow"]
+        blocks.append(columns([header, *rows]))
+    return "\n\n".join(blocks)
+
+
+def bench_phases(config: ConfigDict, rounds: int) -> dict[str, dict[str, Any]]:
+    """With one accumulated part of one device's clips."""
+    config, rows, jobs = copy.deepcopy(config), {}, {}
+    config.batch_size = max(config.batch_size // jax.device_count() // config.speed.accumulate, 1)
+    config.mesh.fsdp = config.speed.accumulate = 1
+    for phase in Phase:
+        log.info("Compiling %s", name := phase.name.lower())
+        workload = Scr4tchWorkload.in_phase(config, jax.devices()[:1], phase)
+        began = time.perf_counter()
+        step = RunningStep(workload)
+        rows[name] = dict(compile_s=time.perf_counter() - began)
+        rows[name] |= dict(
+            peak_bytes=device_bytes(step.program),
+            flops_per_clip=sum(counting.flops_per_clip(workload).values()),
+        )
+        jobs[name] = Job(step, step.wait)
+        jobs[name].seconds()
+    seconds = timing.interleave(jobs, rounds)
+    return {x: row | timing.rate("clips", config.batch_size, seconds[x]) for x, row in rows.items()}
+
+
+def bench_rasteriser(config: ConfigDict, rounds: int) -> list[dict[str, Any]]:
+    """A render with its gradient, of the config's contexts as training first places them."""
+    rows, jobs = {}, {}
+    for side in SIDES:
+        inputs = _first_scene(side, config.model.contexts)
+        renderers: dict[str, Callable[..., Rendered]] = dict(
+            dense=functools.partial(dense.render, height=side, width=side),
+            tiled=Rasteriser(side, side, **config.rasteriser),
+        )
+        images = []
+        for name, render in renderers.items():
+            log.info("Compiling the %s renderer at %d pixels", name, side)
+            program = _with_gradient(render).lower(*inputs).compile()
+            _, view = program(*inputs)
+            images.append(view.colour)
+            rows[key := f"{name} {side}"] = dict(
+                renderer=name,
+                side=side,
+                gaussians=len(inputs[0].means),
+                peak_bytes=device_bytes(program),
+                difference=float(jnp.abs(view.colour - images[0]).max()),
+                overflow=int(view.overflow),
+            )
+            jobs[key] = Job(functools.partial(_finish, program, inputs))
+    seconds = timing.interleave(jobs, rounds)
+    return [row | timing.rate("renders", 1, seconds[key]) for key, row in rows.items()]
+
+
+def _first_scene(side: int, contexts: int) -> tuple[Gaussians, Camera]:
+    """Noise at uneven depths, from cameras in a row; and a camera between them."""
+    rng = np.random.default_rng(0)
+    turns = jnp.tile(geometry.NO_TURN, (contexts + 1, 1))
+    centres = jnp.outer(jnp.append(jnp.linspace(-1, 1, contexts), 0.2), jnp.array([0.05, 0.02, 0]))
+    cameras = Camera(turns, centres, jnp.full(contexts + 1, FOCAL))
+    outputs, frames = (rng.random((contexts, side, side, x), np.float32) for x in (12, 3))
+    return jax.jit(scene.place)(outputs - 0.5, frames, cameras.at(np.s_[:-1])), cameras.at(-1)
+
+
+def _with_gradient(render: Callable[..., Rendered]) -> Any:
+    def loss(gaussians: Gaussians, camera: Camera) -> tuple[jax.Array, Rendered]:
+        view = render(gaussians, camera)
+        return jnp.square(view.colour).mean(), view
+
+    return jax.jit(jax.grad(loss, (0, 1), has_aux=True))
+
+
+def _finish(program: Any, inputs: Any) -> None:
+    jax.block_until_ready(program(*inputs))

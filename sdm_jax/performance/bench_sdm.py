@@ -1,0 +1,96 @@
+"""SDM's benchmarks: they time the step beside its baselines, and the other parts of a run."""
+
+import importlib.util
+import os
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from sdm_jax.errors import UserError
+from sdm_jax.reporting.terminal import columns, rate, scaled
+
+
+def measure(
+    config: ConfigDict, parts: Sequence[str], rounds: int, compiled: bool
+) -> dict[str, Any]:
+    """Each part's libraries are imported only for it: the step's needs no data library."""
+    if "rasteriser" in parts:
+        raise UserError("--parts: only Scr4tch has a rasteriser. Give --config scr4tch_quick.")
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the GPU.
+    metrics: dict[str, Any] = {}
+    if "step" in parts:
+        if not importlib.util.find_spec("torch"):
+            raise UserError("The baselines need PyTorch. Run `pip install 'sdm-jax[torch]'`.")
+        from sdm_jax.performance.bench_step import bench_step
+
+        metrics |= bench_step(config, rounds, compiled)
+    with tempfile.TemporaryDirectory(prefix="sdm-bench-") as scratch:
+        if "pipeline" in parts:
+            from sdm_jax.performance.bench_pipeline import bench_pipeline
+
+            metrics["pipeline"] = bench_pipeline(config, rounds, Path(scratch, "pipeline"))
+        if "extraction" in parts:
+            from sdm_jax.performance.bench_run import bench_extraction
+
+            metrics["extraction"] = bench_extraction(config, rounds, Path(scratch))
+        if "training" in parts:
+            from sdm_jax.performance.bench_run import bench_training
+            from sdm_jax.training.run import train
+
+            metrics["training"] = bench_training(config, rounds, Path(scratch), train)
+    return metrics
+
+
+def as_text(metrics: dict[str, Any]) -> str:
+    lines = [f"On {metrics['device']}. Rates are medians, with their range."]
+    if steps := metrics.get("steps"):
+        title = f"Step of {metrics['batch_size']} clips in {metrics['dtype']}"
+        rows = [(title, "Clips/s", "Per clip", "MFU", "Compiling", "Peak memory")]
+        rows += [
+            (
+                name,
+                rate(x, "clips"),
+                scaled(x["flops_per_clip"], "FLOP"),
+                f"{x['mfu']:.0%}",
+                f"{x['compile_s']:.0f} s",
+                scaled(x["peak_bytes"], "B") if x["peak_bytes"] else "unknown",
+            )
+            for name, x in steps.items()
+        ]
+        ceiling = scaled(metrics["matmul_flops_per_s"], "FLOP/s")
+        lines += ["", columns(rows), f"MFU is against the fastest bare matmul, {ceiling}."]
+        if metrics["speedup"]:
+            lines.append(f"Speedup: {metrics['speedup']:.2f} over {metrics['fastest_baseline']}.")
+    if pipeline := metrics.get("pipeline"):
+        reading = [
+            (
+                f"Reading {scaled(pipeline['bytes_per_clip'], 'B')} clips",
+                "Clips/s",
+                "Start",
+                "Memory",
+            ),
+            ("raw preadv", rate(pipeline["raw"], "clips"), "", ""),
+            *(
+                (
+                    f"pipeline, {int(clips):,} clips",
+                    rate(x, "clips"),
+                    f"{x['start_s']:.2f} s",
+                    scaled(x["peak_bytes"], "B"),
+                )
+                for clips, x in pipeline["by_clips"].items()
+            ),
+        ]
+        lines += [
+            "",
+            columns(reading),
+            f"The pipeline has {pipeline['share_of_raw']:.0%} of the raw rate.",
+        ]
+    if extraction := metrics.get("extraction"):
+        lines += ["", f"Extraction: {rate(extraction, 'frames')} frames/s."]
+    if training := metrics.get("training"):
+        waiting = f"{training['data_wait_share']:.1%} of it waiting for data"
+        lines += ["", f"Training: {rate(training, 'clips')} clips/s, {waiting}."]
+    return "\n".join(lines)

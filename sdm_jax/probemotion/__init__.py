@@ -1,1 +1,0 @@
-"""ProbeMotion: linear probes that show what motion a descriptor holds."""

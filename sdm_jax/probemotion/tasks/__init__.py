@@ -1,1 +1,0 @@
-"""One module per dataset: its clips, targets and splits."""

@@ -1,1 +1,0 @@
-"""The commands that a Scr4tch config runs in its own way."""

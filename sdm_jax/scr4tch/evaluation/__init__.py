@@ -1,1 +1,0 @@
-"""Scores of a trained Scr4tch, each beside a trivial baseline."""

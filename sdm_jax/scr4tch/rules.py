@@ -1,0 +1,65 @@
+"""The values that a Scr4tch config may have."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from sdm_jax.config.rules import MAX_SCENE_FRAMES, POSITIVE, SHARE, Rule, Schema, at_least, one_of
+
+SCR4TCH = "scr4tch"
+
+_RULES: dict[str, Rule] = {
+    "optimizer.skip_norm": at_least(0),
+    "stages.first": SHARE,
+    "stages.unrendered": SHARE,
+    "stages.spacing": (lambda x: len(x) == 2 and min(x) >= 1, "two gaps in frames, as in 1,12"),
+    "model.patch_size": at_least(2),
+    "model.depth": at_least(2),
+    "model.motion_tokens": at_least(1),
+    "model.deformation_depth": at_least(1),
+    "model.contexts": at_least(2),
+    "model.turn_scale": POSITIVE,
+    "augment.jitter": SHARE,
+    "augment.gray": SHARE,
+    "augment.blur": SHARE,
+    "loss.mask_teacher": one_of("latent", "reprojection"),
+    "loss.mask_margin": at_least(0),
+    "loss.mask_weight": at_least(0),
+    "loss.mask_balance": POSITIVE,
+    "loss.depth_weight": at_least(0),
+    "loss.smoothness_weight": at_least(0),
+    "loss.reprojection_scales": at_least(1),
+    "rasteriser.tile": at_least(1),
+    "rasteriser.capacity": at_least(1),
+    "data.feed": one_of("frames"),
+    "data.frames": (lambda x: 3 <= x <= MAX_SCENE_FRAMES, f"3 to {MAX_SCENE_FRAMES}"),
+    "data.synthetic.frames": (lambda x: 3 <= x <= MAX_SCENE_FRAMES, f"3 to {MAX_SCENE_FRAMES}"),
+    "adapt.learning_rate": POSITIVE,
+    "adapt.batch_size": at_least(1),
+    "evaluation.clips": at_least(4),
+    "evaluation.probe_steps": at_least(1),
+    "evaluation.adapt_steps": at_least(0),
+}
+
+
+def _conflicts(values: Mapping[str, Any]) -> Iterator[str]:
+    size, patch = values["features.image_size"], values["model.patch_size"]
+    if size % (2 * patch) or not 16 <= size <= 512:
+        yield (
+            f"config.features.image_size: {size} is not allowed. Give 16 to 512, and a multiple "
+            f"of {2 * patch}, so that each quadrant holds whole patches."
+        )
+    if size % 2 ** min(values["loss.reprojection_scales"], size):
+        yield f"config.loss.reprojection_scales: {size} pixels cannot be halved so often. Lower it."
+    if values["model.width"] % 4:
+        yield "config.model.width: the position embedding needs a multiple of 4."
+    if values["model.contexts"] >= values["data.frames"]:
+        yield "config.model.contexts: leaves no frame as a target. Give fewer than data.frames."
+
+
+SCHEMA = Schema(
+    SCR4TCH,
+    _RULES,
+    _conflicts,
+    types={"architecture": str, "parts.masks": bool},
+    record_fields=("border",),
+)

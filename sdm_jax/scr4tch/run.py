@@ -1,0 +1,53 @@
+"""How a run of Scr4tch is set up: its sources, and the step at which stage 2 begins."""
+
+import logging
+from collections.abc import Sequence
+
+from jax.sharding import Mesh
+
+from sdm_jax.data.mix import Stream
+from sdm_jax.data.sources.source import Source
+from sdm_jax.data.store import Store
+from sdm_jax.scr4tch.schedule import Schedule
+from sdm_jax.scr4tch.sources import training_sources
+from sdm_jax.scr4tch.task import Scr4tchTask
+from sdm_jax.training.run import Record, Run, Start
+from sdm_jax.training.workdir import saved_step
+
+# A change to any of these makes another run.
+FIXED = (
+    *("seed", "batch_size", "model", "parts", "loss", "augment"),
+    *("optimizer.name", "optimizer.skip_norm", "features", "data.frames"),
+)
+
+log = logging.getLogger(__name__)
+
+
+class Scr4tchRun(Run):
+    """One run holds both stages. Its scenes are rendered straight into a store of frames."""
+
+    FIXED = FIXED
+
+    def sources(self) -> list[Source]:
+        return training_sources(self.config)
+
+    def facts(self, store: Store, earlier: Record | None) -> Record:
+        return dict(border=self._border(earlier))
+
+    def start(
+        self, store: Store, streams: Sequence[Stream], mesh: Mesh, earlier: Record | None
+    ) -> Start:
+        config, border = self.config, self._border(earlier)
+        log.info("Stage 2 follows step %d.", border)
+        schedule = Schedule(config.steps, border, config.stages.unrendered, config.stages.spacing)
+        return Start(Scr4tchTask(config, streams, mesh, schedule), {})
+
+    def _border(self, earlier: Record | None) -> int:
+        """Returns the last step of stage 1. Raising `steps` never leads back to that stage."""
+        saved = saved_step(self.workdir) if self.workdir else 0
+        if earlier and saved > earlier["border"]:
+            return earlier["border"]
+        return max(round(self.config.stages.first * self.config.steps), saved)
+
+
+RUN = Scr4tchRun

@@ -1,0 +1,1 @@
+"""The Structured Dynamics Model: its network, loss, training and trained form."""

@@ -1,0 +1,22 @@
+"""Says how a model was made, for its export and for the runs that start from it."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from sdm_jax.sdm.exported.hub import (
+    is_hub_name,
+)
+from sdm_jax.sdm.trained import Encoder
+
+# An export is made to be shared, so it holds none of the config's paths.
+SHARED = ("seed", "steps", "batch_size", "learning_rate", "optimizer", "model", "loss", "features")
+
+
+def describe(model: Encoder) -> dict[str, Any]:
+    """How a model was made, in JSON."""
+    config = json.loads(model.config.to_json())
+    shared = {key: config[key] for key in SHARED} | dict(data=dict(frames=config["data"]["frames"]))
+    if not is_hub_name(name := shared["features"]["backbone"]):
+        shared["features"]["backbone"] = Path(name).name
+    return dict(step=model.step, config=shared, **model.history)

@@ -1,0 +1,103 @@
+"""Reads an export back as a trained model."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import safetensors.numpy
+from ml_collections import ConfigDict
+
+from sdm_jax.backbones.backbone import Backbone, vit_of
+from sdm_jax.backbones.loading import UnreachableError, load_backbone
+from sdm_jax.backbones.vit import param_shapes
+from sdm_jax.config import add_later_keys
+from sdm_jax.data.projection import Projection
+from sdm_jax.errors import MALFORMED, UserError
+from sdm_jax.files import on_disk
+from sdm_jax.sdm.exported import tensors
+from sdm_jax.sdm.exported.hub import (
+    WEIGHTS,
+    check_weights,
+    damaged_weights,
+    read_config,
+)
+from sdm_jax.sdm.readout import Readout
+from sdm_jax.sdm.trained import Encoder, untrained
+
+
+def read(folder: Path) -> Encoder:
+    about = read_config(folder)
+    try:
+        history = about["training"]
+        step, config = history.pop("step"), ConfigDict(history.pop("config"))
+        add_later_keys(config)
+        backbone = Backbone(config.features.backbone, vit_of(about["backbone"]), {})
+        model, shapes = untrained(config, backbone)
+        with on_disk(folder / WEIGHTS) as path:
+            check_weights(path, about)
+            stored = safetensors.numpy.load_file(path)
+        if not all(np.isfinite(x).all() for x in stored.values()):
+            raise ValueError("a weight is not finite")
+        tree = tensors.from_torch(stored, _shapes(about, config, backbone, shapes))
+    except (OSError, *MALFORMED, safetensors.SafetensorError) as error:
+        raise damaged_weights(folder) from error
+    return Encoder(
+        config,
+        step,
+        _fetch_backbone(backbone, about["backbone_digest"])
+        if "backbone_digest" in about
+        else dataclasses.replace(backbone, params=jax.device_put(tree["backbone"])),
+        Projection(**tree["projection"]) if config.features.projection else None,
+        model,
+        jax.device_put(tree["dynamics"]),
+        probes={of: _readout(tree["probes"][of], x) for of, x in about["probes"].items()},
+        history=history,
+    )
+
+
+def _readout(arrays: dict[str, np.ndarray], about: dict[str, Any]) -> Readout:
+    if "network" in about:
+        return Readout.take(arrays, "", about)
+    return Readout(arrays["kernel"], arrays["bias"], about)
+
+
+def _fetch_backbone(wanted: Backbone, digest: str) -> Backbone:
+    """By its name, from the hub or its cache."""
+    name = wanted.name
+    fetch = f"`hf download {name} config.json model.safetensors`"
+    try:
+        backbone = load_backbone(name, wanted.blocks).with_brightness(wanted.vit.brightness)
+    except UnreachableError as error:
+        raise UserError(
+            f"The model needs its backbone, {name}, which is not in the Hugging Face cache and "
+            f"could not be downloaded. Run {fetch} where there is a network, and copy that "
+            "machine's ~/.cache/huggingface here."
+        ) from error
+    if backbone.digest != digest:
+        raise UserError(
+            f"{name}: is not the backbone that the model was trained with. Its copy here may be "
+            f"damaged: fetch it again, adding --force-download to {fetch}."
+        )
+    return backbone
+
+
+def _shapes(
+    about: dict[str, Any], config: ConfigDict, backbone: Backbone, dynamics: Any
+) -> dict[str, Any]:
+    def shape(*sides: int) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(sides, np.float32)
+
+    def of_probe(probe: dict[str, Any]) -> dict[str, jax.ShapeDtypeStruct]:
+        columns = len(probe["columns"])
+        linear = dict(kernel=(config.model.width, columns), bias=(columns,))
+        return {name: shape(*sides) for name, sides in probe.get("network", linear).items()}
+
+    shapes = dict(dynamics=dynamics, probes={of: of_probe(x) for of, x in about["probes"].items()})
+    if "backbone_digest" not in about:
+        shapes["backbone"] = param_shapes(backbone.vit)
+    if kept := config.features.projection:
+        channels = backbone.channels
+        shapes["projection"] = dict(mean=shape(channels), matrix=shape(channels, kept))
+    return shapes

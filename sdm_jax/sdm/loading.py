@@ -1,0 +1,83 @@
+"""Finds a trained model in the package, a work directory or an export, or on the hub."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from sdm_jax.backbones.backbone import Backbone
+from sdm_jax.data.projection import Projection
+from sdm_jax.errors import UserError
+from sdm_jax.files import as_path, in_bucket
+from sdm_jax.sdm.exported import reading as exports
+from sdm_jax.sdm.exported.hub import CONFIG, fetch
+from sdm_jax.sdm.probes import linear, saved
+from sdm_jax.sdm.probes import networks as saved_readouts
+from sdm_jax.sdm.trained import Encoder, untrained
+from sdm_jax.training import workdir
+from sdm_jax.training.checkpoints import restore_params
+from sdm_jax.training.metrics import read_metrics
+
+MODEL = "sdm"
+BUILTIN, BUILTIN_FOLDER = "builtin", Path(__file__).parents[1] / "builtin"
+BACKBONE, PROJECTION = "backbone.safetensors", "projection.safetensors"
+
+
+def load(model_dir: str | Path | None = None) -> Encoder:
+    """The built-in model, a work directory's newest checkpoint, or an export here or on the hub.
+
+    The built-in model, which is also named "builtin", downloads its backbone at first use. A work
+    directory or a whole export needs no network, store or config file.
+    """
+    if model_dir is None or (model_dir == BUILTIN and not Path(BUILTIN).is_dir()):
+        return exports.read(BUILTIN_FOLDER)
+    folder = as_path(model_dir) if in_bucket(model_dir) else fetch(model_dir)
+    if (folder / CONFIG).exists() and not (folder / workdir.RECORD).exists():
+        return exports.read(folder)
+    return load_run(folder)
+
+
+def load_run(folder: Path) -> Encoder:
+    record = read_run(folder)
+    config = ConfigDict(record["config"])
+    backbone = Backbone.restore(folder / BACKBONE)
+    projection = read_projection(folder, config)
+    if digests(backbone, projection) != record["features"]:
+        raise UserError(
+            f"{folder}: its backbone or projection is not the one it was trained with. "
+            "Copy the whole work directory again."
+        )
+    model, shapes = untrained(config, backbone)
+    step = workdir.saved_step(folder)
+    params = restore_params(folder / workdir.CHECKPOINTS, step, shapes)
+
+    run = Encoder(config, step, backbone, projection, model, params, probes={}, history={})
+    results = saved.restore_all(folder, step, run.digest)
+    rows = [row for row in read_metrics(folder) if row["step"] == step]
+    history = dict(
+        data={source: x["share"] for source, x in record["data"].items()},
+        held_out={k: x for row in rows for k, x in row.items() if k.startswith("held_out")},
+        scores=[x._asdict() for result in results for x in result.scores if x.headline],
+        parent=record.get("parent"),
+    )
+    fitted_to, networks = saved_readouts.restore(folder)
+    probes = networks if networks and fitted_to == run.digest else linear.choose(results)
+    return dataclasses.replace(run, probes=probes, history=history)
+
+
+def read_run(folder: Path) -> dict[str, Any]:
+    """The record of a run that has a checkpoint."""
+    record = workdir.read_record(folder, MODEL)
+    if not workdir.saved_step(folder):
+        raise UserError(f"{folder}: has no checkpoint yet. Train until config.checkpoint_every.")
+    return record
+
+
+def read_projection(folder: Path, config: ConfigDict) -> Projection | None:
+    return Projection.restore(folder / PROJECTION) if config.features.projection else None
+
+
+def digests(backbone: Backbone, projection: Projection | None) -> dict[str, str | None]:
+    """What turns frames into the features that a model was trained on."""
+    return dict(backbone=backbone.digest, projection=projection.digest if projection else None)

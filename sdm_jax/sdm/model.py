@@ -1,0 +1,166 @@
+"""The Structured Dynamics Model. For each transition from frame t-1 to frame t:
+
+    p_t     = extract_p(p_{t-1}; h_{t-1}, h_t)      once_t  = predict_p(h_{t-1}; p_t)
+    r_t     = extract_r(r_{t-1}; once_t, h_t)       twice_t = predict_r(once_t; r_t)
+
+p never depends on r and the predictors carry nothing in time, so each of the four runs over the
+whole clip before the next starts.
+
+Two options are ours. With `matching`, the extractors fit the tokens to matches between patches.
+With `warping`, the predictors move the features f themselves by the tokens' displacements u:
+
+    once_t = warp(f_{t-1}; u(p_t))              twice_t = warp(f_{t-1}; u(p_t) + u(r_t))
+
+Axes: B clips, T frames, S = T - 1 transitions, N patches, C feature channels, D width.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import chex
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from sdm_jax.layers.transformer import TOKEN_INIT, Dense, Mlp
+from sdm_jax.sdm.extractor import Extractor
+from sdm_jax.sdm.matching import fields
+from sdm_jax.sdm.matching.fitting import PrimaryFit, ResidualFit
+from sdm_jax.sdm.matching.matches import match_frames
+from sdm_jax.sdm.matching.warping import Displacement, warp
+from sdm_jax.sdm.predictor import Predictor
+
+Params = dict[str, Any]
+
+
+class Tokens(NamedTuple):
+    """float32 [B, S, D] for a clip, or [B, D] for one transition."""
+
+    primary: jax.Array
+    residual: jax.Array
+
+
+class Dynamics(NamedTuple):
+    """With `warping`, the maps are features, of width C."""
+
+    tokens: Tokens
+    once: jax.Array  # [B, S, N, D]: the source map moved by the primary token
+    twice: jax.Array  # [B, S, N, D]: that map moved by the residual token
+
+
+class SDM(nn.Module):
+    channels: int
+    width: int = 768
+    heads: int = 12
+    extractor_depth: int = 4
+    predictor_depth: int = 2
+    registers: int = 4
+    joint: bool = False
+    pair_mixing: bool = False
+    dtype: DTypeLike = jnp.bfloat16
+    # These change how it runs, and not what it computes.
+    flash: bool = False  # cuDNN attention in the predictors
+    remat: bool = False  # the predictors' activations are computed again for the gradient
+    unroll: int = 1  # transitions per iteration of a scan
+    # Ours, like `pair_mixing`.
+    matching: bool = False
+    warping: bool = False
+    brightness: int = 0  # The features' last channels are this many squared samples of it.
+
+    def setup(self) -> None:
+        def extractor() -> Extractor:
+            size = (self.width, self.extractor_depth, self.heads, self.registers)
+            return Extractor(*size, self.pair_mixing, self.dtype, self.unroll)
+
+        def predictor() -> Predictor:
+            return Predictor(self.predictor_depth, self.heads, self.dtype, self.flash, self.remat)
+
+        self.initial_primary = self.param("initial_primary", TOKEN_INIT, (self.width,))
+        self.initial_residual = self.param("initial_residual", TOKEN_INIT, (self.width,))
+        self.fusion = Mlp(self.width, self.width, self.dtype)  # unused by matching with warping
+        if self.matching:
+            size = (self.width, self.extractor_depth, self.dtype, self.unroll)
+            self.primary_fit, self.residual_fit = PrimaryFit(*size), ResidualFit(*size)
+        elif self.joint:
+            self.joint_extractor = extractor()
+        else:
+            self.primary_extractor, self.residual_extractor = extractor(), extractor()
+        if self.warping:
+            self.primary_displacement = Displacement(fields.polynomial_field, self.matching)
+            self.residual_displacement = Displacement(fields.residual_field, self.matching)
+        else:
+            self.primary_predictor, self.residual_predictor = predictor(), predictor()
+        self.head = (lambda maps: maps) if self.warping else Dense(self.channels, dtype=self.dtype)
+
+    def __call__(
+        self,
+        features: jax.Array,
+        last: Tokens | None = None,
+        keep: Callable[[jax.Array], jax.Array] = lambda clips: clips,
+    ) -> Dynamics:
+        """Explains each transition of features [B, T, N, C].
+
+        Args:
+            last: The tokens [B, D] that led to the first frame, to continue a longer video.
+            keep: Picks the clips that go through the residual stage. `residual` and `twice`
+                hold only those.
+        """
+        chex.assert_shape(features, (None, None, None, self.channels))
+        last = last or self.initial_tokens(len(features))
+        maps = self.maps(features)
+        source = maps[:, :-1]
+
+        if self.matching:
+            matches = match_frames(features, self.brightness)
+            p = self.primary_fit(last.primary, matches, matches.displacement)
+            once = self._once(source, p)
+            gap = matches.displacement - fields.polynomial_field(p, features.shape[2])
+            r = self.residual_fit(*jax.tree.map(keep, (last.residual, matches, gap)))
+        else:
+            p0, r0 = last.primary[:, None], last.residual[:, None]
+            h = self.fusion(features) if self.warping else maps
+            if self.joint:
+                both = self.joint_extractor.consecutive(jnp.concatenate([p0, r0], axis=1), h)
+                p, r = both[:, :, 0], keep(both[:, :, 1])
+                once = self._once(source, p)
+            else:
+                p = self.primary_extractor.consecutive(p0, h)[:, :, 0]
+                once = self._once(source, p)
+                moved = self.fusion(keep(once)) if self.warping else keep(once)
+                r = self.residual_extractor(keep(r0), moved, keep(h[:, 1:]))[:, :, 0]
+        return Dynamics(Tokens(p, r), once, self._twice(keep(source), keep(once), keep(p), r))
+
+    def maps(self, features: jax.Array) -> jax.Array:
+        """What the predictors move, and `head` turns back: [..., N, C] to [..., N, D or C]."""
+        return features if self.warping else self.fusion(features)
+
+    def initial_tokens(self, clips: int) -> Tokens:
+        """p_0 and r_0, [B, D]."""
+        initial = (self.initial_primary, self.initial_residual)
+        return Tokens(*(jnp.tile(token, (clips, 1)) for token in initial))
+
+    def predict(self, source: jax.Array, tokens: Tokens) -> Dynamics:
+        """Moves `maps` [B, S, N, D] by any tokens [B, S, D], such as another clip's."""
+        once = self._once(source, tokens.primary)
+        return Dynamics(tokens, once, self._twice(source, once, *tokens))
+
+    def _once(self, source: jax.Array, p: jax.Array) -> jax.Array:
+        if not self.warping:
+            return self.primary_predictor(source, p)
+        return warp(source, self.primary_displacement(p, source.shape[2]), self.brightness)
+
+    def _twice(self, source: jax.Array, once: jax.Array, p: jax.Array, r: jax.Array) -> jax.Array:
+        if not self.warping:
+            return self.residual_predictor(once, r)
+        # One warp by the sum, as each would blur the map.
+        patches = source.shape[2]
+        both = self.primary_displacement(p, patches) + self.residual_displacement(r, patches)
+        return warp(source, both, self.brightness)
+
+
+def init_params(model: SDM, key: jax.Array) -> Params:
+    """Fresh float32 weights. They suit any number of frames and patches."""
+    features = jax.ShapeDtypeStruct((1, 2, 1, model.channels), jnp.float32)
+    plain = model.clone(flash=False, remat=False)
+    return plain.lazy_init(key, features, method=lambda m, f: m.head(m(f).twice))["params"]

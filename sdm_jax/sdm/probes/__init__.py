@@ -1,0 +1,1 @@
+"""The probes and readouts that travel with a trained model, and their files."""

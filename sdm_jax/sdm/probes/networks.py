@@ -1,0 +1,52 @@
+"""A run's readouts, in its work directory. They hold only for the weights they were fitted to."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+import xxhash
+
+from sdm_jax.errors import UserError
+from sdm_jax.files import on_disk, write_atomically
+from sdm_jax.sdm.readout import Readout
+
+FORMAT_VERSION = 1
+READOUTS = "readouts.safetensors"
+
+
+def save(workdir: Path, model: str, readouts: Mapping[str, Readout]) -> None:
+    """For the model with this digest."""
+    tensors = {f"{of}.{name}": y for of, x in readouts.items() for name, y in x.tensors.items()}
+    about = json.dumps({of: readout.about for of, readout in readouts.items()})
+    metadata = dict(readouts_format=str(FORMAT_VERSION), model=model, about=about)
+    metadata["checksum"] = _checksum(tensors)
+    write_atomically(workdir / READOUTS, safetensors.numpy.save(tensors, metadata))
+
+
+def restore(workdir: Path) -> tuple[str | None, dict[str, Readout]]:
+    """The digest of the model that they are for, and the readouts. There may be none."""
+    if not (path := workdir / READOUTS).exists():
+        return None, {}
+    try:
+        with on_disk(path) as local, safetensors.safe_open(local, framework="numpy") as file:
+            metadata, tensors = file.metadata() or {}, safetensors.numpy.load_file(local)
+        if int(metadata["readouts_format"]) > FORMAT_VERSION:
+            raise UserError(
+                f"{path}: is in a newer format than this version reads. Upgrade sdm-jax."
+            )
+        if metadata["checksum"] != _checksum(tensors):
+            raise safetensors.SafetensorError("the tensors fail their checksum")
+        abouts = json.loads(metadata["about"])
+        return metadata["model"], {
+            of: Readout.take(tensors, f"{of}.", x) for of, x in abouts.items()
+        }
+    except (KeyError, safetensors.SafetensorError) as error:
+        raise UserError(
+            f"{path}: is damaged. Delete it, and run `sdm train` again to fit the readouts anew."
+        ) from error
+
+
+def _checksum(tensors: Mapping[str, np.ndarray]) -> str:
+    return xxhash.xxh3_64_hexdigest(b"".join(tensors[name].tobytes() for name in sorted(tensors)))

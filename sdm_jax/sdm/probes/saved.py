@@ -1,0 +1,95 @@
+"""Keeps each task's result in the work directory, so tasks can be probed at different times.
+
+A result holds only for the weights that were probed, so it carries their digest. Results from the
+first release have none, and are matched by their step.
+"""
+
+import dataclasses
+import io
+import json
+import logging
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from sdm_jax.errors import MALFORMED, UserError
+from sdm_jax.files import write_atomically
+from sdm_jax.sdm.probes.results import Sample, Score, TaskResult
+
+FORMAT_VERSION = 1
+FOLDER = "probe_results"
+
+log = logging.getLogger(__name__)
+
+
+def save(workdir: Path, step: int, result: TaskResult, model: str | None = None) -> None:
+    """Saves the result of probing the weights of `step`, whose digest is `model`."""
+    fields = dataclasses.asdict(result)
+    frames = np.array([sample.frames for sample in result.samples], np.uint8)
+    fields["samples"] = [(x.name, x.truth, x.predicted) for x in result.samples]
+    about = dict(format=FORMAT_VERSION, step=step, model=model, result=fields)
+    text = json.dumps(about, default=np.ndarray.tolist).encode()
+    np.savez_compressed(buffer := io.BytesIO(), about=np.frombuffer(text, np.uint8), frames=frames)
+    write_atomically(workdir / FOLDER / f"{result.name}.npz", buffer.getvalue())
+
+
+def restore_all(workdir: Path, step: int, model: str | None = None) -> list[TaskResult]:
+    """Returns what `restore` does for each task that has a file, in the order of their names."""
+    return [result for task in _tasks(workdir) if (result := restore(workdir, step, task, model))]
+
+
+def restore(workdir: Path, step: int, task: str, model: str | None = None) -> TaskResult | None:
+    """The task's last result, if it is whole, and is of this step and of the digest `model`."""
+    if not (found := _read(workdir, task)) or found[0] != step:
+        return None
+    _, probed, result = found
+    if model and probed and probed != model:
+        log.info("%s: %s was probed on other weights, so that is left out.", workdir, task)
+        return None
+    return result
+
+
+def outdate_after(workdir: Path, step: int) -> None:
+    """Marks results that have no digest as being of other weights, if they follow `step`.
+
+    Training from `step` makes new weights for the later steps, which those results would match.
+    """
+    for task in _tasks(workdir):
+        if (found := _read(workdir, task)) and found[0] > step and not found[1]:
+            save(workdir, found[0], found[2], model="replaced")
+
+
+def _tasks(workdir: Path) -> list[str]:
+    return sorted(path.stem for path in (workdir / FOLDER).glob("[a-z]*.npz"))
+
+
+def _read(workdir: Path, task: str) -> tuple[int, str | None, TaskResult] | None:
+    """The step, the model's digest and the result, or None if there is no whole file."""
+    if not (path := workdir / FOLDER / f"{task}.npz").exists():
+        return None
+    try:
+        with np.load(io.BytesIO(path.read_bytes()), allow_pickle=False) as file:
+            about = json.loads(file["about"].tobytes())
+            if about["format"] <= FORMAT_VERSION:
+                return about["step"], about.get("model"), _result(about["result"], file["frames"])
+    except (OSError, EOFError, *MALFORMED, zipfile.BadZipFile, zlib.error):
+        log.warning("%s: is damaged, and is left out. `sdm probe` writes it again.", path)
+        return None
+    raise UserError(
+        f"{path}: format {about['format']} is newer than the {FORMAT_VERSION} that this version "
+        "reads. Upgrade sdm-jax."
+    )
+
+
+def _result(fields: dict[str, Any], clips: np.ndarray) -> TaskResult:
+    fields["scores"] = list(map(Score._make, fields["scores"]))
+    fields["samples"] = [
+        Sample(name, frames, *map(np.array, motion))
+        for (name, *motion), frames in zip(fields["samples"], clips, strict=True)
+    ]
+    for key in ("truth", "predicted", "probe"):
+        fields[key] = fields[key] and np.array(fields[key])
+    return TaskResult(**fields)

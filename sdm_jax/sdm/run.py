@@ -1,0 +1,91 @@
+"""How a run of SDM is set up: its sources, its frozen features, and any model it starts from."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import jax
+from jax.sharding import Mesh
+from ml_collections import ConfigDict
+
+from sdm_jax.backbones.backbone import Backbone
+from sdm_jax.data.mix import Stream
+from sdm_jax.data.projection import Projection
+from sdm_jax.data.sources import registry
+from sdm_jax.data.sources.source import Source
+from sdm_jax.data.store import Store
+from sdm_jax.errors import UserError
+from sdm_jax.sdm import finetuning, loading, rendering
+from sdm_jax.sdm.exported.provenance import describe
+from sdm_jax.sdm.probes import networks, saved
+from sdm_jax.sdm.task import SdmTask
+from sdm_jax.training import hosts
+from sdm_jax.training.run import Record, Run, Start
+from sdm_jax.training.workdir import ANOTHER, saved_step
+
+# A change to any of these makes another run. The backbone and the videos are compared by content.
+FIXED = (
+    *("init_from", "seed", "batch_size", "model", "loss", "optimizer.name"),
+    *("features.image_size", "features.fps", "features.projection", "features.brightness"),
+    *("data.frames", "data.kinds"),
+)
+
+
+class SdmRun(Run):
+    """Making one gives the config the shape and the features of the model in `init_from`."""
+
+    FIXED = FIXED
+
+    def __init__(self, config: ConfigDict, workdir: Path | None = None) -> None:
+        super().__init__(config, workdir)
+        self._parent = finetuning.inherit(config, workdir)
+
+    def sources(self) -> list[Source]:
+        return registry.training_sources(self.config)
+
+    def features(self, earlier: Record | None = None) -> tuple[Backbone, Projection | None]:
+        self._backbone, projection = finetuning.features(self.config, self._parent)
+        if not (earlier and self.workdir):
+            return self._backbone, projection
+        if earlier["features"]["backbone"] != self._backbone.digest:
+            was = earlier["config"]["features"]
+            raise UserError(
+                f"{self.workdir}: holds a run on other features, from {was['backbone']} with "
+                f"blocks {was['blocks'] or 'all'}. Change config.features back, or {ANOTHER}."
+            )
+        return self._backbone, loading.read_projection(self.workdir, self.config)
+
+    def kinds(self) -> Sequence[int]:
+        return self.config.data.kinds
+
+    def facts(self, store: Store, earlier: Record | None) -> Record:
+        return dict(features=loading.digests(self._backbone, store.projection))
+
+    def start(
+        self, store: Store, streams: Sequence[Stream], mesh: Mesh, earlier: Record | None
+    ) -> Start:
+        workdir, parent = self.workdir, self._parent
+        assert workdir
+        task = SdmTask(self.config, streams, mesh, self._backbone)
+        step = saved_step(workdir)
+        if hosts.is_first() and not earlier:
+            self._backbone.save(workdir / loading.BACKBONE)
+            if store.projection:
+                store.projection.save(workdir / loading.PROJECTION)
+        if hosts.is_first() and step < self.config.steps:
+            saved.outdate_after(workdir, step)
+
+        if earlier and step:  # Once a run has a checkpoint, `parent` is the run itself.
+            return Start(task, {key: earlier.get(key) for key in ("parent", "had_readouts")})
+        if not parent:
+            return Start(task, dict(parent=None, had_readouts=False))
+        if hosts.is_first() and parent.model.matching:  # The new readouts will start from these.
+            readouts = {of: x for of, x in parent.probes.items() if x.network}
+            networks.save(workdir, parent.digest, readouts)
+        record = dict(parent=describe(parent), had_readouts=bool(parent.probes))
+        return Start(task, record, jax.device_get(parent.params))
+
+    def render(self, worker: int, workers: int) -> int:
+        return rendering.render(self.config, worker, workers)
+
+
+RUN = SdmRun

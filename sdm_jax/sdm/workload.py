@@ -1,0 +1,85 @@
+"""SDM's training step with no data, for `sdm plan`, `bench` and `profile`."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import jax
+import numpy as np
+
+from sdm_jax.backbones.architectures import map_shape
+from sdm_jax.backbones.shapes import architecture
+from sdm_jax.backbones.vit import param_shapes
+from sdm_jax.data.batch import (
+    AnyBatch,
+    Batch,
+    FrameBatch,
+    count_bytes,
+    feature_fields,
+    frame_fields,
+)
+from sdm_jax.data.shares import planned_labels
+from sdm_jax.sdm.learner import Learner
+from sdm_jax.training.workload import Workload
+
+
+class SdmWorkload(Workload):
+    """Its batches hold the labels that the config's mix would give."""
+
+    # For counting. In bfloat16, the trace holds a gradient for the features, which is then dropped.
+    PLAIN: ClassVar[dict[str, Any]] = {
+        "speed.flash_attention": False,
+        "speed.remat": False,
+        "optimizer.name": "adamw",
+        "model.dtype": "float32",
+    }
+
+    @functools.cached_property
+    def labels(self) -> tuple[int, ...]:
+        return planned_labels(self.config)
+
+    @functools.cached_property
+    def learner(self) -> Learner:
+        return Learner.of(self.config, architecture(self.config.features), self.labels, self.mesh)
+
+    @property
+    def fields(self) -> Sequence[jax.ShapeDtypeStruct]:
+        """Of one frame."""
+        if self.config.data.feed == "frames":
+            return frame_fields(self.config.features.image_size)
+        return feature_fields(*map_shape(self.config.features, self.learner.vit))
+
+    @property
+    def feeds(self) -> dict[str, tuple[int, int]]:
+        """The bytes of a frame that each possible feed reads, and that it stores."""
+        features = count_bytes(feature_fields(*map_shape(self.config.features, self.learner.vit)))
+        images = count_bytes(frame_fields(self.config.features.image_size))
+        pooled = 2 * 4 * self.learner.vit.channels
+        return dict(features=(features, features + pooled), frames=(images, images))
+
+    @property
+    def skips_unneeded_work(self) -> bool:
+        return self.learner.pattern is not None
+
+    def random_batch(self) -> AnyBatch:
+        """On the host. Features have a variance near 1."""
+        rng, (*arrays, _) = np.random.default_rng(0), self.shapes[1]
+        values = [
+            np.full(x.shape, 1 / 74, x.dtype)
+            if x.dtype == np.float32
+            else np.frombuffer(bytearray(rng.bytes(x.size)), x.dtype).reshape(x.shape)
+            for x in arrays
+        ]
+        labels = np.resize(np.array(self.labels, np.int32), self.config.batch_size)
+        return self.shapes[1]._make([*values, labels])
+
+    def inputs(self) -> tuple[Any, list[Any]]:
+        clips, frames = self.config.batch_size, self.config.data.frames
+        arrays = [x.update(shape=(clips, frames, *x.shape)) for x in self.fields]
+        arrays.append(jax.ShapeDtypeStruct((clips,), np.int32))
+        if self.config.data.feed == "frames":
+            return FrameBatch._make(arrays), [param_shapes(self.learner.vit.clone(flash=False))]
+        return Batch._make(arrays), []
+
+
+WORKLOAD = SdmWorkload

@@ -1,0 +1,41 @@
+"""Averages a model's losses over its held-out clips, on any number of hosts."""
+
+import contextlib
+import math
+from collections.abc import Callable, Generator, Mapping, Sequence
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+Choice = TypeVar("Choice")
+
+
+def mean_losses(
+    clips: Sequence[Choice],
+    batch_size: int,
+    read: Callable[[Callable[[int, int], Choice], range, int], Generator[Any]],
+    losses: Callable[[Any], Mapping[str, jax.Array]],
+) -> dict[str, float]:
+    """Returns the mean of each loss over `clips`, or nothing if there are no clips.
+
+    Args:
+        clips: Whatever tells `read` which clip to put in a slot.
+        batch_size: The last batch is filled up with the first clips again, which do not count.
+        read: Yields batches, given the clip for each step and slot, the steps and the batch size.
+        losses: Gives each named loss [B] of a batch.
+    """
+    if not clips:
+        return {}
+
+    def clip_at(step: int, slot: int) -> Choice:
+        return clips[(step * batch_size + slot) % len(clips)]
+
+    steps = range(math.ceil(len(clips) / batch_size))
+    with contextlib.closing(read(clip_at, steps, batch_size)) as batches:
+        rows = [multihost_utils.process_allgather(losses(x), tiled=True) for x in batches]
+    return {
+        name: float(np.concatenate([row[name] for row in rows])[: len(clips)].mean())
+        for name in rows[0]
+    }

@@ -1,0 +1,124 @@
+"""Sets up a run of any model: opens its data, checks that it may resume, and starts the loop."""
+
+import abc
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
+
+from jax.sharding import Mesh
+from ml_collections import ConfigDict
+
+from sdm_jax.backbones.backbone import Backbone
+from sdm_jax.config.models import model_name, model_of
+from sdm_jax.data import mix, prepare
+from sdm_jax.data.mix import Stream
+from sdm_jax.data.projection import Projection
+from sdm_jax.data.shares import shares
+from sdm_jax.data.sources.source import Source
+from sdm_jax.data.store import Store
+from sdm_jax.training import hosts, loop, sharding
+from sdm_jax.training import workdir as workdirs
+
+Record = dict[str, Any]  # the content of run.json
+
+
+class Start(NamedTuple):
+    """What the loop needs to begin or to resume."""
+
+    task: loop.Task
+    record: Record  # further fields for run.json
+    params: Any = None  # the first weights, on the host, if they are not the task's fresh ones
+
+
+class Run(abc.ABC):
+    """The part of setting up a run that differs between models.
+
+    `train` calls the methods in the order in which they stand here. Their argument `earlier` is the
+    record of the run that is being resumed, or None for a new one.
+
+    Args:
+        config: A checked config. A subclass may complete it, as SDM's does from `init_from`.
+        workdir: The run's folder. It is None for the commands that only prepare data.
+    """
+
+    # The keys and groups of keys that a resumed run may not change.
+    FIXED: ClassVar[tuple[str, ...]] = ("seed", "batch_size", "model", "features", "data.frames")
+
+    def __init__(self, config: ConfigDict, workdir: Path | None = None) -> None:
+        self.config, self.workdir = config, workdir
+
+    @abc.abstractmethod
+    def sources(self) -> list[Source]:
+        """Opens the sources of `config.data.mix`."""
+
+    def features(self, earlier: Record | None = None) -> tuple[Backbone | None, Projection | None]:
+        """Returns what turns frames into stored features. With no backbone, frames are stored."""
+        return None, None
+
+    def kinds(self) -> Sequence[int]:
+        """Returns the weight of each `Label` among a labelled source's clips."""
+        return (0, 0, 1)
+
+    def facts(self, store: Store, earlier: Record | None) -> Record:
+        """Returns fields for run.json that every host must agree on."""
+        return {}
+
+    @abc.abstractmethod
+    def start(
+        self, store: Store, streams: Sequence[Stream], mesh: Mesh, earlier: Record | None
+    ) -> Start:
+        """Makes the task. All checks have passed, so this may write into the run's folder."""
+
+    def render(self, worker: int, workers: int) -> int | None:
+        """Writes rendered clips to files and counts them, or returns None if they have no files."""
+        return None
+
+
+def open_run(config: ConfigDict, workdir: Path | None = None) -> Run:
+    """Returns the `Run` of the model that a config names."""
+    return model_of(config).entry_point("run:RUN")(config, workdir)
+
+
+def train(
+    config: ConfigDict, workdir: Path, then: Callable[[ConfigDict, Path], None] | None = None
+) -> bool:
+    """Prepares any small data, and then trains or resumes. Every process calls it.
+
+    Args:
+        config: A checked config of any model.
+        workdir: The run's folder, which no other run may write meanwhile.
+        then: Called if the run reaches its last step, while the folder is still locked.
+
+    Returns:
+        Whether the run has reached its last step. After SIGTERM it may not have.
+    """
+    mesh = sharding.make_mesh(config.mesh.fsdp, config.batch_size, config.speed.accumulate)
+    run = open_run(config, workdir)
+    sources = run.sources()
+    with workdirs.writing(workdir):
+        start = _set_up(run, sources, mesh, workdir)
+        del run  # A backbone or a parent model would hold device memory for the whole run.
+        loop.train(start.task, config, mesh, workdir, start.params)
+        finished = workdirs.saved_step(workdir) >= config.steps
+        if finished and then:
+            then(config, workdir)
+    return finished
+
+
+def _set_up(run: Run, sources: Sequence[Source], mesh: Mesh, workdir: Path) -> Start:
+    config, model = run.config, model_name(run.config)
+    earlier = workdirs.earlier_run(workdir, model, config, run.FIXED)
+    store = prepare.prepare(config, sources, *run.features(earlier))
+    tables = {store.table(name): share for name, share in shares(config).items()}
+    mix.report(tables, config.data.frames)
+    streams = mix.make_streams(tables, run.kinds(), config.data.frames)
+
+    facts = dict(data=mix.describe(tables), **run.facts(store, earlier))
+    if earlier:
+        workdirs.check_data(workdir, earlier, facts, config.data.allow_changes)
+    hosts.check_same(facts, f"{store.folder}: holds other videos or features on each host")
+    start = run.start(store, streams, mesh, earlier)
+    # A finished run keeps its record, which would otherwise describe weights that do not exist.
+    if hosts.is_first() and workdirs.saved_step(workdir) < config.steps:
+        workdirs.write_record(workdir, model, config, devices=mesh.size, **facts, **start.record)
+    return start

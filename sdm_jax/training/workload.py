@@ -1,0 +1,130 @@
+"""A config's training step with no data: on shapes, or on random clips."""
+
+import abc
+import copy
+import functools
+from collections.abc import Sequence
+from typing import Any, ClassVar, Self
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+from ml_collections import ConfigDict
+
+from sdm_jax.config.models import model_of
+from sdm_jax.data.batch import (
+    count_bytes,
+    frame_fields,
+)
+from sdm_jax.training import sharding
+from sdm_jax.training.optimizer import Optimizer
+from sdm_jax.training.step import Trainer
+
+
+class Workload(abc.ABC):
+    """A model's training step on some devices, described by shapes alone."""
+
+    # Overrides under which the traced step holds every matmul once, so that they can be counted.
+    PLAIN: ClassVar[dict[str, Any]] = {"speed.remat": False, "optimizer.name": "adamw"}
+
+    def __init__(self, config: ConfigDict, devices: Sequence[Any]) -> None:
+        self.config, self._devices = config, devices
+        accumulate = config.speed.accumulate
+        self.mesh = sharding.make_mesh(config.mesh.fsdp, config.batch_size, accumulate, devices)
+        optimizer = Optimizer(config.learning_rate, config.steps, **config.optimizer).build()
+        self.trainer = Trainer(
+            self.learner.init, self.learner.loss, optimizer, self.mesh, accumulate
+        )
+
+    @classmethod
+    def of_run(cls, config: ConfigDict, record: dict[str, Any], devices: Sequence[Any]) -> Self:
+        """Returns the step that was traced in the run with this config and record."""
+        return cls(config, devices)
+
+    @property
+    @abc.abstractmethod
+    def learner(self) -> Any:
+        """An object with the `init` and the `loss` of the model's training task."""
+
+    @abc.abstractmethod
+    def inputs(self) -> tuple[Any, list[Any]]:
+        """Returns the shapes of a whole batch, and those of the task's constants."""
+
+    @abc.abstractmethod
+    def random_batch(self) -> Any:
+        """Returns a batch of plausible values, on the host."""
+
+    @property
+    def feeds(self) -> dict[str, tuple[int, int]]:
+        """For each feed that the model has, the bytes of a frame that it reads and stores."""
+        frame = count_bytes(frame_fields(self.config.features.image_size))
+        return dict(frames=(frame, frame))
+
+    @property
+    def skips_unneeded_work(self) -> bool:
+        """Whether the step leaves out all work that no clip's loss needs."""
+        return True
+
+    def changed(self, overrides: dict[str, Any]) -> Self:
+        config = copy.deepcopy(self.config)
+        config.update_from_flattened_dict(overrides)
+        return type(self)(config, self._devices)
+
+    @functools.cached_property
+    def shapes(self) -> tuple[Any, ...]:
+        """The step's arguments: the state, a batch and any constants."""
+        batch, constants = self.inputs()
+
+        def placed(tree: Any, spec: PartitionSpec) -> Any:
+            return jax.tree.map(lambda x: x.update(sharding=NamedSharding(self.mesh, spec)), tree)
+
+        inputs = placed(batch, sharding.BY_CLIP), *placed(constants, PartitionSpec())
+        return self.trainer.shapes, *inputs
+
+    @functools.cached_property
+    def traced(self) -> jax.stages.Traced:
+        return self.trainer.step.trace(*self.shapes)
+
+
+def workload_class(config: ConfigDict) -> type[Workload]:
+    """Returns the `Workload` of the model that a config names."""
+    return model_of(config).entry_point("workload:WORKLOAD")
+
+
+def workload_of(config: ConfigDict, devices: Sequence[Any]) -> Workload:
+    """Returns a config's training step on `devices`."""
+    return workload_class(config)(config, devices)
+
+
+class RunningStep:
+    """Steps a fresh state on one random batch."""
+
+    def __init__(self, workload: Workload) -> None:
+        self.program = workload.traced.lower().compile()
+        self._workload = workload
+
+    def __call__(self) -> None:
+        state, *inputs = self._arguments
+        self._arguments[0], _ = self.program(state, *inputs)
+
+    def wait(self) -> None:
+        jax.block_until_ready(self._arguments)
+
+    @functools.cached_property
+    def _arguments(self) -> list[Any]:
+        workload, rng = self._workload, np.random.default_rng(0)
+        constants = jax.tree.map(
+            lambda x: rng.standard_normal(x.shape, np.float32) / 50, workload.shapes[2:]
+        )
+        return [
+            workload.trainer.init(jax.random.key(0)),
+            sharding.place_batch(workload.random_batch(), workload.mesh),
+            *sharding.replicate(constants, workload.mesh),
+        ]
+
+
+def device_bytes(program: jax.stages.Compiled) -> int:
+    """What one device needs for a step: its state, a batch and the compiler's own buffers."""
+    memory: Any = program.memory_analysis()
+    kept = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return kept + memory.temp_size_in_bytes

@@ -1,0 +1,64 @@
+import collections
+
+import pytest
+
+from sdm_jax.errors import AbsentError
+from sdm_jax.evaluation.probemotion.tasks import camerabench
+from tests.downloads import configured, note, write, write_camerabench
+
+LABELS = {
+    **{f"left{i}": ["pan-left", "regular-speed"] for i in range(14)},
+    **{f"right{i}": ["pan-right", "fast-speed"] for i in range(13)},
+    **{f"still{i}": ["static", "regular-speed"] for i in range(3)},
+    "both": ["pan-left", "pan-right", "roll-CW", "pan-up"],
+}
+
+
+@pytest.fixture(scope="module")
+def task(tmp_path_factory):
+    root = write_camerabench(tmp_path_factory.mktemp("bench"), LABELS, dict(right0=4, right3=5))
+    (root / "videos/right1.mp4").unlink()
+    write(root / "videos/right2.mp4", "<html>")
+    return camerabench.task(configured(camerabench=root))
+
+
+def test_groups_are_balanced_over_usable_videos_and_then_split(task):
+    def counts(split):
+        return collections.Counter((x.video.rstrip("0123456789"), x.target) for x in split)
+
+    speed, pan = task.problems
+    assert counts(pan.train) == {("left", 0): 7, ("right", 1): 7}
+    assert counts(pan.test) == {("left", 0): 3, ("right", 1): 3}
+    assert counts(speed.test) == {("still", 0): 1, ("left", 1): 1, ("right", 2): 1}
+    assert (speed.classes, pan.classes, task.batch_size) == (3, 2, 16)
+    assert len({x.video for x in (*pan.train, *pan.test)}) == 20
+
+
+def test_the_source_lists_the_videos_in_use(task):
+    ends = {x.video: x.last for problem in task.problems for x in (*problem.train, *problem.test)}
+    assert {video.name for video in task.sources[0].videos()} == ends.keys()
+    assert ends.pop("right3") == 4 and set(ends.values()) == {6}
+
+
+def test_what_is_left_out_is_named(task):
+    assert note(task.notes, "under 5 frames").endswith("(1): right0")
+    assert note(task.notes, "download lacks").endswith("(1): right1")
+    assert "right2.mp4" in note(task.notes, "unreadable (1)")
+    assert note(task.notes, "two of its labels").endswith("(1): both (pan)")
+    assert note(task.notes, "no group").endswith("(1): pan-up")
+    assert "(6): dolly" in note(task.notes, "groups left out")
+
+
+def test_real_gifs_are_read_and_a_real_bad_transcode_is_named(tmp_path, samples):
+    labels = {name: ["zoom-in" if name in "ab" else "zoom-out"] for name in "abcde"}
+    for path in write_camerabench(tmp_path, labels).glob("videos/*"):
+        path.unlink()
+    for name in "abcd":
+        (tmp_path / f"{name}.gif").symlink_to(samples / "videos/movi_e_1.gif")
+    (tmp_path / "e.mp4").symlink_to(samples / "videos/-2uIa-XMJC0.5.3.mp4")
+    config = configured(camerabench=tmp_path)
+    with pytest.raises(AbsentError, match=r"under 5 frames \(5\)"):
+        camerabench.task(config)
+    config.features.fps = 4.0
+    notes = camerabench.task(config).notes
+    assert "(4)" in note(notes, "GIF") and note(notes, "under 5 frames").endswith("(1): e")

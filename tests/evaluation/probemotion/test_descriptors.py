@@ -1,0 +1,70 @@
+import jax
+import numpy as np
+import pytest
+
+import sdm_jax
+from sdm_jax.data.sources import registry
+from sdm_jax.evaluation.probemotion import descriptors
+from sdm_jax.evaluation.probemotion.descriptors import ClipKey, Describer
+from sdm_jax.evaluation.probemotion.evaluate import with_stored_examples
+from sdm_jax.evaluation.probemotion.task import Example, Problem, Task
+from sdm_jax.sdm.model import SDM, init_params
+from tests.helpers import own_videos, prepared, write_videos
+
+CLIPS = [
+    ClipKey("videos", "01.mkv", 6),
+    ClipKey("videos", "00.mkv", 3),
+    ClipKey("videos", "01.mkv", 4),
+]
+
+
+@pytest.fixture(scope="module")
+def setup(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("descriptors")
+    write_videos(folder / "videos", [4, 8, 2])
+    return folder, *prepared(own_videos(folder))
+
+
+def test_a_descriptor_is_the_last_token_of_the_model_run_on_the_context(setup, monkeypatch):
+    _, config, store = setup
+    monkeypatch.setattr(descriptors, "BATCH", 2)
+    model = SDM(store.channels, **config.model)
+    params = jax.jit(init_params, static_argnums=0)(model, jax.random.key(0))
+    found = Describer(store, CLIPS).tokens(model, [(params, 2), (params, 4)])
+    run = jax.jit(lambda features: model.apply({"params": params}, features[None]).tokens)
+    for row, (_, name, last) in enumerate(CLIPS):
+        codes, scales = store.table("videos").read(int(name[:2]))
+        for frames, by_name in zip((2, 4), found, strict=True):
+            p, r = (x[0, -1] for x in run((codes * scales[:, None])[last + 1 - frames : last + 1]))
+            for key, expected in dict(primary=p, residual=r, both=np.r_[p, r]).items():
+                np.testing.assert_allclose(by_name[key][row], expected, atol=1e-4)
+
+
+def test_the_baselines_are_what_their_names_say(setup):
+    folder, _, store = setup
+    found = dict(Describer(store, CLIPS).baselines(frames=4))
+    backbone = sdm_jax.load_backbone("random")
+    frames = sdm_jax.read_video(folder / "videos" / "01.mkv", size=32)[0][3:7]
+    patches, cls = map(np.asarray, backbone.apply(backbone.params, frames))
+    assert len(found) == 16
+    for name, x in found.items():
+        pooled = cls if name.startswith("cls") else patches.mean(axis=1)
+        pooled = (pooled[:, :32] + pooled[:, 32:]) / 2 if "all_blocks" in name else pooled[:, 32:]
+        pairs = (
+            np.hstack([pooled[:-1], pooled[1:]]) if "concat" in name else np.diff(pooled, axis=0)
+        )
+        expected = pairs.mean(axis=0) if "all_pairs" in name else pairs[-1]
+        np.testing.assert_allclose(x[0], expected, atol=1e-4, err_msg=name)
+
+
+def test_examples_that_the_store_lacks_are_named_and_counted(setup):
+    _, config, store = setup
+    examples = [Example("videos", f"{i:02d}.mkv", 3, 0) for i in range(4)]
+    sources = registry.training_sources(config)
+    task = Task("t", "primary", 4, sources, [Problem("p", examples[::2], examples[1::2], 2)])
+    task = with_stored_examples(task, store)
+    assert task.problems == [Problem("p", examples[:1], examples[1:2], 2)]
+    assert task.notes == [
+        "t: videos left out because they are too short (1): 02.mkv",
+        "t: videos left out because they are missing or unreadable (1): 03.mkv",
+    ]

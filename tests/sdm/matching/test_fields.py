@@ -1,0 +1,24 @@
+import numpy as np
+
+from sdm_jax.sdm.matching import fields
+from sdm_jax.sdm.matching.grid import UNIT, places
+
+
+def test_the_signs_of_a_mirror_image_mirror_both_fields():
+    token = np.random.default_rng(0).normal(0, 0.3, 72).astype(np.float32)
+    both = (fields.polynomial_field, fields.residual_field)
+    for field, signs in zip(both, fields.mirror_signs(72), strict=True):
+        mirrored = field(token, 256).reshape(16, 16, 2)[:, ::-1] * np.array([-1, 1])
+        np.testing.assert_allclose(
+            field(token * signs, 256).reshape(16, 16, 2), mirrored, atol=1e-5
+        )
+
+
+def test_a_residual_token_holds_the_step_of_its_region():
+    affine = np.array([0.5, 0.4, -0.2, -0.3, 0.1, 0.6], np.float32)
+    inside = np.linalg.norm(places(256) - [0.3, 0.65], axis=1) < 0.2
+    token = fields.residual_token(affine, np.where(inside, 8.0, -8.0), 72)
+    true = fields.polynomial_field(affine, 256)
+    np.testing.assert_allclose(UNIT * token[np.array([0, 3])], true[inside].mean(axis=0), atol=1e-3)
+    gaps = np.linalg.norm(fields.residual_field(token, 256) - inside[:, None] * true, axis=1)
+    assert gaps.mean() < 0.05 * np.linalg.norm(true, axis=1).mean()
