@@ -9,7 +9,7 @@ MALFORMED = (AttributeError, LookupError, TypeError, ValueError)
 
 
 class UserError(ValueError):
-    """A mistake that the user can mend. Its text names the file or key, the cause and the cure."""
+    """A mistake that the user can fix. Its text names the file or key, the cause and the fix."""
 
 
 class AbsentError(UserError):
@@ -17,18 +17,21 @@ class AbsentError(UserError):
 
 
 def first_line(error: BaseException) -> str:
-    """The start of a library's message, to quote in one of ours."""
+    """Returns the start of a library's error message, to quote in one of ours."""
     return str(error).partition("\n")[0][:200]
 
 
 def printable(text: str) -> str:
-    """On one line. A file's name may hold line ends, or bytes that are not UTF-8."""
+    """Escapes line ends and bytes that are not UTF-8, so that a file's name prints on one line."""
     return "".join(x if x.isprintable() else ascii(x)[1:-1] for x in text)
 
 
 @contextlib.contextmanager
 def named_exhaustion(advice: str = ANY_COMMAND) -> Iterator[None]:
-    """JAX reports it as a RuntimeError or, from a compiled call, as a plain ValueError."""
+    """Turns a device's lack of memory into a UserError that ends with `advice`.
+
+    JAX reports it as a RuntimeError or, from a compiled call, as a plain ValueError.
+    """
     try:
         yield
     except UserError:  # One may quote TensorStore, which has the same status for a full disk.

@@ -1,4 +1,4 @@
-"""Files that may be on a disk or, like a work directory's, in a gs:// bucket."""
+"""Reads and writes files that may be on a disk or, like a run's, in a gs:// bucket."""
 
 import contextlib
 import errno
@@ -22,6 +22,7 @@ def in_bucket(path: str | Path) -> bool:
 
 
 def as_path(path: str | Path) -> Path:
+    """Returns a path object for a place on a disk, with `~` expanded, or for a gs:// URL."""
     if not in_bucket(path):
         return Path(path).expanduser()
     import fsspec.config
@@ -34,12 +35,13 @@ def as_path(path: str | Path) -> Path:
 
 
 def absolute(path: Path) -> Path:
+    """Resolves a path on a disk. A bucket's path is absolute already."""
     return path if in_bucket(path) else path.resolve()
 
 
 @contextlib.contextmanager
 def on_disk(path: str | Path) -> Iterator[Path]:
-    """For libraries that read only from disks."""
+    """Yields a local path with the file's content, for libraries that cannot read a bucket."""
     if not in_bucket(path):
         yield Path(path)
         return
@@ -49,13 +51,18 @@ def on_disk(path: str | Path) -> Iterator[Path]:
 
 
 def is_storage_error(error: BaseException) -> bool:
-    """Whether a disk or a bucket failed. Most errors of a bucket's clients are no OSError."""
+    """Whether a disk or a bucket failed. Most errors of a bucket's clients are not OSErrors."""
     return isinstance(error, OSError) or type(error).__module__.startswith(_BUCKET_CLIENTS)
 
 
 @contextlib.contextmanager
 def named_errors(folder: Path, option: str) -> Iterator[None]:
-    """For writing under the folder that a command-line option gave."""
+    """Turns a failure to write under `folder` into a UserError.
+
+    Args:
+        folder: The folder that is being written.
+        option: The command-line option that gave it, such as "--out", which the message names.
+    """
     try:
         yield
     except OSError as error:
@@ -84,14 +91,18 @@ def optional_upload(folder: Path, what: str) -> Iterator[None]:
 
 
 def copy_tree(source: Path, target: Path) -> None:
+    """Copies every file under the local folder `source`, each of them atomically."""
     for path in filter(Path.is_file, source.rglob("*")):
         write_atomically(target / path.relative_to(source), path.read_bytes())
 
 
 def write_atomically(path: Path, data: bytes, shared: bool = False) -> None:
-    """After a crash at any moment, `path` holds all of its old bytes or all of the new ones.
+    """Writes a file so that a crash at any moment leaves all its old bytes or all the new ones.
 
-    If `shared`, other processes may write the same path at the same time, and the last one wins.
+    Args:
+        path: The file, whose folders are made if they are missing.
+        data: Its whole content.
+        shared: Whether other processes may write the same path at the same time. The last one wins.
     """
     if in_bucket(path):  # An object appears only once it is whole.
         path.write_bytes(data)
@@ -135,6 +146,7 @@ def _staged(path: Path, data: bytes, shared: bool) -> Iterator[Path]:
 
 
 def _write_through(path: Path, data: bytes, mode: str) -> None:
+    """Writes a file and waits until its bytes have reached the disk."""
     with path.open(mode) as file:
         file.write(data)
         file.flush()

@@ -20,6 +20,14 @@ WITHOUT_DATA = ("plan", "bench", "profile")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs the `sdm` command.
+
+    Args:
+        arguments: The command line without the program's name. It defaults to `sys.argv`.
+
+    Returns:
+        The exit status: 0 on success, 2 for a mistake in the input, and 130 after Ctrl-C.
+    """
     log = logging.getLogger("sdm_jax")
     log.setLevel(logging.INFO)
     log.handlers, log.propagate = [logging.StreamHandler()], False

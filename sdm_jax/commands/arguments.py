@@ -1,4 +1,4 @@
-"""The command line: each command's options and help."""
+"""Defines the command line: each command's options and help."""
 
 import argparse
 from collections.abc import Sequence
@@ -12,6 +12,7 @@ WORKDIR = "the run's folder, on a disk or at gs:// (default: runs/CONFIG)"
 
 
 def parse(arguments: Sequence[str]) -> dict[str, Any]:
+    """Returns the checked options by name, with the verb, which defaults to train, as `command`."""
     if not arguments or (arguments[0].startswith("-") and arguments[0] not in ("-h", "--help")):
         arguments = ["train", *arguments]
     parser, commands = _parsers()
@@ -45,12 +46,14 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         "sdm", description="The Structured Dynamics Model: motion tokens learned from video."
     )
     commands = parser.add_subparsers(dest="command", required=True)
-    _add_trainers_commands(commands)
-    _add_users_commands(commands)
+    _add_config_commands(commands)
+    _add_model_commands(commands)
     return parser, commands.choices
 
 
-def _add_trainers_commands(commands: Any) -> None:
+def _add_config_commands(commands: Any) -> None:
+    """Adds the commands that take a config."""
+
     def add(name: str, summary: str) -> argparse.ArgumentParser:
         epilog = "Override any key of the config with --config.KEY=VALUE."
         command = _add(commands, name, summary, epilog)
@@ -119,8 +122,8 @@ def _add_trainers_commands(commands: Any) -> None:
         reporting.add_argument("--json", action="store_true", help="print one JSON object")
 
 
-def _add_users_commands(commands: Any) -> None:
-    """Those that use a trained model, and take no config."""
+def _add_model_commands(commands: Any) -> None:
+    """Adds the commands that use a trained model, and take no config."""
     dash = "Write a name that starts with a dash as ./-NAME, or after --."
     embed = _add(commands, "embed", "write each video's motion tokens, and its motion", dash)
     embed.add_argument("videos", type=Path, nargs="+", metavar="VIDEO", help="a file or a folder")

@@ -1,4 +1,4 @@
-"""`sdm embed`: motion tokens for each video, and its motion where the model has probes."""
+"""`sdm embed`: writes each video's motion tokens, and its motion if the model has probes."""
 
 import dataclasses
 import itertools
@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 def run(
     videos: Sequence[Path], model: str | None, out: Path, window: int, source_fps: float | None
 ) -> int:
-    """Does every good video, names each bad one, and fails if there was one."""
+    """Embeds every good video and names each bad one. The exit status is 2 if there was one."""
     check_window(window)
     inputs, problems = list_inputs(videos)
     for line in problems:
@@ -51,13 +51,13 @@ def run(
 
 
 def _describe(readout: Readout) -> dict[str, Any]:
-    """For the folder's manifest. The bias tells one fit from another."""
+    """Describes a readout for the folder's manifest. Its bias tells one fit from another."""
     columns = [x | dict(near_chance=x["mse"] > NEAR_CHANCE) for x in readout.about["columns"]]
     return readout.about | dict(columns=columns, bias=readout.bias.tolist())
 
 
 def _tokens(entry: Entry) -> Motion | None:
-    """The entry's saved tokens, or None if they are damaged."""
+    """Returns the entry's saved tokens, or None if they are damaged."""
     try:
         return Motion(*entry.arrays(*Motion._fields))
     except UserError:
@@ -65,6 +65,8 @@ def _tokens(entry: Entry) -> Motion | None:
 
 
 class _Job:
+    """One run of the command: it decides which videos need work, and writes their outputs."""
+
     def __init__(self, encoder: Encoder, out: Path, window: int, source_fps: float | None) -> None:
         self._encoder, self._out, self._source_fps = encoder, out, source_fps
         probes = {of: _describe(readout) for of, readout in encoder.probes.items()}
@@ -97,6 +99,7 @@ class _Job:
     def unfinished(
         self, inputs: Sequence[Input], bar: tqdm
     ) -> Iterator[tuple[tuple[Input, Entry], Iterator[np.ndarray]]]:
+        """Yields each video that needs new tokens, with its future entry and its frames."""
         for i, video in enumerate(inputs, 1):
             bar.set_postfix_str(f"video {i} of {len(inputs)}", refresh=False)
             rate = applied_rate(video.path, self._source_fps)
@@ -126,7 +129,7 @@ class _Job:
         return True
 
     def finish(self, video: Input, entry: Entry, rows: Sequence[Motion]) -> None:
-        """Damage may have come after the first rows."""
+        """Writes a video's outputs, unless it failed after its first frames."""
         if video.path not in self.failed:
             self._write(str(video.path), entry, Motion(*map(np.stack, zip(*rows, strict=True))))
 
@@ -147,7 +150,7 @@ class _Job:
             log.error("Skipped %s", printable(str(error)))
 
     def _write(self, name: str, entry: Entry, tokens: Motion) -> None:
-        """The .npz comes last, as it marks the video finished."""
+        """Writes a video's outputs. The .npz comes last, as it marks the video finished."""
         probes = self._encoder.probes
         times = np.arange(len(tokens.primary) + 1) / self._encoder.config.features.fps
         motions = {of: x(getattr(tokens, PROBED_TOKENS[of])) for of, x in probes.items()}

@@ -30,7 +30,7 @@ def run(
     each: bool,
     json: bool,
 ) -> int:
-    """Scores every good clip and its mirror image, names each bad one, and fails if any is."""
+    """Scores every good clip and its mirror image. Bad clips are named, and give status 2."""
     if bool(folder) == bool(world) or not 0 <= world <= MAX_SCENES:
         raise UserError(f"Give either a FOLDER, or --world with 1 to {MAX_SCENES:,} scenes.")
     if not 0 <= cover <= MAX_COVER or (cover and folder):

@@ -14,6 +14,7 @@ log = logging.getLogger(__name__)
 
 
 def run(config: ConfigDict, worker: int, workers: int) -> int:
+    """Extracts the share of the missing videos that falls to `worker`, one of `workers`."""
     model = open_run(config)
     sources = model.sources()
     unreadable = prepare.extract(config, sources, *model.features(), worker, workers)
@@ -23,7 +24,10 @@ def run(config: ConfigDict, worker: int, workers: int) -> int:
 def summarise(
     config: ConfigDict, sources: Sequence[Source], unreadable: Sequence[str], workers: int
 ) -> int:
-    """Fails if a video was unreadable. Short ones are stored, for runs with shorter clips."""
+    """Logs what the store holds, and returns the exit status: 2 if a video was unreadable.
+
+    Videos that are too short are only named. They are stored, for runs with shorter clips.
+    """
     store = Store.open(store_folder(config))
     finished = (source for source in sources if workers == 1 or prepare.is_current(store, source))
     for table in (store.table(source.name) for source in finished):

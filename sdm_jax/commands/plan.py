@@ -1,4 +1,4 @@
-"""`sdm plan`: what a run will need, with no data and no accelerator."""
+"""`sdm plan`: says what a run will need, with no data and no accelerator."""
 
 import os
 from collections.abc import Sequence
@@ -25,13 +25,15 @@ def run(
     disk: float,
     json: bool,
 ) -> int:
-    chosen = _described(topology) if topology else _real_or_fake(devices)
-    figures = plan(workload_of(config, chosen), rate, disk * 1e9)
-    print(dumps(figures) if json else _text(figures, rate, disk))
+    """Prints the plan for `rate` clips/s per device, and for disks that read `disk` GB/s."""
+    chosen = _topology_devices(topology) if topology else _real_or_fake(devices)
+    metrics = plan(workload_of(config, chosen), rate, disk * 1e9)
+    print(dumps(metrics) if json else _text(metrics, rate, disk))
     return 0
 
 
 def _real_or_fake(count: int | None) -> Sequence[Any]:
+    """Returns `count` of this host's devices or, if it has too few, simulated CPU devices."""
     if count is None:
         return jax.devices()
     if count > MAX_DEVICES:
@@ -40,7 +42,8 @@ def _real_or_fake(count: int | None) -> Sequence[Any]:
     return (jax.devices() if jax.device_count() >= count else jax.devices("cpu"))[:count]
 
 
-def _described(topology: str) -> Sequence[Any]:
+def _topology_devices(topology: str) -> Sequence[Any]:
+    """Returns TPU devices that can be compiled for, although they are not attached."""
     jax.config.update("jax_platforms", "cpu")
     # Or libtpu asks Google Cloud's metadata server what this machine is.
     os.environ.update(TPU_SKIP_MDS_QUERY="1", TPU_WORKER_HOSTNAMES="localhost")
@@ -54,23 +57,23 @@ def _described(topology: str) -> Sequence[Any]:
         ) from error
 
 
-def _text(figures: dict[str, Any], rate: float, disk: float) -> str:
-    state = scaled(figures["state_bytes_per_device"], "B")
-    memory = f"{scaled(figures['bytes_per_device'], 'B')} as compiled for {figures['backend']}"
+def _text(metrics: dict[str, Any], rate: float, disk: float) -> str:
+    state = scaled(metrics["state_bytes_per_device"], "B")
+    memory = f"{scaled(metrics['bytes_per_device'], 'B')} as compiled for {metrics['backend']}"
     rows = [
-        ("Devices", str(figures["devices"])),
-        ("Parameters", f"{figures['params']:,}"),
-        ("Work per clip", scaled(figures["flops_per_clip"], "FLOP")),
+        ("Devices", str(metrics["devices"])),
+        ("Parameters", f"{metrics['params']:,}"),
+        ("Work per clip", scaled(metrics["flops_per_clip"], "FLOP")),
         ("Memory per device", f"{memory}; {state} of it is weights and optimiser state"),
-        ("Sent per device and step", scaled(figures["collective_bytes_per_device"], "B")),
+        ("Sent per device and step", scaled(metrics["collective_bytes_per_device"], "B")),
     ]
     feeds = [("Feed", "Store (estimate)", f"Reading at {rate:g} clips/s per device")] + [
         (name, scaled(x["store_bytes"], "B"), scaled(x["read_bytes_per_s"], "B/s"))
-        for name, x in figures["feeds"].items()
+        for name, x in metrics["feeds"].items()
     ]
-    notes = [f"With disks that read {disk:g} GB/s, use data.feed={figures['recommended_feed']}."]
-    if uncounted := figures["sources_not_counted"]:
+    notes = [f"With disks that read {disk:g} GB/s, use data.feed={metrics['recommended_feed']}."]
+    if uncounted := metrics["sources_not_counted"]:
         notes.append(f"The stores' sizes leave out {' and '.join(uncounted)}.")
-    if not figures["skips_unneeded_work"]:
+    if not metrics["skips_unneeded_work"]:
         notes.append("A device's clips do not hold the mix whole, so the step can skip no work.")
     return "\n\n".join([columns(rows), columns(feeds), "\n".join(notes)])

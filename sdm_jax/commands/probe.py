@@ -11,7 +11,7 @@ from sdm_jax.errors import UserError
 
 
 def run(config: ConfigDict, workdir: Sequence[Path], extract: bool) -> int:
-    """The config says what to test on, and each run says what its model is."""
+    """Scores each run in `workdir` on the tests that the config names."""
     if not (probe := model_of(config).probe):
         raise UserError(f"`sdm probe`: the model {model_name(config)} has no evaluation.")
     return pkgutil.resolve_name(probe)(config, workdir, extract)

@@ -1,4 +1,4 @@
-"""`sdm profile`: a step's time and FLOPs by stage."""
+"""`sdm profile`: shows a training step's time and FLOPs by stage."""
 
 import logging
 import shlex
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 
 def run(config: ConfigDict, workdir: Path, json: bool) -> int:
-    """Reads the run's newest trace. Without one, traces the config's step on random clips."""
+    """Reads the run's newest trace or, if there is none, traces the config's step on noise."""
     with named_errors(workdir, "--workdir"):
         folder = workdir / tracing.PROFILE
         if path := trace.newest_trace(folder):
@@ -42,13 +42,13 @@ def run(config: ConfigDict, workdir: Path, json: bool) -> int:
         if stage in times.seconds or stage in flops
     }
     data_wait = times.data_wait if path else None
-    figures = dict(trace=str(folder), steps=times.steps, stages=stages, data_wait=data_wait)
-    print(dumps(figures) if json else _text(figures))
+    metrics = dict(trace=str(folder), steps=times.steps, stages=stages, data_wait=data_wait)
+    print(dumps(metrics) if json else _text(metrics))
     return 0
 
 
 def _as_run(config: ConfigDict, workdir: Path) -> Workload:
-    """The run's own step, in its own slots, which may have had more devices than this host."""
+    """Returns one device's part of the run's step. The run may have had more than this host."""
     record = workdirs.read_record(workdir, model_name(config))
     config.update(record["config"])
     config.batch_size //= record["devices"]
@@ -67,8 +67,8 @@ def _trace_random(workload: Workload, folder: Path) -> None:
                 step.wait()
 
 
-def _text(figures: dict[str, Any]) -> str:
-    stages, wait = figures["stages"], figures["data_wait"]
+def _text(metrics: dict[str, Any]) -> str:
+    stages, wait = metrics["stages"], metrics["data_wait"]
     total = {key: sum(x[key] for x in stages.values()) for key in ("seconds", "flops_per_clip")}
     rows = [("Stage", "ms per step", "Share", "Matmuls per clip")]
     rows += [
@@ -82,6 +82,6 @@ def _text(figures: dict[str, Any]) -> str:
     ]
     rows.append(("data wait", "no data read" if wait is None else f"{1e3 * wait:,.1f}", "", ""))
     return (
-        f"{columns(rows)}\n\nA device's mean over {figures['steps']} steps, gradients included. "
-        f"To open the trace:\n  pip install xprof && xprof --logdir {shlex.quote(figures['trace'])}"
+        f"{columns(rows)}\n\nA device's mean over {metrics['steps']} steps, gradients included. "
+        f"To open the trace:\n  pip install xprof && xprof --logdir {shlex.quote(metrics['trace'])}"
     )

@@ -1,4 +1,4 @@
-"""`sdm reconstruct`: a video's cameras, motion masks, depth and Gaussians, from a Scr4tch run."""
+"""`sdm reconstruct`: finds a video's cameras, motion masks, depth and Gaussians with Scr4tch."""
 
 import contextlib
 import itertools
@@ -30,7 +30,7 @@ def run(
     adapt_steps: int,
     source_fps: float | None,
 ) -> int:
-    """`out` appears whole or not at all."""
+    """Writes the reconstruction into `out`, which appears whole or not at all."""
     if adapt_steps < 0:
         raise UserError(f"--adapt-steps: {adapt_steps} is not allowed. Give 0 or more.")
     with named_errors(out, "--out"):
@@ -62,7 +62,10 @@ def run(
 
 @contextlib.contextmanager
 def _whole_or_nothing(out: Path) -> Iterator[Path]:
-    """A folder whose entries then move to `out`, which may be a mount point or a shell's folder."""
+    """Yields a scratch folder, whose entries move into `out` if the body succeeds.
+
+    `out` itself is never replaced, since it may be a mount point or a shell's current folder.
+    """
     home = out if out.exists() else out.parent
     home.mkdir(parents=True, exist_ok=True)
     handler = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it is removed

@@ -1,4 +1,4 @@
-"""`sdm similar`: the embedded videos whose motion is most like one's."""
+"""`sdm similar`: lists the embedded videos whose motion is most like a given one's."""
 
 import logging
 import os
@@ -19,10 +19,10 @@ log = logging.getLogger(__name__)
 
 
 def run(video: Path, among: Path, by: str, top: int, json: bool, keep_missing: bool = False) -> int:
-    """Lists no video that has changed since it was embedded, or, unless asked, that is gone."""
+    """Prints the nearest videos, leaving out any that have changed or, unless asked, are gone."""
     manifest = read_manifest(among)
     probe, (_, probes) = manifest["probes"].get(by), stamps(manifest)
-    found = _without_ghosts([x for x in entries(among, manifest) if x.probes == probes])
+    found = _without_renamed([x for x in entries(among, manifest) if x.probes == probes])
     query = _find(video, found, among)
     if not probe:
         log.info("The model had no %s probe, so this compares %s tokens.", by, PROBED_TOKENS[by])
@@ -53,15 +53,15 @@ def run(video: Path, among: Path, by: str, top: int, json: bool, keep_missing: b
     return 0
 
 
-def _without_ghosts(found: Sequence[Entry]) -> list[Entry]:
-    """A video that was renamed and embedded again is also there under its old name."""
+def _without_renamed(found: Sequence[Entry]) -> list[Entry]:
+    """Drops the old entry of each video that was renamed and then embedded again."""
     live = {x for x in found if Path(x.source).exists()}
     contents = {x.fingerprint for x in live}
     return [x for x in found if x in live or x.fingerprint not in contents]
 
 
 def _find(video: Path, found: Sequence[Entry], among: Path) -> Entry:
-    """The entry of a video, by its own path or its .npz's, or else by its content."""
+    """Returns the entry of a video, by its own path or its .npz's, or else by its content."""
     path = os.path.realpath(video)
     named = [x for x in found if path in (x.source, os.path.realpath(x.path))]
     for entry in named:

@@ -1,4 +1,4 @@
-"""`sdm visualize`: pictures of what a model makes of a video."""
+"""`sdm visualize`: draws what a model predicts for a video."""
 
 import itertools
 import logging

@@ -23,9 +23,15 @@ _OVERRIDDEN = "_overridden"  # An attribute and not a key, so that it is never s
 
 
 def load_config(name: str | Path, overrides: Mapping[str, Any] | None = None) -> ConfigDict:
-    """A locked config from a file or a shipped name, with overrides such as {"model.width": 64}.
+    """Loads a config, applies overrides, checks the result and locks it.
 
-    An override given as text is read as the type that its key has.
+    Args:
+        name: A Python file with a `get_config()`, or the name of a shipped config, such as "sdm".
+        overrides: New values by dotted key, such as {"model.width": 64}. A value that is given as
+            text is read as the type that its key has.
+
+    Raises:
+        UserError: with the key or the line that is wrong, and how to fix it.
     """
     path = _find(name)
     config = _execute(path)
@@ -53,7 +59,7 @@ def add_later_keys(config: ConfigDict | dict[str, Any]) -> None:
 
 
 def overridden_keys(config: ConfigDict) -> frozenset[str]:
-    """The keys that were given to `load_config` as overrides, even with their default values."""
+    """Returns the keys that `load_config` got as overrides, even if they equal the defaults."""
     return vars(config).get(_OVERRIDDEN, frozenset())
 
 
@@ -74,7 +80,7 @@ def is_scr4tch(config: ConfigDict) -> bool:
 
 
 def flatten(config: ConfigDict | Mapping[str, Any]) -> dict[str, Any]:
-    """Values by dotted key."""
+    """Returns the values of a nested config in one dict, with keys such as "model.width"."""
     flat: dict[str, Any] = {}
     for key, value in config.items():
         if isinstance(value, ConfigDict | Mapping):
@@ -108,6 +114,7 @@ def _find(name: str | Path) -> Path:
 
 
 def _execute(path: Path) -> ConfigDict:
+    """Runs a config file and returns its config. Any error is reported with its line."""
     try:
         get_config = runpy.run_path(str(path)).get("get_config")
         config = get_config() if get_config else None
@@ -129,6 +136,7 @@ def _execute(path: Path) -> ConfigDict:
 
 
 def _suggest(key: str, known: Mapping[str, Any]) -> str:
+    """Returns a sentence that names the known keys which are most like a mistyped one."""
     leaf = key.rpartition(".")[2]
     near = [k for k in known if k.startswith(f"{key}.") or k.rpartition(".")[2] == leaf]
     near = near or difflib.get_close_matches(key, list(known), n=2)
@@ -137,6 +145,7 @@ def _suggest(key: str, known: Mapping[str, Any]) -> str:
 
 
 def _parse(key: str, text: str, like: Any) -> Any:
+    """Reads an override's text as a value of the same type as `like`."""
     if isinstance(like, str):
         return text
     try:
@@ -154,6 +163,7 @@ def _parse(key: str, text: str, like: Any) -> Any:
 
 
 def _whole(number: Any) -> int:
+    """Converts a number such as 2e3 to an int, and raises ValueError if it has a fraction."""
     if int(number) != number:
         raise ValueError(number)
     return int(number)

@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 
 def set_up(config: ConfigDict) -> None:
+    """Sets the XLA flags that a config asks for, and makes the C allocator keep large buffers."""
     _warn_of_two_cudas()
     given = os.getenv("XLA_FLAGS", "")  # XLA reads them when the first device is used.
     wanted = (flag for key, flags in XLA_FLAGS.items() if config.get(key) for flag in flags)
@@ -35,6 +36,7 @@ def set_up(config: ConfigDict) -> None:
 
 
 def _warn_of_two_cudas() -> None:
+    """Warns if NVIDIA's libraries for CUDA 12 and 13, which share file names, are both there."""
     for library in ("cudnn", "nccl"):
         names = [f"nvidia-{library}-cu{major}" for major in (12, 13)]
         if all(any(importlib.metadata.distributions(name=name)) for name in names):

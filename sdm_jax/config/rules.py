@@ -13,10 +13,12 @@ Rule = tuple[Callable[[Any], bool], str]  # a test of a value, and the words for
 
 
 def at_least(low: float) -> Rule:
+    """Returns a rule for a finite number that is `low` or more."""
     return lambda x: low <= x < math.inf, f"{low} or more"
 
 
 def one_of(*choices: str) -> Rule:
+    """Returns a rule for a value that is one of `choices`."""
     return lambda x: x in choices, " or ".join(choices)
 
 

@@ -14,7 +14,7 @@ CHUNK_BYTES = 1 << 22
 
 
 def stat(files: Sequence[Path]) -> str:
-    """A hash of the files' sizes and times of change, or "" if one is missing."""
+    """Returns a hash of the files' sizes and times of change, or "" if one is missing."""
     try:
         stats = [file.stat() for file in files]
     except OSError:
@@ -23,7 +23,7 @@ def stat(files: Sequence[Path]) -> str:
 
 
 def checksum(files: Sequence[Path], known: Entry | None = None) -> str:
-    """A hash of every byte of the files, or "" if one cannot be read.
+    """Returns a hash of every byte of the files, or "" if one cannot be read.
 
     Files that have not been touched since the entry `known` was written are not read again.
     """
@@ -41,7 +41,7 @@ def checksum(files: Sequence[Path], known: Entry | None = None) -> str:
 
 
 def files_of(video: Path) -> list[Path]:
-    """The files that hold a video's content: itself, or a folder's images."""
+    """Returns the files that hold a video's content: itself, or a folder's images."""
     try:
         return (video.is_dir() and list_images(video)) or [video]
     except (OSError, UserError):

@@ -1,4 +1,4 @@
-"""A folder of embedded videos: its manifest, and which file belongs to which video."""
+"""Keeps a folder of embedded videos: its manifest, and which file belongs to which video."""
 
 import dataclasses
 import io
@@ -22,6 +22,7 @@ _LATER = ("checksum", "stat")  # The first release did not write these.
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
+    """Reads the embedding.json of a folder, which says what model and window it is for."""
     path = folder / MANIFEST
     try:
         manifest = json.loads(path.read_bytes())
@@ -42,13 +43,13 @@ def write_manifest(folder: Path, manifest: dict[str, Any]) -> None:
 
 
 def stamps(manifest: dict[str, Any]) -> tuple[str, str]:
-    """Digests of what gave an entry's tokens, and of what read its motion from them."""
+    """Returns two digests: one of the model and window, and one of the probes."""
     return fingerprint(manifest["model"], manifest["window"]), fingerprint(manifest["probes"])
 
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
-    """What a video's .npz says of itself."""
+    """One embedded video: the path of its .npz, and what that file says about its origin."""
 
     path: Path
     source: str  # the video's absolute path
@@ -60,7 +61,7 @@ class Entry:
 
     @classmethod
     def read(cls, path: Path) -> Self | None:
-        """None if the file is not one of ours."""
+        """Reads an entry without its arrays, or returns None if the file is not an entry."""
         try:
             with np.load(path, allow_pickle=False) as file:
                 later = (str(file.get(x, "")) for x in _LATER)
@@ -77,7 +78,7 @@ class Entry:
         return self.path.with_suffix(".motion.png")
 
     def arrays(self, *names: str) -> list[np.ndarray]:
-        """Raises UserError if an array is missing, fails its checksum or is not finite."""
+        """Reads the named arrays. Raises UserError if one is missing, damaged or not finite."""
         try:
             with np.load(self.path, allow_pickle=False) as file:
                 return [np.asarray_chkfinite(file[name]) for name in names]
@@ -87,6 +88,7 @@ class Entry:
             ) from error
 
     def write(self, **arrays: Any) -> None:
+        """Writes the .npz with these arrays, atomically."""
         about: Any = {name: getattr(self, name) for name in (*_ABOUT, *_LATER)}
         np.savez(buffer := io.BytesIO(), format=FORMAT_VERSION, **about, **arrays)
         write_atomically(self.path, buffer.getvalue())
@@ -98,7 +100,7 @@ class Entry:
 
 
 def entries(folder: Path, manifest: dict[str, Any]) -> list[Entry]:
-    """Those from the manifest's model and window. A subfolder may hold another's."""
+    """Lists the entries of the manifest's model and window. A subfolder may hold others."""
     model, _ = stamps(manifest)
     return [x for x in map(Entry.read, sorted(folder.rglob("*.npz"))) if x and x.model == model]
 
@@ -111,7 +113,15 @@ class Places:
         self._claimed: set[str] = set()  # without case, as some file systems compare names
 
     def claim(self, stem: Path, source: str, content: str) -> Path:
-        """STEM.npz if it is free or this video's, or else that with a hash of the video's path."""
+        """Returns the path for a video's .npz.
+
+        That is STEM.npz, unless another video has it. Then a hash of the video's path is added.
+
+        Args:
+            stem: The wanted path within the folder, without a suffix.
+            source: The video's absolute path.
+            content: The video's fingerprint, by which one that has moved is recognised.
+        """
         name = os.fsencode(stem.name)[:MAX_STEM_BYTES].decode(errors="ignore") or "video"
         plain = self._folder / stem.parent / f"{name}.npz"
         hashed = plain.with_name(f"{name}-{fingerprint(source, self._model)[:10]}.npz")

@@ -1,4 +1,4 @@
-"""From the files and folders on a command line to videos."""
+"""Finds the videos among the files and folders of a command line."""
 
 import dataclasses
 import logging
@@ -28,7 +28,7 @@ class Input:
 
 
 def list_inputs(given: Sequence[Path]) -> tuple[list[Input], list[str]]:
-    """Each video once, and a line for each folder that has none."""
+    """Returns each video once, and a message for each given folder that holds none."""
     found: dict[str, Input] = {}
     empty = []
     for path in given:

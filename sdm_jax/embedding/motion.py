@@ -20,6 +20,7 @@ Probes = Mapping[str, Mapping[str, Any]]  # each one's `Readout.about`
 
 
 def table(video: str, times: np.ndarray, motions: Motions, probes: Probes) -> bytes:
+    """Returns the CSV of a video's motion, with one row between each two of `times` [T]."""
     rows = csv.writer(text := io.StringIO())
     names = [column["name"] for of in motions for column in probes[of]["columns"]]
     rows.writerow(["video", "start_s", "end_s", *names])
@@ -32,6 +33,7 @@ def table(video: str, times: np.ndarray, motions: Motions, probes: Probes) -> by
 
 @matplotlib.style.context(["default", {"font.size": 9, "text.parse_math": False}])
 def plot(video: str, times: np.ndarray, motions: Motions, probes: Probes) -> bytes:
+    """Returns a PNG of a video's motion over `times` [T], with a panel for each three columns."""
     panels = [(of, i) for of, x in motions.items() for i in range(0, x.shape[1], 3)]
     height = 1.3 + 1.8 * len(panels)
     figure = Figure((9, height))
@@ -61,5 +63,5 @@ def plot(video: str, times: np.ndarray, motions: Motions, probes: Probes) -> byt
 
 
 def _lacks_glyphs(name: str) -> bool:
-    """Matplotlib's font has Latin, Greek and Cyrillic."""
+    """Whether a name goes beyond Matplotlib's font, which has Latin, Greek and Cyrillic."""
     return not name.isprintable() or max(name) > "\u04ff"

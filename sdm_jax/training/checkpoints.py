@@ -1,4 +1,4 @@
-"""Asynchronous Orbax checkpoints that restore on any number of devices."""
+"""Saves Orbax checkpoints asynchronously, and restores them on any number of devices."""
 
 import contextlib
 import re
@@ -19,10 +19,13 @@ FORMAT_VERSION = 1
 
 
 class Checkpoints:
-    """Each holds the trees `params` and `optimizer` apart, so that the first loads alone."""
+    """A run's checkpoints. Each stores `params` and `optimizer` apart, so the first loads alone."""
 
     def __init__(self, folder: Path, keep: int | None = None) -> None:
-        """Without `keep`, opening changes nothing, so a run can be read while it trains."""
+        """Opens the folder, in which saving keeps only the newest `keep` checkpoints.
+
+        Without `keep`, opening changes nothing, so a run can be read while it trains.
+        """
         check_for_checkpoints(folder)
         self._folder = absolute(folder)
         options = ocp.CheckpointManagerOptions(
@@ -45,7 +48,10 @@ class Checkpoints:
         return self._manager.latest_step()
 
     def save(self, step: int, **trees: Any) -> None:
-        """Returns once the arrays are copied. `check` and any later call raise a failed write."""
+        """Starts to save the named trees, and returns once their arrays are copied.
+
+        If the write then fails, `check` or any later call raises that.
+        """
         items = {name: ocp.args.StandardSave(tree) for name, tree in trees.items()}
         checksums = {name: _checksum(tree) for name, tree in trees.items()}
         about = ocp.args.JsonSave(dict(format=FORMAT_VERSION, checksums=checksums))
@@ -53,12 +59,13 @@ class Checkpoints:
             self._manager.save(step, args=ocp.args.Composite(about=about, **items), force=True)
 
     def check(self) -> None:
+        """Raises UserError if the last write has failed. It never waits for one in progress."""
         with self._writing():
             if not self._manager.is_saving_in_progress():
                 self._manager.wait_until_finished()
 
     def restore(self, step: int, **shapes: Any) -> dict[str, Any]:
-        """The trees of the given names, laid out as the shardings of their `shapes` say."""
+        """Reads the named trees of a step, sharded as their `shapes` say, and checks their sums."""
         about = self._read(step, about=ocp.args.JsonRestore())["about"]
         if "format" not in about:
             raise self._damaged(step, "it has no format version")
@@ -116,7 +123,7 @@ def restore_params(folder: Path, step: int, shapes: Any) -> Any:
 
 
 def _checksum(tree: Any) -> int:
-    """Orbax keeps none. This one is worked out on the devices, and is the same on any mesh."""
+    """Returns a checksum of a tree, as Orbax keeps none. It is the same on any mesh."""
     # One at a time: independent collectives in flight can deadlock on CPUs.
     sums = [int(_sum_of_bits(x)) for x in jax.tree.leaves(tree)]
     return zlib.crc32(np.array(sums, "<u4").tobytes())

@@ -1,4 +1,4 @@
-"""One run in several processes: joining them, stopping them together, and who writes the logs."""
+"""Runs one job in several processes: joins them, and stops them at the same step."""
 
 import atexit
 import contextlib
@@ -22,7 +22,14 @@ from sdm_jax.errors import UserError, first_line
 def joined(
     cluster: bool = False, coordinator: str | None = None, processes: int = 1, process: int = 0
 ) -> Iterator[None]:
-    """Joins the others, which JAX finds if `cluster`. With no arguments there are none."""
+    """Joins this process to the job's others. With no arguments, it runs alone.
+
+    Args:
+        cluster: Whether JAX should find the others by itself, in a Slurm job or on a TPU pod.
+        coordinator: Otherwise, the HOST:PORT of process 0.
+        processes: How many processes join at that address.
+        process: The index of this one, from 0.
+    """
     if cluster:
         try:
             jax.distributed.initialize()
@@ -45,7 +52,7 @@ def joined(
     if not is_first():
         logging.getLogger("sdm_jax").setLevel(logging.ERROR)
     try:
-        with _named_losses():
+        with _named_disconnections():
             yield
     except BaseException as error:
         # At exit JAX would wait for the others, while they wait for this one in a step.
@@ -54,11 +61,12 @@ def joined(
 
 
 def is_first() -> bool:
+    """Whether this is process 0, which writes the logs and holds the run's lock."""
     return jax.process_index() == 0
 
 
 def check_same(facts: Any, problem: str) -> None:
-    """Waits until every process is here, with the same `facts`."""
+    """Waits for every process, and raises the message `problem` if their `facts` differ."""
     if jax.process_count() > 1:
         digest = np.uint32(zlib.crc32(json.dumps(facts).encode()))
         if (multihost_utils.process_allgather(digest) != digest).any():
@@ -67,9 +75,9 @@ def check_same(facts: Any, problem: str) -> None:
 
 @contextlib.contextmanager
 def stop_requests() -> Iterator[Callable[[int], bool]]:
-    """Tells whether SIGTERM has asked for a stop after a step. Ask at every step.
+    """Yields a function that tells whether SIGTERM has asked for a stop after a given step.
 
-    A signal to any one process gives all of them the same step.
+    Call it at every step. A signal to any one process stops all of them at the same step.
     """
     if jax.distributed.is_initialized():  # Then JAX has the signal.
         yield multihost_utils.reached_preemption_sync_point
@@ -83,7 +91,8 @@ def stop_requests() -> Iterator[Callable[[int], bool]]:
 
 
 @contextlib.contextmanager
-def _named_losses() -> Iterator[None]:
+def _named_disconnections() -> Iterator[None]:
+    """Turns a collective that failed because another process has died into a UserError."""
     try:
         yield
     except (jax.errors.JaxRuntimeError, ValueError) as error:

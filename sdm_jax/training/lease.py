@@ -1,4 +1,4 @@
-"""A lock for a bucket, which has none: a file that its holder keeps changing."""
+"""Locks a folder in a bucket, which has no locks, with a file that its holder keeps changing."""
 
 import contextlib
 import threading
@@ -17,16 +17,17 @@ class _Holder:
 
     def __init__(self, path: Path) -> None:
         self.path, self.lost = path, False
-        self._name, self._turn = uuid.uuid4().bytes, threading.Lock()
+        self._name, self._mutex = uuid.uuid4().bytes, threading.Lock()
 
     def claim(self) -> bytes:
+        """Writes the file anew, and returns what it wrote."""
         self.path.write_bytes(content := self._name + uuid.uuid4().bytes)
         return content
 
     def if_held(self, action: Callable[[], object]) -> None:
         """Acts unless the file has become another's. A failure of the bucket decides nothing."""
         # A bucket's clients raise many kinds of error, and the run's own writes report an outage.
-        with self._turn, contextlib.suppress(Exception):
+        with self._mutex, contextlib.suppress(Exception):
             # The file is absent if a run that took it over has ended since.
             self.lost = self.lost or not (_read(self.path) or b"").startswith(self._name)
             if not self.lost:
@@ -46,9 +47,10 @@ _holders: list[_Holder] = []
 
 @contextlib.contextmanager
 def lease(path: Path) -> Iterator[None]:
-    """Raises BlockingIOError if a live process holds it. No clocks need to agree.
+    """Holds the lease at `path`, or raises BlockingIOError if a live process holds it.
 
-    A holder that is paused or cut off for long can lose it, which `confirm` finds out.
+    No clocks need to agree. A holder that is paused or cut off for long can lose it, which
+    `confirm` finds out.
     """
     if (found := _read(path)) is not None:  # Its holder may have been killed.
         _refuse_change(path, found, 3 * RENEW_SECONDS)
@@ -88,6 +90,7 @@ def _read(path: Path) -> bytes | None:
 
 
 def _refuse_change(path: Path, content: bytes, seconds: float) -> None:
+    """Waits, and raises BlockingIOError if another process has written the file meanwhile."""
     time.sleep(seconds)
     if _read(path) not in (content, None):
         raise BlockingIOError(path)

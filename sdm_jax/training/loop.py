@@ -31,27 +31,36 @@ log = logging.getLogger(__name__)
 
 
 class Task(Protocol):
+    """What the loop needs of a model: its weights, its loss and its data."""
+
     @property
     def constants(self) -> tuple[Any, ...]:
-        """Arrays that `loss` needs and that are not trained, whole on every device."""
+        """The arrays that `loss` needs and that are not trained. Every device has them whole."""
 
     def init(self, key: jax.Array) -> Any:
-        """Fresh weights."""
+        """Returns freshly initialised weights."""
 
     def loss(self, params: Any, batch: Any, *constants: Any) -> Any:
-        """The mean over one device's part of a batch, or that and a dict of other means to log."""
+        """Returns a microbatch's mean loss, or that and a dict of other means to log."""
 
     def batches(self, steps: range) -> Generator[Any]:
-        """On the devices. A step's batch must not depend on where the range starts."""
+        """Yields each step's sharded batch, which must not depend on where the range starts."""
 
     def evaluate(self, params: Any) -> dict[str, float]:
-        """Figures on held-out data."""
+        """Returns metrics on held-out data, by the names under which they are logged."""
 
 
 def train(task: Task, config: ConfigDict, mesh: Mesh, workdir: Path, initial: Any = None) -> None:
-    """Every process calls this, and the first writes the logs. SIGTERM saves and returns.
+    """Runs the steps that remain, with logging, evaluation and checkpoints.
 
-    A new run starts from the weights `initial`, on the host, or else from the task's fresh ones.
+    Every process calls this, and the first writes the logs. On SIGTERM it saves and returns.
+
+    Args:
+        task: The model and its data.
+        config: It gives the schedule, the optimiser, and the intervals of logs and checkpoints.
+        mesh: The devices to train on.
+        workdir: The run's folder. If it has a checkpoint, training resumes from the newest.
+        initial: The weights of a new run, on the host. They default to the task's fresh ones.
     """
     optimizer = Optimizer(config.learning_rate, config.steps, **config.optimizer)
     trainer = Trainer(task.init, task.loss, optimizer.build(), mesh, config.speed.accumulate)
@@ -122,7 +131,7 @@ def train(task: Task, config: ConfigDict, mesh: Mesh, workdir: Path, initial: An
 
 
 def _traced_steps(config: ConfigDict, start: int) -> range:
-    """Never the first step of a process, which compiles."""
+    """Returns the steps to trace. A process's first step compiles, so it is never among them."""
     if not config.profile_steps:
         return range(0)
     first, last = config.profile_steps
@@ -135,6 +144,7 @@ def _traced_steps(config: ConfigDict, start: int) -> range:
 
 
 def _first_state(trainer: Trainer, checkpoints: Checkpoints, seed: int, initial: Any) -> State:
+    """Restores the newest checkpoint, or else initialises a new state."""
     count = sum(x.size for x in jax.tree.leaves(trainer.shapes.params))
     log.info("%.2fM parameters on %d %s", count / 1e6, jax.device_count(), jax.default_backend())
     if checkpoints.latest is None:
@@ -148,14 +158,14 @@ def _first_state(trainer: Trainer, checkpoints: Checkpoints, seed: int, initial:
 
 
 def _evaluate(task: Task, state: State, step: int, checkpoints: Checkpoints) -> dict[str, float]:
-    figures = _check_finite(task.evaluate(state.params), step, checkpoints)
-    if headline := [f"{name} {x:.4f}" for name, x in figures.items() if "/" not in name]:
+    metrics = _check_finite(task.evaluate(state.params), step, checkpoints)
+    if headline := [f"{name} {x:.4f}" for name, x in metrics.items() if "/" not in name]:
         log.info("Step %d: %s", step, ", ".join(headline))
-    return figures
+    return metrics
 
 
 def _check_finite(outputs: Any, step: int, checkpoints: Checkpoints) -> dict[str, float]:
-    """Waits for a step's figures, and stops the run before a bad state can be saved."""
+    """Waits for a step's metrics and returns them, or stops the run before NaNs can be saved."""
     values = {name: float(x) for name, x in jax.device_get(outputs or {}).items()}
     if values.pop("skipped", False):  # The state is the one from before the step.
         return {name: x for name, x in values.items() if math.isfinite(x)}

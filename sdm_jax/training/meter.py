@@ -1,4 +1,4 @@
-"""How fast the loop runs, and how long it waits for data."""
+"""Measures how fast the loop runs, and how long it waits for data."""
 
 import time
 from collections.abc import Generator
@@ -10,7 +10,7 @@ from sdm_jax.training.tracing import DATA_WAIT
 
 
 class Meter:
-    """Speed since the last row."""
+    """Times the steps since the last `reset`, which follows each logged row."""
 
     def __init__(self, batch_size: int) -> None:
         self._batch_size = batch_size
@@ -20,6 +20,7 @@ class Meter:
         self._start, self._steps, self._waited = time.perf_counter(), 0, 0.0
 
     def wait_for(self, batches: Generator[Any]) -> Any:
+        """Returns the next batch, and counts the time that it took to arrive."""
         asked = time.perf_counter()
         with jax.profiler.TraceAnnotation(DATA_WAIT):
             batch = next(batches)
@@ -28,5 +29,6 @@ class Meter:
         return batch
 
     def read(self) -> dict[str, float]:
+        """Returns the clips per second, and the seconds per step that were spent waiting."""
         rate = self._steps * self._batch_size / (time.perf_counter() - self._start)
         return dict(clips_per_s=rate, data_wait=self._waited / self._steps)

@@ -1,4 +1,4 @@
-"""`metrics.jsonl` and TensorBoard, with no step twice after a resume."""
+"""Logs metrics to `metrics.jsonl` and TensorBoard, with no step twice after a resume."""
 
 import contextlib
 import json
@@ -19,7 +19,7 @@ SYNC_SECONDS = 30
 
 
 def read_metrics(workdir: Path) -> list[dict[str, float]]:
-    """Every whole row. A kill can leave half of one after them."""
+    """Returns a run's logged rows in order of step, without any half row that a kill has left."""
     path = workdir / METRICS
     lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
     try:
@@ -31,7 +31,11 @@ def read_metrics(workdir: Path) -> list[dict[str, float]]:
 
 
 class Metrics:
-    """A bucket cannot append, so its files are kept on a disk and copied whole at intervals."""
+    """Writes a run's logs.
+
+    A bucket cannot append to a file, so the logs of a run in one are kept on a disk and uploaded
+    whole at intervals.
+    """
 
     def __init__(self, workdir: Path, start: int) -> None:
         """Forgets the rows after step `start`, which the run is about to repeat."""
@@ -48,18 +52,21 @@ class Metrics:
         self._file = (self._folder / METRICS).open("ab")
         (self._folder / TENSORBOARD).mkdir(exist_ok=True)
         self._board = EventsWriter(str(self._folder / TENSORBOARD / "events"), f".{os.getpid()}")
-        self._board.write_event(self._at(start + 1, session_log=dict(status=SessionLog.START)))
+        self._board.write_event(
+            self._event_at(start + 1, session_log=dict(status=SessionLog.START))
+        )
 
     def write(self, step: int, values: dict[str, float]) -> None:
+        """Logs one step's metrics."""
         self._file.write(_line(dict(step=step, **values)))
         self._file.flush()
         scalars = [dict(tag=name, simple_value=value) for name, value in values.items()]
-        self._board.write_event(self._at(step, summary=dict(value=scalars)))
+        self._board.write_event(self._event_at(step, summary=dict(value=scalars)))
         if time.monotonic() > self._copied + SYNC_SECONDS:
             self.sync()
 
     def sync(self) -> None:
-        """Call before a checkpoint, so that the rows that lead up to it are saved first.
+        """Makes the logs durable. Call it before a checkpoint, so that they never lag behind one.
 
         A failed upload is only a warning, and the next one makes up for it. A lost lease is raised.
         """
@@ -79,7 +86,7 @@ class Metrics:
         if self._uploaded:
             shutil.rmtree(self._folder)
 
-    def _at(self, step: int, **content: Any) -> Any:
+    def _event_at(self, step: int, **content: Any) -> Any:
         return self._event(wall_time=time.time(), step=step, **content)
 
 

@@ -1,4 +1,4 @@
-"""AdamW or Muon, with clipping and a warm-up, hold and cosine schedule."""
+"""Builds AdamW or Muon, with gradient clipping and a warm-up, hold and cosine schedule."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -11,14 +11,18 @@ SKIP_AFTER = 200  # steps; the first gradients are large by nature
 
 
 class Skipping(NamedTuple):
-    done: jax.Array  # int [], updates, made or not
-    skips: jax.Array  # int []
-    skipped: jax.Array  # bool [], whether the last one was
+    """The state of an optimiser that skips updates whose gradient is too large."""
+
+    done: jax.Array  # int [], the number of updates, including those that were skipped
+    skips: jax.Array  # int [], the number that were skipped
+    skipped: jax.Array  # bool [], whether the last one was skipped
     inner: Any
 
 
 @dataclasses.dataclass(frozen=True)
 class Optimizer:
+    """The optimiser of a run of `steps` steps. Its other fields are `config.optimizer`'s keys."""
+
     learning_rate: float
     steps: int
     name: str = "adamw"
@@ -30,14 +34,15 @@ class Optimizer:
     skip_norm: float = 0.0  # If set, a larger or non-finite gradient makes no update.
 
     def rate(self, done: Any) -> jax.Array:
-        """The rate of the update that follows `done` others. No update of a run has rate 0."""
+        """Returns the learning rate after `done` updates. It is never 0 within a run."""
+        # optax.linear_schedule would lose three digits of the first rates of a long warm-up.
         warm_up = jnp.minimum((done + 1) / max(self.warmup_steps, 1), 1)
         start = self.warmup_steps + self.hold * max(self.steps - self.warmup_steps, 0)
-        progress = jnp.clip((done - start) / max(self.steps - start, 1), 0, 1)
-        return self.learning_rate * warm_up * (1 + jnp.cos(jnp.pi * progress)) / 2
+        cosine = optax.cosine_decay_schedule(1.0, max(self.steps - start, 1))
+        return self.learning_rate * warm_up * cosine(jnp.maximum(done - start, 0))
 
     def build(self) -> optax.GradientTransformation:
-        """Only kernels decay, and only they use Muon: not norms, biases or tokens."""
+        """Returns the optax optimiser. Norms, biases and tokens get neither decay nor Muon."""
         if self.name == "muon":
             matrix = optax.contrib.MuonDimensionNumbers()
             update = optax.contrib.muon(
@@ -59,13 +64,18 @@ class Optimizer:
 
 
 def skip_metrics(state: Any) -> dict[str, jax.Array]:
+    """Returns whether the last update was skipped, and the fraction of all that were."""
     if not isinstance(state, Skipping):
         return {}
     return dict(skipped=state.skipped, skipped_share=state.skips / state.done)
 
 
 def _skipping(inner: optax.GradientTransformation, limit: float) -> optax.GradientTransformation:
-    """A skip leaves the weights and moments as they are. Counts go on, and so the schedule does."""
+    """Wraps an optimiser so that it skips gradients that are not finite or exceed `limit`.
+
+    A skip leaves the weights and moments as they are. Step counts still advance, and so does the
+    schedule.
+    """
 
     def init(params: Any) -> Skipping:
         return Skipping(jnp.int32(0), jnp.int32(0), jnp.bool_(False), inner.init(params))
@@ -85,4 +95,5 @@ def _skipping(inner: optax.GradientTransformation, limit: float) -> optax.Gradie
 
 
 def _by_kind(params: Any, kernel: Any, other: Any) -> Any:
+    """Returns a tree like `params`, with `kernel` for each kernel and `other` for the rest."""
     return jax.tree.map_with_path(lambda at, _: kernel if at[-1].key == "kernel" else other, params)

@@ -26,7 +26,7 @@ _IN_A_BUCKET = {
 
 
 def check_for_checkpoints(folder: Path) -> None:
-    """Checks the whole path, with the current folder and any symbolic links resolved."""
+    """Raises UserError unless checkpoints can be kept in `folder`, with its links resolved."""
     path = os.fspath(absolute(folder))
     for pattern, words in (_ANYWHERE | (_IN_A_BUCKET if in_bucket(path) else _ON_A_DISK)).items():
         if re.search(pattern, f"{path}/"):

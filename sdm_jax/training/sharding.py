@@ -1,4 +1,4 @@
-"""The (data, fsdp) mesh. Batches are split over both axes, and weights over fsdp."""
+"""Lays arrays out on a (data, fsdp) mesh: batches over both axes, and weights over fsdp."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -17,7 +17,14 @@ BY_CLIP = PartitionSpec(AXES)
 def make_mesh(
     fsdp: int, batch_size: int, accumulate: int = 1, among: Sequence[Any] | None = None
 ) -> Mesh:
-    """Of the devices `among`; all of them by default."""
+    """Makes the mesh, and checks that a batch divides over it.
+
+    Args:
+        fsdp: The number of devices that share one copy of the weights.
+        batch_size: The clips in a step, over all devices.
+        accumulate: The number of microbatches into which each device splits its clips.
+        among: The devices to use. It defaults to all of them.
+    """
     devices = len(among or jax.devices())
     if devices % fsdp:
         raise UserError(
@@ -41,7 +48,7 @@ def make_mesh(
 
 
 def weight_spec(shape: tuple[int, ...], mesh: Mesh) -> PartitionSpec:
-    """A matrix is split along its longest axis that divides. Vectors are too small to bother."""
+    """Shards a matrix along its longest axis that divides. Vectors are small, and stay whole."""
     divisible = [axis for axis, size in enumerate(shape) if size % mesh.shape[FSDP] == 0]
     if len(shape) < 2 or not divisible or mesh.shape[FSDP] == 1:
         return PartitionSpec()
@@ -49,7 +56,7 @@ def weight_spec(shape: tuple[int, ...], mesh: Mesh) -> PartitionSpec:
 
 
 def with_shardings(shapes: Any, mesh: Mesh) -> Any:
-    """A tree of weights' shapes, each with its place on the mesh."""
+    """Returns a tree of weights' shapes in which each also has its sharding on the mesh."""
     return jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(
             x.shape, x.dtype, sharding=NamedSharding(mesh, weight_spec(x.shape, mesh))
@@ -59,17 +66,17 @@ def with_shardings(shapes: Any, mesh: Mesh) -> Any:
 
 
 def local_slots(mesh: Mesh, batch_size: int) -> list[int]:
-    """The slots of a global batch that lie on this host's devices."""
+    """Returns the indices of the clips in a global batch that lie on this host's devices."""
     indices = NamedSharding(mesh, BY_CLIP).addressable_devices_indices_map((batch_size,))
     return np.unique([np.arange(batch_size)[index] for index in indices.values()]).tolist()
 
 
 def place_batch(local: Any, mesh: Mesh) -> Any:
-    """From this host's slots to global arrays."""
+    """Makes global, sharded arrays from this host's clips of a batch."""
     return jax.make_array_from_process_local_data(NamedSharding(mesh, BY_CLIP), local)
 
 
 def replicate(tree: Any, mesh: Mesh) -> Any:
-    """From arrays that every host has."""
+    """Puts a whole copy of each array on every device. Every host must pass the same values."""
     whole = NamedSharding(mesh, PartitionSpec())
     return jax.make_array_from_process_local_data(whole, jax.device_get(tree))

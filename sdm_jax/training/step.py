@@ -1,4 +1,4 @@
-"""One jitted, donated training step for any loss."""
+"""Builds one jitted training step for any loss, which donates its state."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -13,22 +13,26 @@ from sdm_jax.training.sharding import AXES, BY_CLIP, DATA, FSDP
 
 
 class State(NamedTuple):
+    """The weights and the optimiser's state, which is all that a checkpoint holds."""
+
     params: Any
     optimizer: Any
 
 
 class Trainer:
-    """Lays a state out on a mesh, and steps it.
+    """Shards a training state over a mesh, and steps it.
+
+    `init(key)` gives a fresh state. `step(state, batch, *constants)` gives the next state and its
+    metrics. Constants, such as frozen weights, are whole on every device.
 
     Args:
-        init: From a key to weights.
-        loss: From weights, one device's clips and any constants to the clips' mean loss, or to
+        init: A function from a random key to weights.
+        loss: A function from the weights, one microbatch and any constants to the mean loss, or to
             that and a dict of other means to log. Each device runs it alone, so nothing inside it,
-            such as a scan, can wait on another.
-        accumulate: Each device takes its clips in this many parts, one after another.
-
-    `step(state, batch, *constants)` gives the next state and its figures. Constants, such as frozen
-    weights, are whole on every device.
+            such as a scan, waits for another device.
+        optimizer: It is applied to the mean gradient over the whole batch.
+        mesh: The devices, from `sharding.make_mesh`.
+        accumulate: Each device takes its clips in this many microbatches, one after another.
     """
 
     def __init__(
@@ -47,11 +51,12 @@ class Trainer:
         shardings = jax.tree.map(lambda x: x.sharding, self.shapes)
         specs = jax.tree.map(lambda x: x.spec, shardings.params)
 
-        def share(params: Any, clips: Any, constants: Any) -> tuple[jax.Array, Any]:
+        def weighted_loss(params: Any, clips: Any, constants: Any) -> tuple[jax.Array, Any]:
+            """Scales a microbatch's means so that their sum over the batch is its mean."""
             result = loss(params, clips, *constants)
             value, terms = result if isinstance(result, tuple) else (result, {})
-            figures = jax.tree.map(lambda x: x / mesh.size / accumulate, terms | dict(loss=value))
-            return figures["loss"], figures
+            metrics = jax.tree.map(lambda x: x / mesh.size / accumulate, terms | dict(loss=value))
+            return metrics["loss"], metrics
 
         @jax.shard_map(
             mesh=mesh,
@@ -60,41 +65,49 @@ class Trainer:
             check_vma=False,
         )
         def loss_and_gradients(shards: Any, batch: Any, constants: Any) -> tuple[Any, Any]:
-            params, gradient = jax.tree.map(_gather, shards, specs), jax.grad(share, has_aux=True)
-            gradients, figures = _sum_over_parts(
+            params = jax.tree.map(_gather, shards, specs)
+            gradient = jax.grad(weighted_loss, has_aux=True)
+            gradients, metrics = _sum_over_microbatches(
                 lambda clips: gradient(params, clips, constants), batch, accumulate
             )
-            return jax.lax.psum(figures, AXES), jax.tree.map(_sum_and_scatter, gradients, specs)
+            return jax.lax.psum(metrics, AXES), jax.tree.map(_sum_and_scatter, gradients, specs)
 
         def step(state: State, batch: Any, *constants: Any) -> tuple[State, dict[str, jax.Array]]:
-            figures, gradients = loss_and_gradients(state.params, batch, constants)
+            metrics, gradients = loss_and_gradients(state.params, batch, constants)
             with jax.named_scope("optimizer"):
                 updates, moments = optimizer.update(gradients, state.optimizer, state.params)
                 state = State(optax.apply_updates(state.params, updates), moments)
-                figures |= dict(gradient_norm=optax.tree.norm(gradients), **skip_metrics(moments))
-                return state, figures
+                metrics |= dict(gradient_norm=optax.tree.norm(gradients), **skip_metrics(moments))
+                return state, metrics
 
         self.init = jax.jit(fresh, out_shardings=shardings)
         self.step = jax.jit(step, donate_argnums=0, out_shardings=(shardings, None))
 
 
-def _sum_over_parts(function: Callable[[Any], Any], batch: Any, count: int) -> Any:
+def _sum_over_microbatches(function: Callable[[Any], Any], batch: Any, count: int) -> Any:
+    """Splits a batch into `count` microbatches, and adds up what `function` gives for each."""
     if count == 1:
         return function(batch)
-    parts = jax.tree.map(lambda x: x.reshape(count, -1, *x.shape[1:]), batch)
-    zeros = optax.tree.zeros_like(jax.eval_shape(function, jax.tree.map(lambda x: x[0], parts)))
-    return jax.lax.scan(lambda total, x: (optax.tree.add(total, function(x)), None), zeros, parts)[
-        0
-    ]
+
+    def add(total: Any, microbatch: Any) -> tuple[Any, None]:
+        return optax.tree.add(total, function(microbatch)), None
+
+    microbatches = jax.tree.map(lambda x: x.reshape(count, -1, *x.shape[1:]), batch)
+    first = jax.tree.map(lambda x: x[0], microbatches)
+    zeros = optax.tree.zeros_like(jax.eval_shape(function, first))
+    total, _ = jax.lax.scan(add, zeros, microbatches)
+    return total
 
 
 def _gather(shard: jax.Array, spec: PartitionSpec) -> jax.Array:
+    """Joins the shards of one weight, so that every device has all of it."""
     if FSDP not in spec:
         return shard
     return jax.lax.all_gather(shard, FSDP, axis=spec.index(FSDP), tiled=True)
 
 
 def _sum_and_scatter(gradient: jax.Array, spec: PartitionSpec) -> jax.Array:
+    """Adds up one gradient over all devices, and leaves each with its own shard of the sum."""
     if FSDP not in spec:
         return jax.lax.psum(gradient, AXES)
     shard = jax.lax.psum_scatter(gradient, FSDP, scatter_dimension=spec.index(FSDP), tiled=True)

@@ -1,4 +1,4 @@
-"""An XProf trace of chosen steps, with the compiled step beside it to name its operations."""
+"""Records an XProf trace of some steps, with the compiled program that names its operations."""
 
 import contextlib
 import logging
@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 @contextlib.contextmanager
 def tracing(folder: Path, program: jax.stages.Compiled) -> Iterator[None]:
-    """Let the devices finish before entering and before leaving."""
+    """Traces the body into `folder`. Wait for the devices before entering and before leaving."""
     options = jax.profiler.ProfileOptions()
     options.python_tracer_level = 0  # It slows the loop more than anything that it would show.
     with tempfile.TemporaryDirectory() as scratch:

@@ -1,4 +1,4 @@
-"""A run's folder: who may write it, and what a resumed run may change."""
+"""Manages a run's folder: its record, its lock, and what a resumed run may change."""
 
 import contextlib
 import json
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 
 def read_record(workdir: Path, model: str) -> dict[str, Any]:
-    """What `write_record` wrote for a run of `model`."""
+    """Reads and checks the run.json that `write_record` wrote for a run of `model`."""
     path = workdir / RECORD
     try:
         record = json.loads(path.read_bytes())
@@ -58,7 +58,7 @@ def read_record(workdir: Path, model: str) -> dict[str, Any]:
 
 
 def _malformed_field(record: dict[str, Any]) -> str | None:
-    """The name of a field that every run has and this record lacks, or holds as another type."""
+    """Returns the name of a field that the record lacks or holds as another type, if any."""
     for name, kind in dict(config=dict, data=dict, devices=int).items():
         if not isinstance(record.get(name), kind):
             return name
@@ -71,19 +71,20 @@ def _malformed_field(record: dict[str, Any]) -> str | None:
 
 
 def _settings_checksum(config: dict[str, Any]) -> str:
-    """A hash of the settings that a model's weights make sense under."""
+    """Returns a hash of the settings without which a model's weights make no sense."""
     settings = [config.get(group) for group in ("model", "features", "parts")]
     return xxhash.xxh3_64_hexdigest(json.dumps(settings, sort_keys=True).encode())
 
 
 def write_record(workdir: Path, model: str, config: ConfigDict, **facts: Any) -> None:
+    """Writes run.json, with the model's name, the config and any further JSON `facts`."""
     record = dict(format=FORMAT_VERSION, model=model, config=config.to_dict(), **facts)
     record["settings"] = _settings_checksum(config.to_dict())
     write_atomically(workdir / RECORD, json.dumps(record, indent=2).encode())
 
 
 def saved_step(workdir: Path) -> int:
-    """That of the newest checkpoint, or 0."""
+    """Returns the step of the newest whole checkpoint, or 0 if there is none."""
     steps = (workdir / CHECKPOINTS).glob("*")
     # A bucket cannot rename a folder, so Orbax marks a whole checkpoint there with a file.
     names = (x.name for x in steps if not in_bucket(x) or (x / "commit_success.txt").exists())
@@ -93,9 +94,9 @@ def saved_step(workdir: Path) -> int:
 def earlier_run(
     workdir: Path, model: str, config: ConfigDict, fixed: Sequence[str]
 ) -> dict[str, Any] | None:
-    """The record of the run to go on with, or None if no run has got as far as a step.
+    """Returns the record of the run to resume, or None if no run has got as far as a step.
 
-    Refuses a change to any key or group of keys in `fixed`, and announces other changes.
+    It refuses a change to any key or group of keys in `fixed`, and logs all other changes.
     """
     metrics = workdir / METRICS
     begun = saved_step(workdir) or (metrics.exists() and metrics.read_bytes())
@@ -120,7 +121,7 @@ def earlier_run(
 
 
 def check_data(workdir: Path, old: dict[str, Any], new: dict[str, Any], allowed: bool) -> None:
-    """Of two records."""
+    """Refuses to resume if a source differs between two records, unless that is `allowed`."""
     names = sorted(old["data"].keys() | new["data"].keys())
     changed = [name for name in names if old["data"].get(name) != new["data"].get(name)]
     if changed and not allowed:
@@ -132,7 +133,13 @@ def check_data(workdir: Path, old: dict[str, Any], new: dict[str, Any], allowed:
 
 @contextlib.contextmanager
 def writing(workdir: Path, option: str = "--workdir", lock: str = "lock") -> Iterator[None]:
-    """Makes this the only run in the folder. Its first process holds the lock."""
+    """Locks a folder against other runs. Only the job's first process holds the lock.
+
+    Args:
+        workdir: The folder, which is made if it is missing.
+        option: The command-line option that gave it, which messages name.
+        lock: The name of the lock's file.
+    """
     with named_errors(workdir, option), contextlib.ExitStack() as stack:
         try:
             if hosts.is_first():

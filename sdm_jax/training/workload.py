@@ -1,4 +1,4 @@
-"""A config's training step with no data: on shapes, or on random clips."""
+"""Builds a config's training step without its data, to count, compile or time it."""
 
 import abc
 import copy
@@ -66,13 +66,14 @@ class Workload(abc.ABC):
         return True
 
     def changed(self, overrides: dict[str, Any]) -> Self:
+        """Returns the same workload with some of its config's keys overridden."""
         config = copy.deepcopy(self.config)
         config.update_from_flattened_dict(overrides)
         return type(self)(config, self._devices)
 
     @functools.cached_property
     def shapes(self) -> tuple[Any, ...]:
-        """The step's arguments: the state, a batch and any constants."""
+        """The shapes and shardings of the step's arguments: the state, a batch, any constants."""
         batch, constants = self.inputs()
 
         def placed(tree: Any, spec: PartitionSpec) -> Any:
@@ -97,7 +98,7 @@ def workload_of(config: ConfigDict, devices: Sequence[Any]) -> Workload:
 
 
 class RunningStep:
-    """Steps a fresh state on one random batch."""
+    """A compiled step. Each call starts it once more on the same random batch."""
 
     def __init__(self, workload: Workload) -> None:
         self.program = workload.traced.lower().compile()
@@ -108,6 +109,7 @@ class RunningStep:
         self._arguments[0], _ = self.program(state, *inputs)
 
     def wait(self) -> None:
+        """Waits until every step that was started has finished."""
         jax.block_until_ready(self._arguments)
 
     @functools.cached_property
@@ -124,7 +126,7 @@ class RunningStep:
 
 
 def device_bytes(program: jax.stages.Compiled) -> int:
-    """What one device needs for a step: its state, a batch and the compiler's own buffers."""
+    """Returns the bytes that one device needs: its state, a batch and the compiler's buffers."""
     memory: Any = program.memory_analysis()
     kept = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
     return kept + memory.temp_size_in_bytes
