@@ -1,1 +1,1 @@
-"""From videos and rendered scenes to batches of features."""
+"""Turns videos and rendered scenes into batches of features."""

@@ -1,6 +1,6 @@
-"""Image files that hold many pictures: animated WebP and AVIF, and multi-page TIFF.
+"""Reads image files that hold many frames: animated WebP and AVIF, and multi-page TIFF.
 
-Pillow reads these, since FFmpeg gives one picture of them or drops their transparency.
+Pillow reads these, since FFmpeg decodes only one of their frames or drops their transparency.
 """
 
 import functools
@@ -22,11 +22,11 @@ from sdm_jax.data.images import (
 from sdm_jax.data.notices import ASSUMED_FPS, Notices
 
 _WEBP_ANIMATED, _WEBP_ALPHA = 0x02, 0x10  # These are flags in the VP8X chunk.
-_UNSTATED_MILLISECONDS = 100  # Browsers show a picture of no duration for this long.
+_UNSTATED_MILLISECONDS = 100  # Browsers show a frame that has no duration for this long.
 
 
 def animation_kind(path: Path, kinds: tuple[str, ...] = ("WEBP", "AVIF", "TIFF")) -> str | None:
-    """Pillow's name for the file's format, if that is among `kinds` and it holds a film."""
+    """Returns Pillow's name for the file's format if it is an animation in `kinds`, else None."""
     try:
         with _open_animation(path, kinds)[0] as image:
             if not getattr(image, "is_animated", False):
@@ -44,7 +44,13 @@ def animation_kind(path: Path, kinds: tuple[str, ...] = ("WEBP", "AVIF", "TIFF")
 def animation_frames(
     path: Path, source_fps: float | None, notices: Notices
 ) -> Iterator[tuple[float, LazyImage]]:
-    """At least one picture, each with its seconds from the first."""
+    """Yields an animation's frames, at least one, each with its time in seconds from the first.
+
+    Args:
+        path: The image file.
+        source_fps: The frame rate of a multi-page TIFF, which states none itself.
+        notices: Receives the warnings about damage and about an assumed rate.
+    """
     image, is_cut = _open_animation(path, ("WEBP", "AVIF", "TIFF"))
     with image:
         is_paged, milliseconds, peak = image.format == "TIFF", 0.0, 0.0
@@ -62,7 +68,7 @@ def animation_frames(
 
 
 def _pages(path: Path, image: Image.Image, notices: Notices) -> Iterator[Image.Image]:
-    """The image at each of its pictures in turn, up to any damage."""
+    """Seeks `image` to each of its frames in order and yields it, stopping at any damage."""
     for i in itertools.count():
         try:
             with without_warnings():
@@ -80,19 +86,21 @@ def _pages(path: Path, image: Image.Image, notices: Notices) -> Iterator[Image.I
 
 
 def _open_animation(path: Path, kinds: tuple[str, ...]) -> tuple[Image.Image, bool]:
-    """The image, and whether it is a WebP whose unfinished last picture had to be dropped."""
+    """Returns the image, and whether it is a cut WebP whose last frame had to be dropped."""
     with path.open("rb") as file:
         head = file.read(21)
     if head[8:16] != b"WEBPVP8X" or not head[-1] & _WEBP_ANIMATED:
         return open_image(path, kinds), False
     data, end = bytearray(path.read_bytes()), 12
-    # Without this flag, Pillow shows black where no picture covers the transparent canvas.
+    # Without this flag, Pillow shows black where no frame covers the transparent canvas.
     data[20] |= _WEBP_ALPHA
-    if is_cut := int.from_bytes(head[4:8], "little") + 8 > len(data):
+    is_cut = int.from_bytes(head[4:8], "little") + 8 > len(data)
+    if is_cut:
         while True:  # libwebp refuses a file that is shorter than its header says.
             length = int.from_bytes(data[end + 4 : end + 8], "little")
             if (after := end + 8 + length + length % 2) > len(data):
                 break
             end = after
-        data[4:8], data[end:] = (end - 8).to_bytes(4, "little"), b""
+        data[4:8] = (end - 8).to_bytes(4, "little")
+        data[end:] = b""
     return open_image(io.BytesIO(data), kinds), is_cut

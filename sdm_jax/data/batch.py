@@ -1,4 +1,4 @@
-"""Clips as they reach the device: as features, or as frames for the step to encode.
+"""A batch of clips reaches the device as features, or as frames for the training step to encode.
 
 Axes: B clips, T frames, N patches, C channels, H and W pixels.
 """
@@ -12,17 +12,21 @@ from jax.typing import DTypeLike
 
 
 class Batch(NamedTuple):
+    """A batch of clips, held as quantised backbone features."""
+
     codes: jax.Array | np.ndarray  # int8 [B, T, N, C]
     scales: jax.Array | np.ndarray  # float32 [B, T, C]
     labels: jax.Array | np.ndarray  # int32 [B], values of Label
 
     def features(self, dtype: DTypeLike) -> jax.Array:
-        """[B, T, N, C]."""
+        """Returns the dequantised features, [B, T, N, C]."""
         with jax.named_scope("dequantise"):
             return jnp.multiply(self.codes, self.scales[:, :, None]).astype(dtype)
 
 
 class FrameBatch(NamedTuple):
+    """A batch of clips, held as RGB frames."""
+
     frames: jax.Array | np.ndarray  # uint8 [B, T, H, W, 3]
     labels: jax.Array | np.ndarray
 
@@ -31,16 +35,16 @@ AnyBatch = Batch | FrameBatch
 
 
 def feature_fields(patches: int, channels: int) -> list[jax.ShapeDtypeStruct]:
-    """One frame of a `Batch`."""
+    """Returns the shapes and dtypes of one frame of a `Batch`: its codes and its scales."""
     codes = jax.ShapeDtypeStruct((patches, channels), np.int8)
     return [codes, jax.ShapeDtypeStruct((channels,), np.float32)]
 
 
 def frame_fields(size: int) -> list[jax.ShapeDtypeStruct]:
-    """One frame of a `FrameBatch`."""
+    """Returns the shape and dtype of one frame of a `FrameBatch`."""
     return [jax.ShapeDtypeStruct((size, size, 3), np.uint8)]
 
 
 def count_bytes(arrays: Any) -> int:
-    """Of a tree of arrays or shapes."""
+    """Returns the total size in bytes of a pytree of arrays or of `jax.ShapeDtypeStruct`s."""
     return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(arrays))

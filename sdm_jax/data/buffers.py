@@ -1,4 +1,4 @@
-"""Memory for batches that is used again. Fresh pages would cost more than reading into them."""
+"""Reuses the memory of batches, since allocating fresh pages costs more than reading into them."""
 
 import collections
 import math
@@ -6,21 +6,24 @@ import weakref
 
 import numpy as np
 
-ALIGNMENT = 64  # bytes; a CPU device takes such an array without a copy
+ALIGNMENT = 64  # A CPU device takes an array that is aligned to this many bytes without a copy.
 
 
 class Buffers:
+    """A pool of aligned host memory."""
+
     def __init__(self) -> None:
         self._free: dict[int, list[np.ndarray]] = collections.defaultdict(list)
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-        """Like `np.empty`. The memory comes back once no view of it, or device, needs it."""
+        """Allocates like `np.empty`. The memory is reused once no view or device needs it."""
         size = math.prod(shape) * dtype.itemsize
         try:
-            room = self._free[size].pop()
+            block = self._free[size].pop()
         except IndexError:
-            room = np.empty(size + ALIGNMENT, np.uint8)
-        # Through a memoryview, so that every view keeps `flat` alive, and not only `room`.
-        flat = np.frombuffer(room.data, dtype, math.prod(shape), -room.ctypes.data % ALIGNMENT)
-        weakref.finalize(flat, self._free[size].append, room)
+            block = np.empty(size + ALIGNMENT, np.uint8)
+        offset = -block.ctypes.data % ALIGNMENT
+        # Going through a memoryview makes every view keep `flat` alive, and not only `block`.
+        flat = np.frombuffer(block.data, dtype, math.prod(shape), offset)
+        weakref.finalize(flat, self._free[size].append, block)
         return flat.reshape(shape)

@@ -1,4 +1,4 @@
-"""From a decoded frame's pixels to 8-bit RGB, as a standard display shows them.
+"""Converts a decoded frame's pixels to 8-bit RGB, as a standard display shows them.
 
 Axes: H and W pixels.
 """
@@ -12,19 +12,20 @@ from PIL import Image
 
 from sdm_jax.data.images import on_white
 
-# Code points of ITU-T H.273, which FFmpeg's colour tags use.
+# These are code points of ITU-T H.273, which FFmpeg's colour tags use.
 _UNTAGGED, _PQ, _HLG, _SD_PRIMARIES, _BT2020 = 2, 16, 18, (5, 6), 9
-_TO_BT709 = {  # In linear light, from the primaries BT.709, BT.2020 and Display P3.
+# These matrices convert linear light from the primaries of BT.709, BT.2020 and Display P3.
+_TO_BT709 = {
     1: np.eye(3),
     _BT2020: [[1.6605, -0.5876, -0.0728], [-0.1246, 1.1329, -0.0083], [-0.0182, -0.1006, 1.1187]],
     12: [[1.2249, -0.2249, 0.0], [-0.0421, 1.0421, 0.0], [-0.0196, -0.0786, 1.0983]],
 }
-_WHITE_NITS = 203  # The reference white of HDR in ITU-R BT.2408.
-_KNEE = 0.8  # Light below this share of reference white is kept, and light above is compressed.
+_WHITE_NITS = 203  # This is the reference white of HDR in ITU-R BT.2408.
+_KNEE = 0.8  # Light below this fraction of reference white is kept, and the rest is compressed.
 
 
 def frame_to_rgb(frame: av.VideoFrame, opaque: bool = False) -> Image.Image:
-    """Tone-mapped if the frame is HDR, and white where it is transparent unless `opaque`."""
+    """Converts a frame to RGB, tone-mapping HDR. Transparent pixels are white unless `opaque`."""
     matrix = _assumed_matrix(frame)
     if frame.color_trc in (_PQ, _HLG):
         signal = frame.to_ndarray(format="rgb48le", src_colorspace=matrix, threads=1)
@@ -41,7 +42,10 @@ def frame_to_rgb(frame: av.VideoFrame, opaque: bool = False) -> Image.Image:
 
 
 def _assumed_matrix(frame: av.VideoFrame) -> Colorspace | None:
-    """What players take for an untagged frame. None leaves it to the tag, or else to BT.601."""
+    """Returns the colour matrix that players assume for an untagged frame.
+
+    None leaves the choice to the frame's tag, or to BT.601 if it has none.
+    """
     if frame.colorspace != _UNTAGGED or frame.format.is_rgb or frame.format.has_palette:
         return None
     if frame.color_trc in (_PQ, _HLG):
@@ -52,7 +56,7 @@ def _assumed_matrix(frame: av.VideoFrame) -> Colorspace | None:
 
 
 def _tone_map(signal: np.ndarray, transfer: int, primaries: int) -> np.ndarray:
-    """From HDR uint16 [H, W, 3] to BT.709 uint8 [H, W, 3], by a curve that no content changes.
+    """Maps HDR uint16 [H, W, 3] to BT.709 uint8 [H, W, 3], with one curve for all content.
 
     PyAV's FFmpeg has no zscale filter. Its swscale takes seconds for each video to build a table,
     and then either clips all highlights or turns white to grey.
@@ -61,14 +65,14 @@ def _tone_map(signal: np.ndarray, transfer: int, primaries: int) -> np.ndarray:
     light = np.einsum("hwc,dc->dhw", _light_table(transfer)[signal], matrix).clip(min=0)
     # One gain for all three channels keeps the hue of highlights.
     peak = np.maximum(light.max(axis=0), _KNEE)
-    room, excess = 1 - _KNEE, peak - _KNEE
-    light *= (_KNEE + room * excess / (room + excess)) / peak
+    headroom, excess = 1 - _KNEE, peak - _KNEE
+    light *= (_KNEE + headroom * excess / (headroom + excess)) / peak
     return np.dstack(list((255 * light ** (1 / 2.4) + 0.5).astype(np.uint8)))
 
 
 @functools.cache
 def _light_table(transfer: int) -> np.ndarray:
-    """The light of each 16-bit code by ITU-R BT.2100, float32 [65536], where white is 1."""
+    """Returns each 16-bit code's linear light by ITU-R BT.2100, float32 [65536]. White is 1."""
     code = np.linspace(0, 1, 1 << 16)
     if transfer == _PQ:
         root = code ** (1 / 78.84375)

@@ -1,4 +1,4 @@
-"""What a container's headers say and PyAV does not pass on: its length, and a track's crop."""
+"""Parses container headers for what PyAV does not expose: a file's length and a track's crop."""
 
 import itertools
 import os
@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 _EBML, _SEGMENT, _TRACKS, _TRACK, _TRACK_VIDEO = 0x1A45DFA3, 0x18538067, 0x1654AE6B, 0xAE, 0xE0
-_PIXEL_CROPS = (0x54CC, 0x54BB, 0x54DD, 0x54AA)  # In the order of `Margins`.
+_PIXEL_CROPS = (0x54CC, 0x54BB, 0x54DD, 0x54AA)  # These are in the order of `Margins`.
 _CLUSTER, _BLOCK_GROUP, _SIMPLE_BLOCK = 0x1F43B675, 0xA0, 0xA3
-# Only these show a cut by running past the end. Cameras append bytes that are no element at all.
+# A file counts as cut only if an element of one of these kinds runs past its end, because cameras
+# append bytes that are not an element at all.
 _MEDIA = (
     *(b"mdat", b"moof", b"AVI ", b"AVIX", b"tag", b"data"),
     *(_SEGMENT, _CLUSTER, _BLOCK_GROUP, _SIMPLE_BLOCK),
@@ -20,7 +21,9 @@ _ASF_HEADER, _ASF_DATA = bytes.fromhex("3026b2758e66cf11"), bytes.fromhex("3626b
 _SAMPLE_ENTRY_BYTES = 78  # These come before the boxes of an MP4 video sample entry.
 _LARGEST_OGG_PAGE = 65307
 
-Margins = tuple[int, int, int, int]  # Pixels to remove at the left, top, right and bottom.
+Margins = tuple[
+    int, int, int, int
+]  # These are the pixels to remove at the left, top, right and bottom.
 NO_MARGINS: Margins = (0, 0, 0, 0)
 
 
@@ -34,26 +37,27 @@ class _Element(NamedTuple):
 
 
 def has_container(path: Path) -> bool:
-    """Whether the file starts as MP4, Matroska, RIFF, FLV or ASF does. All of these keep time."""
+    """Returns whether the file starts as MP4, Matroska, RIFF, FLV or ASF, which all store times."""
     with path.open("rb") as file:
         return next(_top_level(file, 12), None) is not None
 
 
 def joined_files(path: Path) -> tuple[list[int], bool]:
-    """The offsets at which whole files start within this one, and whether the last is cut short."""
+    """Returns the offsets of the files concatenated in this one, and whether the last is cut."""
     size, starts, end = path.stat().st_size, [0], 0
     with path.open("rb") as file:
         for element in _top_level(file, size):
             end = element.end if element.kind in _MEDIA or element.end <= size else size
             if element.start and element.kind in (b"ftyp", b"AVI ", b"FLV", b"ASF", _EBML):
                 starts.append(element.start)
-        return starts, end > size if end else _stream_is_cut(file, size)
+        is_cut = end > size if end else _stream_is_cut(file, size)
+        return starts, is_cut
 
 
 def track_margins(
     path: Path, start: int, track_id: int, nth: int, width: int, height: int
 ) -> Margins:
-    """The crop of a track: an MP4 clean aperture, or Matroska's PixelCrop.
+    """Returns a track's crop, from an MP4 clean aperture or from Matroska's PixelCrop.
 
     Args:
         path: The file.
@@ -71,7 +75,7 @@ def track_margins(
                 return _clean_aperture(file, start, size, track_id, width, height)
             if int.from_bytes(head[:4], "big") == _EBML:
                 return _pixel_crop(file, start, size, nth)
-        except (StopIteration, struct.error, ZeroDivisionError):  # It has none, or a broken one.
+        except (StopIteration, struct.error, ZeroDivisionError):  # The crop is absent or broken.
             pass
     return NO_MARGINS
 
@@ -79,6 +83,8 @@ def track_margins(
 def _clean_aperture(
     file: BinaryIO, start: int, size: int, track_id: int, width: int, height: int
 ) -> Margins:
+    """Reads the margins from the `clap` box of an MP4 track."""
+
     def inside(box: _Element, *kinds: bytes, skip: int = 0) -> _Element:
         for kind in kinds:
             box = next(x for x in _boxes(file, box.body + skip, box.end) if x.kind == kind)
@@ -100,6 +106,8 @@ def _clean_aperture(
 
 
 def _pixel_crop(file: BinaryIO, start: int, size: int, nth: int) -> Margins:
+    """Reads the margins from the PixelCrop elements of the `nth` Matroska video track."""
+
     def inside(element: _Element, kind: int) -> Iterator[_Element]:
         return (x for x in _ebml(file, element.body, min(element.end, size)) if x.kind == kind)
 
@@ -107,15 +115,17 @@ def _pixel_crop(file: BinaryIO, start: int, size: int, nth: int) -> Margins:
     tracks = next(inside(segment._replace(end=size), _TRACKS))
     videos = (x for track in inside(tracks, _TRACK) for x in inside(track, _TRACK_VIDEO))
     video = next(itertools.islice(videos, nth, None))
-    left, top, right, bottom = (
-        sum(int.from_bytes(_bytes_at(file, x.body, min(x.end - x.body, 8)), "big") for x in found)
-        for found in (inside(video, kind) for kind in _PIXEL_CROPS)
-    )
+
+    def unsigned(element: _Element) -> int:
+        length = min(element.end - element.body, 8)
+        return int.from_bytes(_bytes_at(file, element.body, length), "big")
+
+    left, top, right, bottom = (sum(map(unsigned, inside(video, kind))) for kind in _PIXEL_CROPS)
     return left, top, right, bottom
 
 
 def _stream_is_cut(file: BinaryIO, size: int) -> bool:
-    """For the containers that have no one element around their frames."""
+    """Returns whether a file is cut short, in formats with no single element around the frames."""
     head = _bytes_at(file, 0, 1024)
     if head.startswith(b"OggS"):  # The last page is marked as such.
         tail = _bytes_at(file, max(size - _LARGEST_OGG_PAGE, 0), _LARGEST_OGG_PAGE)
@@ -133,6 +143,7 @@ def _stream_is_cut(file: BinaryIO, size: int) -> bool:
 
 
 def _top_level(file: BinaryIO, size: int) -> Iterator[_Element]:
+    """Iterates over the file's outermost elements. An unknown format has none."""
     head = _bytes_at(file, 0, 8)
     if head[4:] in _FIRST_BOXES:
         return _boxes(file, 0, size)
@@ -146,6 +157,7 @@ def _top_level(file: BinaryIO, size: int) -> Iterator[_Element]:
 
 
 def _boxes(file: BinaryIO, at: int, end: int) -> Iterator[_Element]:
+    """Yields the MP4 boxes between two offsets."""
     while at + 8 <= end and len(head := _bytes_at(file, at, 16)) >= 8:
         length, body = int.from_bytes(head[:4], "big") or end - at, at + 8
         if length == 1:
@@ -187,7 +199,10 @@ def _asf_objects(file: BinaryIO, size: int) -> Iterator[_Element]:
 
 
 def _ebml(file: BinaryIO, at: int, end: int) -> Iterator[_Element]:
-    """An element of unknown length, as in a live recording, is followed by its own children."""
+    """Yields the Matroska (EBML) elements between two offsets.
+
+    An element of unknown length, as in a live recording, is followed by its own children.
+    """
     while at < end and (head := _bytes_at(file, at, 12)):
         kind_bytes = 9 - head[0].bit_length()
         if kind_bytes > 4 or len(head) <= kind_bytes or not head[kind_bytes]:

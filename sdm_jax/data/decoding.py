@@ -1,4 +1,4 @@
-"""A video file as a player shows it: each frame, upright, with its time."""
+"""Decodes a video file as a player shows it: every frame upright, and with its time."""
 
 import bisect
 import functools
@@ -22,16 +22,16 @@ from sdm_jax.data.notices import ASSUMED_FPS, Notices, blamed_on
 from sdm_jax.data.tracks import has_flag, is_untimed, main_track, open_container, track_decoder
 from sdm_jax.errors import UserError
 
-_REORDER_DEPTH = 16  # The longest run of B-frames that encoders write.
-# Where a container's clock may break, ffmpeg takes longer steps than these seconds for a break.
-_LONGEST_STEP, _LONGEST_STEP_BACK = 10, Fraction(1, 10)
-_LASTING_TURNS = ("h264", "hevc", "vvc")  # These state an orientation once for many frames.
+_REORDER_DEPTH = 16  # This is the longest run of B-frames that encoders write.
+# In a container whose clock may break, FFmpeg treats a jump of more seconds than these as a break.
+_LONGEST_JUMP, _LONGEST_JUMP_BACK = 10, Fraction(1, 10)
+_ORIENTED_ONCE = ("h264", "hevc", "vvc")  # These codecs state an orientation once for many frames.
 
 
 class _Track(NamedTuple):
     """What all the frames of a track have in common."""
 
-    aspect: Fraction  # The width of a pixel over its height.
+    aspect: Fraction  # This is the width of a pixel over its height.
     margins: Margins
     codec: str
     format: str
@@ -40,18 +40,22 @@ class _Track(NamedTuple):
 
 
 class _Picture(NamedTuple):
+    """A decoded frame with its timing, before it is converted to RGB."""
+
     frame: av.VideoFrame
-    stamp: Fraction | None  # Seconds on the track's own clock.
+    stamp: Fraction | None  # This is in seconds, on the track's own clock.
     duration: Fraction
     track: _Track
 
 
 def decode(path: Path, source_fps: float | None = None) -> Iterator[tuple[float, LazyImage]]:
-    """At least one frame, each with its seconds from the first. Times never decrease.
+    """Yields a video's frames, each with its time in seconds from the first.
+
+    There is at least one frame, and the times never decrease.
 
     Args:
         path: A video file, or an animated image.
-        source_fps: The rate of a file that states none.
+        source_fps: The frame rate of a file that states none.
     """
     with blamed_on(path, "a video"):
         notices = Notices(path)
@@ -67,7 +71,10 @@ def decode(path: Path, source_fps: float | None = None) -> Iterator[tuple[float,
 
 
 def states_no_rate(path: Path) -> bool:
-    """Whether `source_fps` applies to this file. It does not to one that cannot be read."""
+    """Returns whether the file has no frame rate of its own, so that `source_fps` applies to it.
+
+    A file that cannot be read gives False.
+    """
     try:
         with blamed_on(path, "a video"):
             if not path.is_file() or has_container(path):
@@ -81,7 +88,7 @@ def states_no_rate(path: Path) -> bool:
 
 
 def _pictures(path: Path, rate: Fraction) -> Iterator[_Picture | None]:
-    """The frames of every recording in the file, with None wherever there is damage."""
+    """Yields the frames of every recording in the file, and None wherever there is damage."""
     starts, is_cut = joined_files(path)
     spans = deque(zip(starts, [*starts[1:], 0], strict=True))
     while spans:
@@ -92,7 +99,7 @@ def _pictures(path: Path, rate: Fraction) -> Iterator[_Picture | None]:
                 offsets: dict[int, list[int]] = {}
                 yield from _track_pictures(path, start, container, stream, rate, offsets)
                 if container.format.name == "mpegts":
-                    spans += _sequel(path, start, stream.id, offsets)
+                    spans += _continuation(path, start, stream.id, offsets)
         except UserError:
             if not start:
                 raise
@@ -101,11 +108,15 @@ def _pictures(path: Path, rate: Fraction) -> Iterator[_Picture | None]:
         yield None
 
 
-def _sequel(
+def _continuation(
     path: Path, start: int, pid: int, offsets: dict[int, list[int]]
 ) -> list[tuple[int, int]]:
-    """The span of an MPEG-TS recording that goes on under another PID, which PyAV cannot follow."""
-    if not (last := offsets.get(pid, [0])[-1]):
+    """Finds where an MPEG-TS recording continues under another PID, which PyAV cannot follow.
+
+    It returns a list with that span of bytes, or an empty list if the recording does not continue.
+    """
+    last = offsets.get(pid, [0])[-1]
+    if not last:
         return []
     known = {other for other, (first, _) in offsets.items() if first <= last}
     try:
@@ -126,6 +137,7 @@ def _track_pictures(
     rate: Fraction,
     offsets: dict[int, list[int]],
 ) -> Iterator[_Picture | None]:
+    """Yields the frames of one track with their timing, and None wherever there is damage."""
     nth = list(container.streams.video).index(stream)
     track = _Track(
         stream.sample_aspect_ratio or Fraction(1),
@@ -135,7 +147,8 @@ def _track_pictures(
         has_flag(container, "ts_discont"),
         is_untimed(container, stream),
     )
-    tick, usual = stream.time_base or Fraction(0), 1 / Fraction(stream.guessed_rate or ASSUMED_FPS)
+    tick = stream.time_base or Fraction(0)
+    usual_duration = 1 / Fraction(stream.guessed_rate or ASSUMED_FPS)
     for item in _frames(container, stream, track, offsets):
         if item is None:
             yield None
@@ -145,13 +158,13 @@ def _track_pictures(
             yield _Picture(frame, None, 1 / rate, track)
         else:
             stamp = None if pts is None else pts * tick
-            yield _Picture(frame, stamp, max(frame.duration, 0) * tick or usual, track)
+            yield _Picture(frame, stamp, max(frame.duration, 0) * tick or usual_duration, track)
 
 
 def _frames(
     container: InputContainer, stream: av.VideoStream, track: _Track, offsets: dict[int, list[int]]
 ) -> Iterator[tuple[av.VideoFrame, int | None] | None]:
-    """Frames in the order they are shown, with their timestamps, and None for damage.
+    """Yields frames in the order they are shown, with their timestamps, and None for damage.
 
     `offsets` receives the first and last offset of each video track's packets, by track number.
     """
@@ -175,7 +188,8 @@ def _frames(
             if not packet.size:  # It repeats a frame. A decoder would take it for the end.
                 if last is not None and packet.pts is not None and not decoder.has_b_frames:
                     yield last, packet.pts
-            elif packet.is_corrupt and not track.clock_may_break:  # MPEG-TS marks joins so, too.
+            elif packet.is_corrupt and not track.clock_may_break:
+                # MPEG-TS is left out, since it also marks a packet at a join as corrupt.
                 yield None
             else:
                 yield from decoded(packet)
@@ -187,14 +201,19 @@ def _frames(
 def _timed_frames(
     path: Path, pictures: Iterable[_Picture | None], notices: Notices
 ) -> Iterator[tuple[Fraction, tuple[LazyImage, bool]]]:
-    """Good frames on one clock that starts at 0, though neighbours may have swapped times."""
+    """Puts the undamaged frames on one clock that starts at 0.
+
+    It yields (seconds, (lazy image, whether the track is untimed)). Neighbouring frames may have
+    swapped times, which `_sort_times` repairs.
+    """
     recent: deque[Fraction] = deque(maxlen=_REORDER_DEPTH + 1)
     offset = end = Fraction(0)
-    damaged, track, turn = False, None, None
+    damaged, track = False, None
+    orientation: bytes | None = None
     for picture in pictures:
         if picture is None:
             damaged = True
-            if recent:  # Before any frame it may yet be an error, which needs no notice.
+            if recent:  # If no frame ever decodes, an error takes the place of the notice.
                 notices.damaged(float(end))
             continue
         if damaged and not recent:
@@ -206,15 +225,16 @@ def _timed_frames(
         if is_new or _clock_broke(picture, seconds, end, recent):
             if recent and (is_new or seconds != max(recent)):
                 notices.joined(float(end))
-                turn = None
+                orientation = None
             offset += end - seconds
             seconds, track = end, picture.track
             recent.clear()
         if not recent or seconds >= max(recent):
             end = seconds + picture.duration
         recent.append(seconds)
-        turn = _display_matrix(frame) or (turn if picture.track.codec in _LASTING_TURNS else None)
-        load = functools.partial(_shown, path, frame, picture.track, turn)
+        inherited = orientation if picture.track.codec in _ORIENTED_ONCE else None
+        orientation = _display_matrix(frame) or inherited
+        load = functools.partial(_shown, path, frame, picture.track, orientation)
         yield seconds, (load, picture.track.untimed)
     if not recent:
         raise UserError(f"{path}: no frame decodes, so it is cut short or damaged. Fetch it again.")
@@ -223,19 +243,19 @@ def _timed_frames(
 def _clock_broke(
     picture: _Picture, seconds: Fraction, end: Fraction, recent: deque[Fraction]
 ) -> bool:
-    """Whether a frame is on another clock than those before it, as in joined recordings."""
-    if seconds <= min(recent):  # No swap reaches back this far.
+    """Returns whether a frame is on another clock than those before it, as in joined recordings."""
+    if seconds <= min(recent):  # Reordered frames never reach back this far.
         return True
     if not picture.track.clock_may_break:
         return False
-    went_back = picture.frame.key_frame and seconds < max(recent) - _LONGEST_STEP_BACK
-    return went_back or seconds > end + _LONGEST_STEP
+    went_back = picture.frame.key_frame and seconds < max(recent) - _LONGEST_JUMP_BACK
+    return went_back or seconds > end + _LONGEST_JUMP
 
 
 def _sort_times(
     timed: Iterable[tuple[Fraction, tuple[LazyImage, bool]]],
 ) -> Iterator[tuple[Fraction, tuple[LazyImage, bool]]]:
-    """Sorts the times and leaves the frames in order: AVI stamps B-frames in stored order."""
+    """Sorts the times but keeps the frames' order, since AVI stamps B-frames in stored order."""
     times: list[Fraction] = []
     frames: deque[tuple[LazyImage, bool]] = deque()
     for seconds, frame in timed:
@@ -252,8 +272,10 @@ def _display_matrix(frame: av.VideoFrame) -> bytes | None:
     return None if matrix is None else bytes(matrix)
 
 
-def _shown(path: Path, frame: av.VideoFrame, track: _Track, turn: bytes | None) -> Image.Image:
-    """The frame in RGB, cropped, with square pixels, and turned as the display matrix says."""
+def _shown(
+    path: Path, frame: av.VideoFrame, track: _Track, orientation: bytes | None
+) -> Image.Image:
+    """Returns the frame in RGB, cropped, with square pixels, and oriented for display."""
     left, top, right, bottom = track.margins
     if min(track.margins) < 0 or left + right >= frame.width or top + bottom >= frame.height:
         left = top = right = bottom = 0
@@ -271,10 +293,11 @@ def _shown(path: Path, frame: av.VideoFrame, track: _Track, turn: bytes | None) 
         if left or top or right or bottom:
             image = image.crop((left, top, frame.width - right, frame.height - bottom))
         image = resize_image(image, width, image.height)
-        return image if turn is None else _turned(image, turn)
+        return image if orientation is None else _oriented(image, orientation)
 
 
-def _turned(image: Image.Image, matrix: bytes) -> Image.Image:
+def _oriented(image: Image.Image, matrix: bytes) -> Image.Image:
+    """Rotates and mirrors an image as a display matrix says."""
     # The stored (x, y) is shown at (a x + c y, b x + d y). `frame.rotation` would lose mirroring.
     (a, b), (c, d) = np.frombuffer(matrix, np.int32).reshape(3, 3)[:2, :2].tolist()
     if abs(b) > abs(a):

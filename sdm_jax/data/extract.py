@@ -1,4 +1,6 @@
-"""Videos to shards: threads decode, one jitted function encodes, and the caller's thread writes.
+"""Extracts the features of videos and writes them to shards.
+
+Threads decode, one jitted function encodes, and the caller's thread writes.
 
 Axes: B frames of a batch, from any videos; H and W pixels, N patches, C channels.
 """
@@ -28,17 +30,17 @@ from sdm_jax.data.sources.source import Video
 from sdm_jax.data.store import SHARDS, Store
 from sdm_jax.errors import UserError
 
-CPU_BATCH, ACCELERATOR_BATCH = 8, 64  # frames per device
+CPU_BATCH, ACCELERATOR_BATCH = 8, 64  # These are frames per device.
 THREADS = min(os.cpu_count() or 1, 16)
-FRAMES_AHEAD = 32  # of each video that is being decoded
+FRAMES_AHEAD = 32  # This many frames are queued for each video that is being decoded.
 VIDEOS_AHEAD = 4 * THREADS
 BATCHES_AHEAD = 2  # The devices work on these while an earlier one is written.
 
-Encoded = dict[str, tuple[jax.Array, ...]]  # [B, ...] arrays, by part of a shard
+Encoded = dict[str, tuple[jax.Array, ...]]  # It holds [B, ...] arrays for each part of a shard.
 
 
 class _End(NamedTuple):
-    """Follows a video's last frame."""
+    """Marks the end of a video in a stream of frames, with the error that ended it, if any."""
 
     error: UserError | None
 
@@ -46,7 +48,17 @@ class _End(NamedTuple):
 def extract_videos(
     store: Store, source: str, videos: Mapping[str, Video], backbone: Backbone | None
 ) -> dict[str, str]:
-    """Writes videos to new shards, and returns why any failed. Both are by fingerprint."""
+    """Extracts videos and writes them to new shards of a store.
+
+    Args:
+        store: The store to add to.
+        source: The name of the videos' source.
+        videos: The videos to extract, by fingerprint.
+        backbone: Encodes the frames. With None, the frames themselves are stored.
+
+    Returns:
+        The error message of each video that could not be read, by fingerprint.
+    """
     failures = {}
     decoded = _decode(videos.values(), store.manifest["fps"], store.manifest["image_size"])
     with contextlib.closing(decoded), shards.writing(store.folder / source / SHARDS) as writer:
@@ -66,25 +78,26 @@ def extract_videos(
 def _records(
     store: Store, backbone: Backbone | None, items: Iterable[np.ndarray | _End]
 ) -> Iterator[shards.Record | _End]:
-    """The same items in the same order, with each frame as the store holds it."""
+    """Turns each frame into the record that the store holds, keeping the order and the ends."""
     if backbone is None or store.manifest["feed"] == "frames":
         return (x if isinstance(x, _End) else dict(frames=[np.ascontiguousarray(x)]) for x in items)
     mesh = Mesh(np.array(jax.local_devices()), ("frames",))
-    weights = jax.device_put(
-        (backbone.params, store.projection), NamedSharding(mesh, PartitionSpec())
-    )
+    replicated = NamedSharding(mesh, PartitionSpec())
     by_frame = NamedSharding(mesh, PartitionSpec("frames"))
+    params, projection = jax.device_put((backbone.params, store.projection), replicated)
     batch = mesh.size * (CPU_BATCH if jax.default_backend() == "cpu" else ACCELERATOR_BATCH)
-    return _in_batches(
-        items, lambda frames: _encode(backbone, *weights, jax.device_put(frames, by_frame)), batch
-    )
+
+    def encode(frames: np.ndarray) -> Encoded:
+        return _encode(backbone, params, projection, jax.device_put(frames, by_frame))
+
+    return _in_batches(items, encode, batch)
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _encode(
     backbone: Backbone, params: dict[str, Any], projection: Projection | None, frames: jax.Array
 ) -> Encoded:
-    """From uint8 [B, H, W, 3]."""
+    """Encodes uint8 [B, H, W, 3] frames as quantised patches, CLS tokens and mean patches."""
     patches, cls = (x.astype(jnp.float32) for x in backbone.apply(params, frames))
     return dict(
         patches=quantise(projection(patches) if projection else patches),
@@ -95,6 +108,7 @@ def _encode(
 def _in_batches(
     items: Iterable[np.ndarray | _End], encode: Callable[[np.ndarray], Encoded], batch: int
 ) -> Iterator[shards.Record | _End]:
+    """Encodes frames in batches that run across videos, and yields their records in order."""
     running: collections.deque[Iterator[shards.Record | _End]] = collections.deque()
     group: list[np.ndarray | _End] = []
     frames: list[np.ndarray] = []
@@ -113,7 +127,10 @@ def _in_batches(
 
 
 def _unpack(group: list[np.ndarray | _End], encoded: Encoded) -> Iterator[shards.Record | _End]:
-    """A generator, so it waits for the devices only once its turn has come."""
+    """Yields a record for each frame of an encoded batch, with the videos' ends in their places.
+
+    As a generator, it waits for the devices only when its first item is asked for.
+    """
     arrays = jax.tree.map(np.ascontiguousarray, jax.device_get(encoded))
     rows = itertools.count()
     for item in group:
@@ -125,7 +142,10 @@ def _unpack(group: list[np.ndarray | _End], encoded: Encoded) -> Iterator[shards
 
 
 def _decode(videos: Iterable[Video], fps: float, size: int) -> Generator[np.ndarray | _End]:
-    """Each video's frames, uint8 [H, W, 3], and then its end. The order is never a race."""
+    """Yields each video's frames, uint8 [H, W, 3], and then its `_End`.
+
+    Threads decode several videos at once, but the order never depends on their timing.
+    """
     stop = threading.Event()
 
     def fill(video: Video, frames: queue.Queue) -> _End:
@@ -159,5 +179,5 @@ def _decode(videos: Iterable[Video], fps: float, size: int) -> Generator[np.ndar
             stop.set()
             for frames, end in started:
                 end.cancel()
-                while not frames.empty():  # Frees a thread that waits for room.
+                while not frames.empty():  # This frees a thread that waits for room in the queue.
                     frames.get()

@@ -1,4 +1,4 @@
-"""Folders of images, and the one resize that every frame goes through."""
+"""Reads images and folders of images, and holds the one resize that every frame goes through."""
 
 import contextlib
 import functools
@@ -21,12 +21,12 @@ from sdm_jax.errors import UserError
 IMAGE_SUFFIXES = (
     *(".apng", ".avif", ".bmp", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp"),
 )
-MAX_SIDE = 8192  # Pixels. A small file can claim frames that fill the memory.
+MAX_SIDE = 8192  # This limit is in pixels. A small file can claim frames that fill the memory.
 
 # Most frames are never picked, so the conversion to RGB waits until it is called for.
 LazyImage = Callable[[], Image.Image]
 
-_EXIF_TURNS = {
+_EXIF_TRANSPOSES = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -41,14 +41,17 @@ _WARNINGS_LOCK = threading.RLock()
 
 
 def list_images(folder: str | os.PathLike[str]) -> list[Path]:
-    """The folder's own images, hidden ones aside, in the order of the numbers in their names."""
+    """Lists the images directly in a folder, in the order of the numbers in their names.
+
+    Hidden files are left out.
+    """
     try:
         paths = [
             path
             for path in Path(folder).iterdir()
             if path.suffix.lower() in IMAGE_SUFFIXES
             and not path.name.startswith(".")
-            and not path.name.endswith(".motion.png")  # a plot from `sdm embed`
+            and not path.name.endswith(".motion.png")  # `sdm embed` writes these plots.
             and not path.is_dir()
         ]
     except OSError as error:
@@ -59,13 +62,13 @@ def list_images(folder: str | os.PathLike[str]) -> list[Path]:
 
 
 def natural_order(path: Path) -> tuple[list[str | int], str]:
-    """A sort key that puts `2.jpg` before `10.jpg`, and knows only whole numbers."""
+    """Returns a sort key that puts `2.jpg` before `10.jpg`. It knows only whole numbers."""
     parts = re.split(r"(\d+)", path.stem.lower())
     return [int(part) if i % 2 else part for i, part in enumerate(parts)], path.name
 
 
 def read_image(path: str | os.PathLike[str], peak: Callable[[], float] = float) -> Image.Image:
-    """The image as a viewer shows it: upright, in 8-bit RGB, and white where it is transparent.
+    """Reads an image as a viewer shows it: upright, in 8-bit RGB, and white where transparent.
 
     Args:
         path: The image file.
@@ -78,13 +81,13 @@ def read_image(path: str | os.PathLike[str], peak: Callable[[], float] = float) 
 
 
 def lazy_images(files: Sequence[Path]) -> Iterator[LazyImage]:
-    """A reader for each image of a video. Float and 32-bit pixels get one scale for all."""
+    """Returns a reader for each image of a video. Float and 32-bit images share one scale."""
 
     @functools.cache
     def peak() -> float:
         peaks = [0.0]
         for i in set(np.linspace(0, len(files) - 1, _SCALE_SAMPLES).astype(int)):
-            # An image that cannot be read is named if it is picked.
+            # An image that cannot be read is reported later, if it is picked.
             with contextlib.suppress(Exception), open_image(files[i]) as image:
                 check_sides(files[i], *image.size)
                 peaks.append(peak_value(image) if image.mode in ("I", "F") else 0)
@@ -95,7 +98,7 @@ def lazy_images(files: Sequence[Path]) -> Iterator[LazyImage]:
 
 @contextlib.contextmanager
 def without_warnings() -> Iterator[None]:
-    """Silences Pillow on odd tags, and on sizes that `check_sides` refuses anyway."""
+    """Silences Pillow's warnings on odd tags, and on sizes that `check_sides` refuses anyway."""
     # The filters belong to the whole process, so two threads must not swap them at once.
     with _WARNINGS_LOCK, warnings.catch_warnings():
         warnings.filterwarnings("ignore", module=r"PIL\.")
@@ -105,45 +108,49 @@ def without_warnings() -> Iterator[None]:
 def open_image(
     file: str | os.PathLike[str] | IO[bytes], kinds: Sequence[str] | None = None
 ) -> Image.Image:
-    """Reads the header only. `kinds` are Pillow's names for the formats to try."""
+    """Opens an image and reads only its header. `kinds` are Pillow's names of formats to try."""
     Image.init()
     with without_warnings():
         return Image.open(file, formats=[x for x in kinds if x in Image.OPEN] if kinds else None)
 
 
 def shown_image(image: Image.Image, peak: Callable[[], float] = float) -> Image.Image:
-    """An open image's current picture, as `read_image` describes it."""
+    """Converts the current frame of an open image as `read_image` describes."""
     image.load()
-    turn = _exif_turn(image)
+    method = _exif_transpose(image)
     if image.mode.startswith("I") or image.mode == "F":  # Pillow would clip these, not scale them.
         image = Image.fromarray(_to_bytes(image, peak))
     image = on_white(image) if image.has_transparency_data else image.convert("RGB")
-    return image if turn is None else image.transpose(turn)
+    return image if method is None else image.transpose(method)
 
 
 def on_white(image: Image.Image) -> Image.Image:
-    """The image in RGB, over a white background."""
+    """Composites the image over a white background, and returns it in RGB."""
     white = Image.new("RGBA", image.size, "white")
     return Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
 
 
 def peak_value(image: Image.Image) -> float:
-    """The largest finite value of a grey image."""
+    """Returns the largest finite value of a grey image."""
     return float(_grey_values(image).max())
 
 
-def _exif_turn(image: Image.Image) -> Image.Transpose | None:
-    """`ImageOps.exif_transpose` writes all tags again, and fails on any of an unusual type."""
+def _exif_transpose(image: Image.Image) -> Image.Transpose | None:
+    """Returns the rotation or flip that the EXIF orientation asks for, if any.
+
+    `ImageOps.exif_transpose` is avoided, since it writes all tags again and fails on any of an
+    unusual type.
+    """
     try:
         with without_warnings():
             value = image.getexif().get(ExifTags.Base.Orientation, 1)
-        return _EXIF_TURNS.get(value[0] if isinstance(value, bytes) else int(value))
+        return _EXIF_TRANSPOSES.get(value[0] if isinstance(value, bytes) else int(value))
     except Exception:  # Viewers show an image with broken tags as it is stored.
         return None
 
 
 def _grey_values(image: Image.Image) -> np.ndarray:
-    """[H, W], with 0 in place of what is negative or not finite."""
+    """Returns a grey image's values, [H, W], with 0 for those that are negative or not finite."""
     values, tags = np.asarray(image), getattr(image, "tag_v2", None)
     if image.mode == "I" and tags and tags.get(ExifTags.Base.SampleFormat, (1,)) == (1,):
         values = values.view(np.uint32)  # Pillow reads unsigned TIFF as signed.
@@ -151,7 +158,10 @@ def _grey_values(image: Image.Image) -> np.ndarray:
 
 
 def _to_bytes(image: Image.Image, peak: Callable[[], float]) -> np.ndarray:
-    """uint8 [H, W]. Pixels of 32 bits state no white, so it is the least usual one that fits."""
+    """Scales a grey image of more than 8 bits to uint8 [H, W].
+
+    32-bit pixels state no white level, so it takes the lowest usual one that fits the values.
+    """
     values = _grey_values(image)
     if image.mode.startswith("I;") or (image.mode == "I" and image.format != "TIFF"):
         return (values >> 8).astype(np.uint8)
@@ -169,7 +179,7 @@ def _to_bytes(image: Image.Image, peak: Callable[[], float]) -> np.ndarray:
 
 
 def check_sides(path: str | os.PathLike[str], width: int, height: int) -> None:
-    """Refuses a frame too large to be worth decoding."""
+    """Raises a UserError for a frame that is too large to be worth decoding."""
     if max(width, height) > MAX_SIDE:
         raise UserError(
             f"{path}: {width}x{height} is past the limit of {MAX_SIDE} pixels a side. "
@@ -178,11 +188,12 @@ def check_sides(path: str | os.PathLike[str], width: int, height: int) -> None:
 
 
 def resize_image(image: Image.Image, width: int, height: int) -> Image.Image:
-    """Antialiased bicubic, as the backbones' own preprocessing is."""
+    """Resizes with antialiased bicubic filtering, as the backbones' own preprocessing does."""
     return image.resize((width, height), Image.Resampling.BICUBIC)
 
 
 def checked_frames(frames: ArrayLike) -> np.ndarray:
+    """Returns the frames as an array, or raises a UserError unless they are uint8 [T, H, W, 3]."""
     frames = np.asarray(frames)
     if frames.dtype != np.uint8 or frames.ndim != 4 or frames.shape[3] != 3 or not frames.size:
         raise UserError(
@@ -193,7 +204,7 @@ def checked_frames(frames: ArrayLike) -> np.ndarray:
 
 
 def resize(frames: np.ndarray, size: int) -> np.ndarray:
-    """Whole frames, uncropped: uint8 [T, H, W, 3] -> [T, size, size, 3]."""
+    """Resizes uint8 [T, H, W, 3] frames to [T, size, size, 3], without cropping."""
     if frames.shape[1:3] == (size, size):
         return frames
     resized = np.empty((len(frames), size, size, 3), np.uint8)

@@ -19,12 +19,13 @@ from sdm_jax.data.store import FORMAT_VERSION, MANIFEST, NEW_STORE, Store, propo
 from sdm_jax.errors import UserError
 from sdm_jax.files import write_once
 
+# The projection is fitted on at most this many frames, and on about this many of their patches.
 FIT_FRAMES = 512
 FIT_TOKENS = 32_768
 
 
 def describe(config: ConfigDict, backbone: Backbone | None) -> dict[str, Any]:
-    """The manifest of the config's store, less the projection's digest."""
+    """Returns the manifest that the config's store must have, without the projection's digest."""
     features = config.features
     patches, _ = map_shape(features, backbone.vit) if backbone else (None, None)
     common = dict(
@@ -34,7 +35,7 @@ def describe(config: ConfigDict, backbone: Backbone | None) -> dict[str, Any]:
         fps=features.fps,
         projection=features.get("projection", 0),
     )
-    if backbone is None or config.data.feed == "frames":  # They suit any backbone.
+    if backbone is None or config.data.feed == "frames":  # Stored frames suit any backbone.
         return common
     return common | dict(
         backbone=backbone.name,
@@ -49,8 +50,21 @@ def describe(config: ConfigDict, backbone: Backbone | None) -> dict[str, Any]:
 def open_matching(
     folder: Path, wanted: dict[str, Any], projection: Projection | None = None
 ) -> Store | None:
-    """The store in `folder`, or None if there is none yet."""
-    has_shards = any(folder.glob("*/shards"))  # Asked first, as another host may be starting it.
+    """Opens the store in a folder, and checks that it holds the features that are wanted.
+
+    Args:
+        folder: The store's folder.
+        wanted: The manifest from `describe`.
+        projection: A trained model's projection, which the store must then have.
+
+    Returns:
+        The store, or None if there is none yet.
+
+    Raises:
+        UserError: If the store holds other features, or has lost its manifest.
+    """
+    # Shards are looked for before the manifest, as another host may be starting the store.
+    has_shards = any(folder.glob("*/shards"))
     if not (folder / MANIFEST).exists():
         if has_shards:
             raise UserError(f"{folder}: has shards but no {MANIFEST}. Restore it, or {NEW_STORE}.")
@@ -58,13 +72,8 @@ def open_matching(
     store = Store.open(folder)
     keys = ["blocks", "image_size", "fps", "projection"]
     if store.manifest.get("backbone_digest") != wanted.get("backbone_digest"):
-        keys = [
-            "feed",
-            "backbone",
-            *keys,
-            "brightness",
-            "backbone_digest",
-        ]  # A name alone may change.
+        # While the digest is the same, the backbone's name is free to change.
+        keys = ["feed", "backbone", *keys, "brightness", "backbone_digest"]
     for key in keys:
         if store.manifest.get(key) != wanted.get(key):
             raise UserError(
@@ -80,13 +89,15 @@ def open_matching(
 
 
 def create(folder: Path, manifest: dict[str, Any], projection: Projection | None) -> Store:
-    """An empty store, or the one that another process has started in the meantime.
+    """Creates an empty store, or opens the one that another process has started in the meantime.
 
-    Two hosts' fits differ, if only by rounding or in sign, so all use the first manifest's.
+    Projections that two hosts fit differ, if only by rounding or in sign, so every host uses the
+    one named by the first manifest that is written.
     """
     if projection:
-        projection.save(own := folder / f"{uuid.uuid4().hex}.partial")
-        own.replace(proposed_projection(folder, projection.digest))
+        partial = folder / f"{uuid.uuid4().hex}.partial"
+        projection.save(partial)
+        partial.replace(proposed_projection(folder, projection.digest))
         manifest = manifest | dict(projection_digest=projection.digest)
     write_once(folder / MANIFEST, json.dumps(manifest, indent=2).encode())
     store = Store.open(folder)
@@ -100,7 +111,13 @@ def fit_projection(
     backbone: Backbone | None,
     listed: Sequence[tuple[Source, list[Video]]],
 ) -> Projection | None:
-    """Fitted on a sample of the training videos, if the manifest asks for one."""
+    """Fits a projection on a sample of the training videos, if the manifest asks for one.
+
+    Args:
+        manifest: The manifest from `describe`.
+        backbone: Gives the features. Without one there is no projection.
+        listed: Each source with its videos.
+    """
     if backbone is None or not (components := manifest["projection"]):
         return None
     training = [(v, source) for source, videos in listed for v in videos if not v.held_out]
@@ -121,13 +138,13 @@ def fit_projection(
 def _sample_tokens(
     manifest: dict[str, Any], backbone: Backbone, chosen: Sequence[Video]
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Some patches' features, float32 [M, C], and the mean features at each place, [N, C]."""
+    """Returns sampled patch features, float32 [M, C], and the mean at each position, [N, C]."""
     frames: list[np.ndarray] = []
     for video in chosen:
         try:
             stream = video.frames(manifest["fps"], manifest["image_size"])
             frames += itertools.islice(stream, FIT_FRAMES // len(chosen))
-        except UserError:  # Extraction names it.
+        except UserError:  # Extraction reports the video later.
             continue
     rng = np.random.default_rng(0)
     tokens: list[np.ndarray] = [np.empty((0, backbone.channels), np.float32)]

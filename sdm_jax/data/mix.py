@@ -1,4 +1,4 @@
-"""Which kind of clip fills each slot of a batch."""
+"""Groups the stored videos into streams, each of which fills a fraction of a batch's slots."""
 
 import dataclasses
 import itertools
@@ -12,7 +12,7 @@ from sdm_jax.data.labels import Label
 from sdm_jax.data.store import Table
 from sdm_jax.errors import UserError
 
-NAMED = 10  # too-short videos per source
+NAMED = 10  # The log names at most this many of a source's videos that are too short.
 
 log = logging.getLogger(__name__)
 
@@ -23,15 +23,25 @@ class Stream:
 
     table: Table
     label: Label
-    share: Fraction  # of all slots
+    share: Fraction  # This is the fraction of all slots that the stream fills.
     training: np.ndarray  # int [V], rows of the table
-    held_out: np.ndarray
+    held_out: np.ndarray  # int [V], rows of the table
 
 
 def make_streams(
     shares: Mapping[Table, Fraction], kinds: Sequence[int], frames: int
 ) -> list[Stream]:
-    """Sorted by label. `kinds` splits a labelled source's share between the three labels."""
+    """Returns a stream for each source and label that has any weight, sorted by label.
+
+    Args:
+        shares: The fraction of a batch that each source's table fills.
+        kinds: The weights by which a labelled source's fraction is divided between the three
+            labels.
+        frames: The number of frames in a clip. Shorter videos are left out.
+
+    Raises:
+        UserError: If a stream would have no video to train on.
+    """
     streams = []
     for table, share in shares.items():
         weights = kinds if (table.labels != Label.UNLABELLED).any() else (0, 0, 1)
@@ -46,23 +56,26 @@ def make_streams(
                     f"the kinds that it lacks no weight, as in {','.join(map(str, present))}."
                 )
             usable = (table.labels == label) & (table.frames >= frames)
-            sides = [np.flatnonzero(usable & side) for side in (~table.held_out, table.held_out)]
-            if not len(sides[0]):
+            training = np.flatnonzero(usable & ~table.held_out)
+            held_out = np.flatnonzero(usable & table.held_out)
+            if not len(training):
                 raise UserError(
                     f"config.data.frames: no {kind} training video of {table.source!r} has "
                     f"{frames} frames at {table.store.manifest['fps']:g} fps. Lower it, or add "
                     "longer videos."
                 )
-            streams.append(Stream(table, label, share * weight / sum(weights), *sides))
+            fraction = share * weight / sum(weights)
+            streams.append(Stream(table, label, fraction, training, held_out))
     return sorted(streams, key=lambda stream: stream.label)
 
 
 def describe(shares: Mapping[Table, Fraction]) -> dict[str, dict[str, str]]:
-    """For a run's record."""
+    """Returns each source's fraction of a batch and its table's digest, for a run's record."""
     return {t.source: dict(share=str(x), digest=t.digest) for t, x in shares.items()}
 
 
 def report(tables: Iterable[Table], frames: int) -> None:
+    """Logs each source's numbers of training and held-out videos, and those that are too short."""
     for table in tables:
         for line in itertools.islice(too_short(table, frames), NAMED):
             log.warning("Skipped %s", line)
@@ -74,7 +87,7 @@ def report(tables: Iterable[Table], frames: int) -> None:
 
 
 def too_short(table: Table, frames: int) -> Iterator[str]:
-    """A line for each video that cannot give a clip."""
+    """Yields a message for each video that has fewer frames than a clip."""
     fps = table.store.manifest["fps"]
     for video in np.flatnonzero(table.frames < frames):
         yield (

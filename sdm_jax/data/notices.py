@@ -1,4 +1,4 @@
-"""How the reader tells of a file that it read in part, or could not read."""
+"""Warns about files that were read only in part, and reports those that could not be read."""
 
 import contextlib
 import logging
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from sdm_jax.errors import UserError, first_line, printable
 
-ASSUMED_FPS = 25  # As FFmpeg assumes.
+ASSUMED_FPS = 25  # FFmpeg assumes the same rate for a file that states none.
 
 
 class Notices:
@@ -46,7 +46,10 @@ class Notices:
 
 @contextlib.contextmanager
 def blamed_on(path: str | os.PathLike[str], kind: str) -> Iterator[None]:
-    """Turns any exception into a UserError, since decoders raise all kinds on odd files."""
+    """Turns any exception into a UserError that names `path` and the `kind` of file expected.
+
+    It catches everything, since decoders raise all kinds of exceptions on odd files.
+    """
     try:
         yield
     except UserError:

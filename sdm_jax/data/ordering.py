@@ -1,4 +1,4 @@
-"""The order of files that are named by a counter or by a time."""
+"""Sorts files that are named by a counter or by a time."""
 
 import re
 from collections.abc import Iterable
@@ -17,7 +17,10 @@ def in_number_order(paths: Iterable[Path]) -> list[Path]:
     stems = {path: path.stem.lower() for path in paths}
     number = rf"({_DECIMAL}|\d+)" if _have_fractions(stems.values()) else r"(\d+)"
     split = {path: re.split(number, stem) for path, stem in stems.items()}
-    before = {(i, text) for x in split.values() for i, text in enumerate(x[:-1]) if i % 2 == 0}
+    # These are the texts that come before a number in any name, each with its position.
+    before: set[tuple[int, str]] = set()
+    for pieces in split.values():
+        before.update((i, pieces[i]) for i in range(0, len(pieces) - 1, 2))
 
     def key(path: Path) -> tuple[list[str | Decimal], str]:
         parts, values = split[path], list[str | Decimal]()
@@ -33,6 +36,9 @@ def in_number_order(paths: Iterable[Path]) -> list[Path]:
 
 
 def _have_fractions(stems: Iterable[str]) -> bool:
-    """False where 1.9 and 1.10 both occur, as only a counter is written so."""
+    """Returns whether points in the names start decimal fractions.
+
+    They do not if both 1.9 and 1.10 occur, since only a counter is written that way.
+    """
     tails = {re.split("[.,]", x)[1] for stem in stems for x in re.findall(_DECIMAL, stem)}
     return not {"9", "10"} <= tails

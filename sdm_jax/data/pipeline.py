@@ -16,11 +16,11 @@ from sdm_jax.data.buffers import Buffers
 from sdm_jax.data.mix import Stream
 from sdm_jax.data.shares import slot_pattern
 
-PREFETCH = 2  # batches that wait on the device
+PREFETCH = 2  # This many batches wait on the device.
 
 
 class Window(NamedTuple):
-    """Where a clip starts."""
+    """Locates a clip by its stream, its video's row in the table, and its first frame."""
 
     stream: Stream
     video: int
@@ -28,26 +28,35 @@ class Window(NamedTuple):
 
 
 class Sampler:
-    """The endless order of training clips. Each stream shuffles its videos anew every epoch."""
+    """Gives the endless order of training clips. Each stream reshuffles its videos every epoch.
+
+    Args:
+        streams: The streams to mix, from `make_streams`.
+        batch_size: The number of clips in the global batch.
+        frames: The number of frames in a clip.
+        seed: Seeds the order of the videos and the start of each clip.
+    """
 
     def __init__(self, streams: Sequence[Stream], batch_size: int, frames: int, seed: int) -> None:
         self.batch_size, self.frames = batch_size, frames
         self._pattern = slot_pattern([stream.share for stream in streams], batch_size)
-        self.labels = tuple(int(streams[i].label) for i in self._pattern)  # these repeat
+        self.labels = tuple(int(streams[i].label) for i in self._pattern)  # The slots repeat these.
         self._counts: collections.Counter[int] = collections.Counter()
-        self._ranks = []
+        self._ranks = []  # Each slot's rank counts the earlier slots of its stream in the pattern.
         for i in self._pattern:
             self._ranks.append(self._counts[i])
             self._counts[i] += 1
         self._windows = [self._shuffle(stream, seed) for stream in streams]
 
     def window(self, step: int, slot: int) -> Window:
-        """The clip in a slot of the global batch. Steps count from 0."""
-        run, position = divmod(step * self.batch_size + slot, len(self._pattern))
+        """Returns the clip in a slot of the global batch. Steps count from 0."""
+        repeat, position = divmod(step * self.batch_size + slot, len(self._pattern))
         i = self._pattern[position]
-        return self._windows[i][run * self._counts[i] + self._ranks[position]]
+        return self._windows[i][repeat * self._counts[i] + self._ranks[position]]
 
     def _shuffle(self, stream: Stream, seed: int) -> grain.MapDataset:
+        """Returns a stream's endless shuffled sequence of clips, each with a random start."""
+
         def window(video: int, rng: np.random.Generator) -> Window:
             starts = stream.table.frames[video] - self.frames + 1
             return Window(stream, int(video), int(rng.integers(starts)))
@@ -58,7 +67,10 @@ class Sampler:
 
 
 def held_out_windows(stream: Stream, frames: int, limit: int) -> list[Window]:
-    """Clips that do not overlap, dealt from each video in turn, so that neighbours differ."""
+    """Returns up to `limit` held-out clips of a stream that do not overlap.
+
+    They are taken from each video in turn, so that neighbouring clips differ.
+    """
     videos = stream.held_out[np.argsort(stream.table.fingerprints[stream.held_out])][:limit]
     lengths = stream.table.frames[videos]
     windows = (
@@ -75,6 +87,14 @@ def read_batch(
     pool: Executor | None = None,
     empty: Callable[..., np.ndarray] = np.empty,
 ) -> AnyBatch:
+    """Reads clips from the store into one batch on the host.
+
+    Args:
+        windows: The clips to read.
+        frames: The number of frames in a clip.
+        pool: Reads the clips in parallel, if it is given.
+        empty: Allocates the batch's arrays, as `np.empty` does.
+    """
     store = windows[0].stream.table.store
     arrays = [empty((len(windows), frames, *x.shape), x.dtype) for x in store.fields]
 
@@ -84,7 +104,8 @@ def read_batch(
 
     list((pool.map if pool else map)(fill, range(len(windows))))
     labels = np.array([window.stream.label for window in windows], np.int32)
-    return (FrameBatch if store.manifest["feed"] == "frames" else Batch)._make([*arrays, labels])
+    batch_type = FrameBatch if store.manifest["feed"] == "frames" else Batch
+    return batch_type._make([*arrays, labels])
 
 
 def stream_batches(
@@ -94,7 +115,15 @@ def stream_batches(
     place: Callable[[AnyBatch], AnyBatch],
     threads: int,
 ) -> Generator[AnyBatch]:
-    """Reads each step's windows ahead of time, and puts them on the device with `place`."""
+    """Yields the batch of each step, reading ahead in the background.
+
+    Args:
+        windows_of: Gives the clips of a step.
+        steps: The steps to read.
+        frames: The number of frames in a clip.
+        place: Puts a batch on the device.
+        threads: The number of threads that read clips.
+    """
     empty = Buffers().empty
     with _pool(threads) as pool:
         dataset = grain.MapDataset.source(steps).map(windows_of)

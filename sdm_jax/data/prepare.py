@@ -25,12 +25,13 @@ from sdm_jax.data.store import SHARDS, SIDES, Store, Table, layout, store_folder
 from sdm_jax.errors import UserError
 from sdm_jax.files import write_atomically
 
-SMALL_BYTES = 20e9  # Training extracts this much by itself; more is a job to start on purpose.
+SMALL_BYTES = 20e9  # Training extracts up to this much itself. A larger job is started by hand.
 
 log = logging.getLogger(__name__)
 
 
 def open_backbone(config: ConfigDict) -> Backbone:
+    """Loads the config's backbone, with its blocks, dtype and brightness channels."""
     features = config.features
     backbone = load_backbone(features.backbone, features.blocks).with_dtype(features.dtype)
     return backbone.with_brightness(features.get("brightness", 0))
@@ -43,12 +44,19 @@ def prepare(
     projection: Projection | None = None,
     command: str = "sdm extract",
 ) -> Store:
-    """The store, after any small extraction that it needs. An up-to-date one is only read.
+    """Returns the config's store, after any small extraction that it needs.
+
+    A store that is up to date is only read.
 
     Args:
-        backbone: None for a model that reads the frames themselves.
-        projection: A trained model's, which the store must then have.
+        config: Names the store and its features.
+        sources: The sources that the store must hold.
+        backbone: Gives the features. It is None for a model that reads the frames themselves.
+        projection: A trained model's projection, which the store must then have.
         command: What the user is told to run if the job is large.
+
+    Raises:
+        UserError: If a source lacks more than `SMALL_BYTES`, or the store holds other features.
     """
     folder, wanted = store_folder(config), manifest.describe(config, backbone)
     store = manifest.open_matching(folder, wanted, projection)
@@ -69,64 +77,84 @@ def extract(
     worker: int = 0,
     workers: int = 1,
 ) -> list[str]:
-    """Adds this worker's share of what the store lacks. Returns a line for each unreadable video.
+    """Extracts this worker's part of the videos that the store lacks.
 
-    A source's index is written by a worker that finds no other's share left to do.
+    A source's index is written by a worker that finds no videos left for the others to do.
+
+    Args:
+        config: Names the store and its features.
+        sources: The sources to extract.
+        backbone: Gives the features. It is None for a model that reads the frames themselves.
+        projection: A trained model's projection, which the store must then have.
+        worker: This process's index, from 0.
+        workers: The number of processes that divide the videos between them.
+
+    Returns:
+        A message for each video that could not be read.
     """
     folder, wanted = store_folder(config), manifest.describe(config, backbone)
     manifest.open_matching(folder, wanted)
     listed = [(source, source.videos()) for source in sources]  # Bad input stops here.
 
-    def share(source: Source, videos: Sequence[Video]) -> dict[str, Video]:
+    def own_pending(source: Source, videos: Sequence[Video]) -> dict[str, Video]:
         pending = _pending(folder, source, videos).items()
         return {key: video for key, video in pending if int(key, 16) % workers == worker}
 
-    with _named_errors(folder), contextlib.ExitStack() as alone:
-        if workers == 1:  # so that a second `train` or `extract` waits, and repeats nothing
-            alone.enter_context(_writing(folder))
-        turn = contextlib.nullcontext if workers == 1 else functools.partial(_writing, folder)
+    with _named_errors(folder), contextlib.ExitStack() as whole_job:
+        # A lone worker holds the lock throughout, so that a second `train` or `extract` waits and
+        # repeats nothing. Several workers hold it only around the files that they share.
+        if workers == 1:
+            whole_job.enter_context(_writing(folder))
+        locked = contextlib.nullcontext if workers == 1 else functools.partial(_writing, folder)
         for source, videos in listed:
-            if mine := share(source, videos):
+            if mine := own_pending(source, videos):
                 source.provide(mine.values())
-        with turn():
+        with locked():
             store = manifest.open_matching(folder, wanted, projection)
-            listed = [(s, _with_sides(config, folder / s.name / SIDES, v)) for s, v in listed]
+            listed = [
+                (source, _with_splits(config, folder / source.name / SIDES, videos))
+                for source, videos in listed
+            ]
             if store is None:
                 fitted = projection or manifest.fit_projection(wanted, backbone, listed)
                 store = manifest.create(folder, wanted, fitted)
-                manifest.open_matching(folder, wanted, projection)  # It may be another host's.
+                manifest.open_matching(folder, wanted, projection)  # Another host may have made it.
         lines = []
         for source, videos in listed:
             shards.sweep(folder / source.name / SHARDS)
-            mine = share(source, videos)
+            mine = own_pending(source, videos)
             failures = extract_videos(store, source.name, mine, backbone) if mine else {}
-            with turn():
+            with locked():
                 _index(store, source, videos, failures)
-            lines += [
-                failures[key]
-                if mine[key] is video
-                else f"{video.name}: is a copy of {failures[key]}"
-                for video in videos
-                if (key := video.fingerprint) in failures
-            ]
+            for video in videos:
+                key = video.fingerprint
+                if key not in failures:
+                    continue
+                if mine[key] is video:
+                    lines.append(failures[key])
+                else:
+                    lines.append(f"{video.name}: is a copy of {failures[key]}")
         return lines
 
 
 def is_current(store: Store | None, source: Source) -> bool:
+    """Returns whether the store holds the source's videos as they are now."""
     if store is None or not store.has(source.name):
         return False
     return store.table(source.name).stamp == source.stamp
 
 
 def _pending(folder: Path, source: Source, videos: Sequence[Video]) -> dict[str, Video]:
+    """Returns the videos that no committed shard holds yet, by fingerprint."""
     done = shards.scan(folder / source.name / SHARDS)
     return {video.fingerprint: video for video in videos if video.fingerprint not in done}
 
 
 def _refuse_large(folder: Path, wanted: dict[str, Any], source: Source, command: str) -> None:
     count = len(_pending(folder, source, source.videos()))
-    frame_bytes = count_bytes(next(iter(layout(wanted).values()))[0])
-    if (size := count * source.typical_frames * frame_bytes) > SMALL_BYTES:
+    training_fields = next(iter(layout(wanted).values()))
+    size = count * source.typical_frames * count_bytes(training_fields[0])
+    if size > SMALL_BYTES:
         raise UserError(
             f"{folder}: lacks {count:,} videos of {source.name!r}, about {size / 1e9:,.0f} GB. "
             f"Run `{command}` with the same config, or choose less data."
@@ -135,9 +163,9 @@ def _refuse_large(folder: Path, wanted: dict[str, Any], source: Source, command:
 
 @contextlib.contextmanager
 def _writing(folder: Path) -> Iterator[None]:
-    """Takes turns with other processes, to spare them repeated work.
+    """Holds the store's lock, to spare other processes repeated work.
 
-    The store is right without this, as it must be where a lock holds only within one host.
+    The store stays correct without the lock, as it must where a lock holds only within one host.
     """
     folder.mkdir(parents=True, exist_ok=True)
     lock = filelock.FileLock(folder / "lock")
@@ -156,6 +184,7 @@ def _writing(folder: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _named_errors(folder: Path) -> Iterator[None]:
+    """Turns an OSError into a UserError that names the store."""
     try:
         yield
     except OSError as error:
@@ -165,8 +194,11 @@ def _named_errors(folder: Path) -> Iterator[None]:
         ) from error
 
 
-def _with_sides(config: ConfigDict, path: Path, videos: list[Video]) -> list[Video]:
-    """The same videos, each either held out or not. `path` remembers every side ever given."""
+def _with_splits(config: ConfigDict, path: Path, videos: list[Video]) -> list[Video]:
+    """Returns the videos, with a split assigned to each that has none.
+
+    The file at `path` remembers every split that was ever assigned.
+    """
     undecided = {video.fingerprint: video for video in videos if video.held_out is None}
     if not undecided:
         return videos
@@ -184,12 +216,13 @@ def _with_sides(config: ConfigDict, path: Path, videos: list[Video]) -> list[Vid
         except UserError:
             return False
 
-    sides = holdout.assign_splits(undecided, settled, fills_a_clip)
-    write_atomically(path, json.dumps(settled | sides).encode(), shared=True)
-    return [dataclasses.replace(v, held_out=sides.get(v.fingerprint, v.held_out)) for v in videos]
+    splits = holdout.assign_splits(undecided, settled, fills_a_clip)
+    write_atomically(path, json.dumps(settled | splits).encode(), shared=True)
+    return [dataclasses.replace(v, held_out=splits.get(v.fingerprint, v.held_out)) for v in videos]
 
 
 def _index(store: Store, source: Source, videos: list[Video], failures: dict[str, str]) -> None:
+    """Writes the source's table, unless other workers still have videos to extract."""
     places = shards.scan(store.folder / source.name / SHARDS)
     if left := {video.fingerprint for video in videos} - places.keys() - failures.keys():
         log.info("%s: %d videos are left to other workers.", source.name, len(left))

@@ -1,4 +1,4 @@
-"""Fewer channels: the top principal components of standardised features.
+"""Reduces the channels to the top principal components of the standardised features.
 
 Axes: M sampled patch tokens, C backbone channels, K components.
 """
@@ -18,29 +18,33 @@ from sdm_jax.errors import UserError
 from sdm_jax.files import as_path, on_disk, write_atomically
 
 FORMAT_VERSION = 1
-PLACE_COMPONENTS = 24  # directions that a projection for matching leaves out
-_CONSTANT = 1e-6  # A channel that varies less holds only rounding, which must not be blown up.
+PLACE_COMPONENTS = 24  # A projection for matching leaves out up to this many directions.
+_CONSTANT = 1e-6  # A channel that varies less holds only rounding error, and is not scaled up.
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Projection:
-    """A pytree, so it can be an argument of a jitted function."""
+    """An affine map to fewer channels. It is a pytree, so a jitted function can take it."""
 
     mean: np.ndarray  # float32 [C]
     matrix: np.ndarray  # float32 [C, K]; it includes the standardisation and the overall factor
 
     def __call__(self, features: jax.Array | np.ndarray) -> jax.Array:
-        """[..., C] to float32 [..., K]."""
+        """Projects features [..., C] to float32 [..., K]."""
         return jnp.matmul(features - self.mean, self.matrix, precision="highest")
 
     @property
     def digest(self) -> str:
+        """A hash of the mean and the matrix."""
         return xxhash.xxh3_64_hexdigest(self.mean.tobytes() + self.matrix.tobytes())
 
     @classmethod
     def fit(cls, tokens: np.ndarray, components: int) -> Self:
-        """From float32 [M, C]. The outputs are not whitened; their variances average 1."""
+        """Fits the top principal components of float32 [M, C] tokens.
+
+        The outputs are not whitened, but are scaled so that their variances average 1.
+        """
         count, channels = tokens.shape
         mean = tokens.mean(axis=0, dtype=np.float64).astype(np.float32)
         standard = tokens - mean
@@ -60,17 +64,23 @@ class Projection:
     def for_matching(
         cls, tokens: np.ndarray, means: np.ndarray, components: int, kept: int
     ) -> Self:
-        """Like `fit`, but the last `kept` channels pass unchanged, and count among the components.
+        """Fits a projection like `fit`, for features that are matched between frames.
 
-        It leaves out the directions along which the mean features of the N places, `means` [N, C],
-        differ most. They hold the position embedding, by which a patch would match its own place.
+        It leaves out the directions along which the mean features of the N patch positions differ
+        most. They hold the position embedding, by which a patch would match its own position.
+
+        Args:
+            tokens: The sampled patch tokens, float32 [M, C].
+            means: The mean features at each patch position, [N, C].
+            components: The number of output channels, including those that are kept.
+            kept: The number of channels at the end that pass through unchanged.
         """
         tokens, means = tokens[:, :-kept], means[:, :-kept]
         count = min(PLACE_COMPONENTS, len(means) - 1, tokens.shape[1] + kept - components)
-        by_place = np.linalg.svd(means - means.mean(axis=0), full_matrices=False)[2][:count]
-        without = np.eye(tokens.shape[1], dtype=np.float32) - by_place.T @ by_place
-        inner = cls.fit(tokens @ without, components - kept)
-        matrix = scipy.linalg.block_diag(without @ inner.matrix, np.eye(kept))
+        positional = np.linalg.svd(means - means.mean(axis=0), full_matrices=False)[2][:count]
+        complement = np.eye(tokens.shape[1], dtype=np.float32) - positional.T @ positional
+        inner = cls.fit(tokens @ complement, components - kept)
+        matrix = scipy.linalg.block_diag(complement @ inner.matrix, np.eye(kept))
         mean = np.pad(tokens.mean(axis=0, dtype=np.float64), (0, kept))
         return cls(mean.astype(np.float32), matrix.astype(np.float32))
 

@@ -1,11 +1,11 @@
-"""Features as int8, with a scale for each frame and channel."""
+"""Quantises features to int8, with a scale for each frame and channel."""
 
 import jax
 import jax.numpy as jnp
 
 
 def quantise(features: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """[..., N, C] to int8 codes [..., N, C] and float32 scales [..., C].
+    """Quantises features [..., N, C] to int8 codes [..., N, C] and float32 scales [..., C].
 
     `codes * scales[..., None, :]` is within half a scale of the features.
     """

@@ -1,4 +1,4 @@
-"""Flat files of checksummed records, one record per frame.
+"""Writes and reads shards, which are flat files with one checksummed record per frame.
 
 A shard is a file for each part of a record, and a JSON sidecar that says where each video lies. The
 sidecar is written last: a shard without one was never committed. Nothing here takes a lock, since
@@ -27,11 +27,11 @@ COMMIT_SECONDS = 30.0
 EXTRACT = "`sdm extract` with the same config (for a probe's clips, `sdm probe --extract`)"
 _FRAMES_PER_READ = 64  # One preadv takes at most 1,024 buffers and 2 GB.
 
-Record = Mapping[str, Sequence[np.ndarray]]  # one frame's arrays, by part
+Record = Mapping[str, Sequence[np.ndarray]]  # It holds one frame's arrays for each part of a shard.
 
 
 class Place(NamedTuple):
-    """Where a video's records are."""
+    """Locates a video's records by their shard, their first row and their number."""
 
     shard: str
     row: int
@@ -45,7 +45,7 @@ class Writer:
         self._folder = folder
         self._files: dict[str, BinaryIO] = {}
         self._videos: dict[str, tuple[int, int]] = {}
-        self._first = self._rows = 0  # where the unfinished video starts and ends
+        self._first = self._rows = 0  # The unfinished video starts and ends at these rows.
 
     def append(self, fingerprint: str, record: Record) -> None:
         """Adds a frame to the unfinished video."""
@@ -57,7 +57,7 @@ class Writer:
         self._rows += 1
 
     def keep(self, fingerprint: str) -> None:
-        """Finishes a video."""
+        """Finishes the current video, and commits the shard if it is large or old enough."""
         self._videos[fingerprint] = (self._first, self._rows - self._first)
         self._first = self._rows
         self._ends = {part: file.tell() for part, file in self._files.items()}
@@ -65,13 +65,13 @@ class Writer:
             self.commit()
 
     def drop(self) -> None:
-        """Takes back the unfinished video."""
+        """Discards the frames of the unfinished video."""
         self._rows = self._first
         for part, file in self._files.items():
             file.truncate(file.seek(self._ends[part]))
 
     def commit(self) -> None:
-        """Makes the finished videos survive a crash."""
+        """Syncs the shard and writes its sidecar, so that its finished videos survive a crash."""
         if self._videos:
             for file in self._files.values():
                 file.flush()
@@ -86,7 +86,7 @@ class Writer:
         self.close()
 
     def close(self) -> None:
-        """Deletes the open shard unless it is committed."""
+        """Closes the open shard, and deletes it unless it is committed."""
         for file in self._files.values():
             with contextlib.suppress(OSError):  # A full disk has been reported by the write.
                 file.close()
@@ -104,10 +104,24 @@ class Writer:
 
 
 def read(path: Path, fingerprint: str, row: int, start: int, arrays: Sequence[np.ndarray]) -> None:
-    """Fills contiguous [T, ...] arrays with frames `start` onwards of the video at `row`."""
+    """Reads consecutive frames of a video into arrays, and verifies their checksums.
+
+    Args:
+        path: The file of one part of a shard.
+        fingerprint: The video's fingerprint, which seeds its checksums.
+        row: The row of the video's first frame in the shard.
+        start: The first frame to read, counted from the start of the video.
+        arrays: A contiguous [T, ...] array to fill for each field of a record.
+
+    Raises:
+        UserError: If the file cannot be read or is damaged.
+    """
     count = len(arrays[0])
     record_bytes = sum(array.nbytes for array in arrays) // count + CHECKSUM_BYTES
-    records = [[*(a[t].data for a in arrays), bytearray(CHECKSUM_BYTES)] for t in range(count)]
+    records: list[list[memoryview | bytearray]] = []
+    for t in range(count):
+        views = [array[t].data for array in arrays]
+        records.append([*views, bytearray(CHECKSUM_BYTES)])
     try:
         # Opening costs microseconds, and keeps the open files down to one per reading thread.
         with path.open("rb", buffering=0) as file:
@@ -128,7 +142,7 @@ def read(path: Path, fingerprint: str, row: int, start: int, arrays: Sequence[np
 
 
 def scan(folder: Path) -> dict[str, Place]:
-    """The videos of all whole, committed shards, by fingerprint."""
+    """Returns the places of the videos in all whole, committed shards, by fingerprint."""
     places: dict[str, Place] = {}
     for path in sorted(folder.glob("*.json")):
         places |= _committed(path)
@@ -153,14 +167,14 @@ def sweep(folder: Path) -> None:
 
 @contextlib.contextmanager
 def writing(folder: Path) -> Iterator[Writer]:
-    """Any number of processes may write at once."""
+    """Gives a writer of new shards in `folder`. Any number of processes may write at once."""
     folder.mkdir(parents=True, exist_ok=True)
     with contextlib.closing(Writer(folder)) as writer:
         yield writer
 
 
 def _committed(sidecar: Path) -> dict[str, Place]:
-    """A shard's videos, or none if it is cut or has no sound sidecar."""
+    """Returns a shard's videos, or none if the shard is cut or has no valid sidecar."""
     with contextlib.suppress(FileNotFoundError, ValueError, KeyError):
         content = json.loads(sidecar.read_bytes())
         if _is_whole(sidecar, content["bytes"]):
@@ -169,6 +183,7 @@ def _committed(sidecar: Path) -> dict[str, Place]:
 
 
 def _is_whole(sidecar: Path, sizes: Mapping[str, int]) -> bool:
+    """Returns whether each file of a shard has at least the size that `sizes` gives it."""
     try:
         return all(sidecar.with_suffix(f".{x}").stat().st_size >= sizes[x] for x in sizes)
     except FileNotFoundError:
@@ -176,7 +191,7 @@ def _is_whole(sidecar: Path, sizes: Mapping[str, int]) -> bool:
 
 
 def _checksum(fingerprint: str, frame: int, fields: Iterable[memoryview | bytearray]) -> bytes:
-    # Seeded, so that a sound record in the wrong place fails too.
+    # The seed makes an intact record fail too if it is in the wrong place.
     state = xxhash.xxh3_64(seed=int(fingerprint, 16) ^ frame)
     for field in fields:
         state.update(field)

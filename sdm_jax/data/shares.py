@@ -1,4 +1,4 @@
-"""Each source's share of a batch, and the slots that give it, from the config alone."""
+"""Works out, from the config alone, each source's fraction of a batch and the slots it fills."""
 
 import math
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ MAX_PERIOD = 100_000
 
 
 def shares(config: ConfigDict) -> dict[str, Fraction]:
-    """Each source's share of a batch, from a mix such as "synthetic:1,videos:3"."""
+    """Returns each source's fraction of a batch, from a mix such as "synthetic:1,videos:3"."""
     weights: dict[str, Fraction] = {}
     for entry in filter(str.strip, config.data.mix.split(",")):
         name, colon, weight = (part.strip() for part in entry.lower().partition(":"))
@@ -25,16 +25,22 @@ def shares(config: ConfigDict) -> dict[str, Fraction]:
         weights[name] = _weight(name, weight) if colon else Fraction(1)
     if config.data.videos and "videos" not in weights:
         weights["videos"] = sum(weights.values(), Fraction()) or Fraction(1)
-    if not (total := sum(weights.values())):
+    total = sum(weights.values())
+    if not total:
         raise UserError("config.data.mix: is empty. Give sources and weights, as in synthetic:1.")
     return {name: weights[name] / total for name in NAMES if weights.get(name)}
 
 
 def slot_pattern(shares: Sequence[Fraction], batch_size: int) -> list[int]:
-    """The shortest run of stream indices that, repeated over all slots, gives each its share.
+    """Returns the shortest pattern of stream indices that, repeated, gives each its fraction.
 
-    If batches hold whole runs, each stream's slots are adjacent, so that the step can skip work by
-    slicing. Otherwise they are spread evenly, so that every batch comes close to the mix.
+    If a batch holds a whole number of patterns, each stream's slots are adjacent, so that the
+    training step can skip work by slicing. Otherwise they are spread evenly, so that every batch
+    comes close to the mix.
+
+    Args:
+        shares: The fraction of all slots that each stream fills.
+        batch_size: The number of slots in a batch.
     """
     period = math.lcm(*(share.denominator for share in shares))
     if period > MAX_PERIOD:
@@ -42,22 +48,25 @@ def slot_pattern(shares: Sequence[Fraction], batch_size: int) -> list[int]:
             f"config.data.mix: these weights repeat only every {period:,} clips, past the limit "
             f"of {MAX_PERIOD:,}. Give rounder ones."
         )
-    counts = [int(share * period) for share in shares]
-    slots = [((k + 0.5) / count, i) for i, count in enumerate(counts) for k in range(count)]
-    return [i for _, i in (sorted(slots) if batch_size % period else slots)]
+    slots: list[tuple[float, int]] = []  # Each is a position from 0 to 1, and a stream's index.
+    for i, share in enumerate(shares):
+        count = int(share * period)
+        slots += [((k + 0.5) / count, i) for k in range(count)]
+    if batch_size % period:
+        slots.sort()
+    return [i for _, i in slots]
 
 
 def planned_labels(config: ConfigDict) -> tuple[int, ...]:
-    """The labels that the slots repeat, if only rendered clips have any."""
-    streams = [
-        (int(label), share * weight / sum(weights))
-        for label in Label
-        for name, share in shares(config).items()
-        for weights in [config.data.kinds if name in RENDERED else (0, 0, 1)]
-        if (weight := weights[label])
-    ]
-    slots = slot_pattern([share for _, share in streams], config.batch_size)
-    return tuple(streams[i][0] for i in slots)
+    """Returns the pattern of labels that the slots repeat, if only rendered clips have labels."""
+    labels, fractions = [], []
+    for label in Label:
+        for name, share in shares(config).items():
+            weights = config.data.kinds if name in RENDERED else (0, 0, 1)
+            if weights[label]:
+                labels.append(int(label))
+                fractions.append(share * weights[label] / sum(weights))
+    return tuple(labels[i] for i in slot_pattern(fractions, config.batch_size))
 
 
 def _weight(name: str, text: str) -> Fraction:

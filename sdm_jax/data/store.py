@@ -24,7 +24,7 @@ from sdm_jax.files import write_atomically
 
 FORMAT_VERSION = 1
 MANIFEST, PROJECTION = "manifest.json", "projection.safetensors"
-INDEX, SIDES, SHARDS = "index.npz", "sides.json", "shards"  # in each source's folder
+INDEX, SIDES, SHARDS = "index.npz", "sides.json", "shards"  # Each source's folder has these.
 NEW_STORE = "make another store with --config.data.store=NEW"
 
 
@@ -34,12 +34,15 @@ def store_folder(config: ConfigDict) -> Path:
 
 
 def proposed_projection(folder: Path, digest: str | None) -> Path:
-    """Where a projection waits until the manifest names it. Several hosts may each propose one."""
+    """Returns the path at which a projection waits until the manifest names it.
+
+    Several hosts may each propose one.
+    """
     return folder / f"{digest}.{PROJECTION}"
 
 
 def layout(manifest: dict[str, Any]) -> dict[str, list[jax.ShapeDtypeStruct]]:
-    """One frame's fields, by part of a shard. Training reads only the first part."""
+    """Returns one frame's fields for each part of a shard. Training reads only the first part."""
     if manifest["feed"] == "frames":
         return dict(frames=batch.frame_fields(manifest["image_size"]))
     channels = manifest["backbone_channels"]
@@ -51,7 +54,7 @@ def layout(manifest: dict[str, Any]) -> dict[str, list[jax.ShapeDtypeStruct]]:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Store:
-    """The frames, or one backbone's features, of the videos of any number of sources."""
+    """Holds the frames, or one backbone's features, of the videos of any number of sources."""
 
     folder: Path
     manifest: dict[str, Any] = dataclasses.field(repr=False)
@@ -59,6 +62,7 @@ class Store:
 
     @classmethod
     def open(cls, folder: str | Path) -> Self:
+        """Opens a store, or raises a UserError if it is missing, damaged or of another format."""
         path = Path(folder, MANIFEST)
         if not path.is_file():
             raise UserError(f"{folder}: is not a feature store. Run `sdm extract` to make one.")
@@ -73,7 +77,8 @@ class Store:
                 f"Upgrade sdm-jax, or {NEW_STORE}."
             )
         path = Path(folder, PROJECTION)
-        if (chosen := proposed_projection(path.parent, manifest.get("projection_digest"))).exists():
+        chosen = proposed_projection(path.parent, manifest.get("projection_digest"))
+        if chosen.exists():
             with contextlib.suppress(FileNotFoundError):  # Another process has just moved it.
                 chosen.replace(path)
         projection = Projection.restore(path) if manifest["projection"] else None
@@ -87,7 +92,7 @@ class Store:
 
     @property
     def fields(self) -> list[jax.ShapeDtypeStruct]:
-        """What training reads of a frame."""
+        """The shapes and dtypes of the arrays that training reads for one frame."""
         return next(iter(self.layout.values()))
 
     @property
@@ -96,14 +101,15 @@ class Store:
 
     @property
     def channels(self) -> int:
-        """As stored, after any projection."""
+        """The number of channels that are stored, after any projection."""
         return self.manifest["projection"] or self.manifest["backbone_channels"]
 
     def has(self, source: str) -> bool:
+        """Returns whether an extraction of the source has finished."""
         return (self.folder / source / INDEX).exists()
 
     def table(self, source: str) -> "Table":
-        """The source's videos as of its last finished extraction."""
+        """Returns the source's videos as of its last finished extraction."""
         path = self.folder / source / INDEX
         try:
             with path.open("rb") as file, np.load(file, allow_pickle=False) as columns:
@@ -122,17 +128,17 @@ class Store:
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Table:
-    """One source's videos, sorted by name. Any number of threads may read at once."""
+    """Lists and reads one source's videos, sorted by name. Many threads may read at once."""
 
     store: Store
     source: str
-    stamp: np.ndarray  # str [], the source's when it was extracted
+    stamp: np.ndarray  # str [], the source's stamp when it was extracted
     names: np.ndarray  # str [V]
     labels: np.ndarray  # int [V], values of Label
     held_out: np.ndarray  # bool [V]
     fingerprints: np.ndarray  # str [V]
     shards: np.ndarray  # str [V]
-    rows: np.ndarray  # int [V], of the first frame in its shard
+    rows: np.ndarray  # int [V], the row of each video's first frame in its shard
     frames: np.ndarray  # int [V]
 
     def __len__(self) -> int:
@@ -159,28 +165,29 @@ class Table:
         self._read(next(iter(self.store.layout)), video, start, *arrays)
 
     def read(self, video: int) -> tuple[np.ndarray, ...]:
-        """A whole video's int8 codes [T, N, C] and float32 scales [T, C], or its frames."""
+        """Reads a whole video: int8 codes [T, N, C] and float32 scales [T, C], or its frames."""
         arrays = tuple(np.empty((self.frames[video], *x.shape), x.dtype) for x in self.store.fields)
         self.read_into(video, 0, *arrays)
         return arrays
 
     def read_cls(self, video: int) -> np.ndarray:
-        """The CLS tokens, float32 [T, F]."""
+        """Reads a video's CLS tokens, float32 [T, F]."""
         return self._read_pooled(video)[0]
 
     def read_means(self, video: int) -> np.ndarray:
-        """The mean patch token before any projection, float32 [T, F]."""
+        """Reads each frame's mean patch token before any projection, float32 [T, F]."""
         return self._read_pooled(video)[1]
 
     def path(self, shard: str, part: str) -> Path:
         return self.store.folder / f"{self.source}/{SHARDS}/{shard}.{part}"
 
     def check_sizes(self) -> None:
-        """Refuses a missing or cut shard now, and not hours into a run."""
+        """Raises a UserError for a missing or cut shard now, rather than hours into a run."""
         record_bytes = {part: batch.count_bytes(x) for part, x in self.store.layout.items()}
         ends = self.rows + self.frames
-        order = np.argsort(ends)  # The last entry of a shard wins.
-        for shard, rows in dict(zip(self.shards[order], ends[order], strict=True)).items():
+        order = np.argsort(ends)  # A shard's largest end comes last, so the dict keeps that one.
+        shard_rows = dict(zip(self.shards[order], ends[order], strict=True))
+        for shard, rows in shard_rows.items():
             for part, size in record_bytes.items():
                 path = self.path(shard, part)
                 if not path.exists() or path.stat().st_size < rows * (size + shards.CHECKSUM_BYTES):
@@ -189,9 +196,10 @@ class Table:
                     raise UserError(f"{path}: is {cause}. {cure}")
 
     def save(self) -> None:
-        """Makes this the table that `Store.table` gives."""
+        """Writes the source's index, so that `Store.table` gives this table from now on."""
         columns = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)[2:]}
-        np.savez(buffer := io.BytesIO(), **columns)
+        buffer = io.BytesIO()
+        np.savez(buffer, **columns)
         write_atomically(self.store.folder / self.source / INDEX, buffer.getvalue(), shared=True)
 
     def _read_pooled(self, video: int) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Opens a video file with FFmpeg, and chooses the track that holds its film."""
+"""Opens a video file with FFmpeg, and chooses its main video track."""
 
 import collections
 import itertools
@@ -28,7 +28,10 @@ _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own ones dr
 
 
 def open_container(path: Path, start: int = 0, end: int = 0) -> InputContainer:
-    """Opens the bytes from `start` to `end` as a file of their own. An `end` of 0 is the file's."""
+    """Opens the bytes from `start` to `end` as a file of their own.
+
+    An `end` of 0 stands for the end of the file.
+    """
     # FFmpeg would take the start of a relative `a:b.mp4` for a protocol.
     name, options = str(path.absolute()), _OPEN_OPTIONS
     if start or end:
@@ -46,32 +49,43 @@ def open_container(path: Path, start: int = 0, end: int = 0) -> InputContainer:
 def main_track(
     path: Path, container: InputContainer, start: int = 0, end: int = 0
 ) -> av.VideoStream:
-    """Covers and thumbnails aside, the default track, or else the largest, or else the first."""
+    """Chooses the default video track, or else the largest, or else the first.
+
+    Cover art and thumbnails are never chosen.
+
+    Args:
+        path: The file.
+        container: The file, opened by `open_container`.
+        start: The offset from which `container` was opened.
+        end: The offset up to which it was opened, or 0 for the end of the file.
+    """
     streams = [x for x in container.streams.video if not x.disposition & _COVERS]
-    if not streams or container.format.name == "tty":  # FFmpeg can play a text file as a film.
+    if not streams or container.format.name == "tty":  # FFmpeg can play a text file as a video.
         raise UserError(f"{path}: has no video stream. Give a video, not sound or text.")
     if len(streams) > 1:
-        with open_container(path, start, end) as twin:
-            films = _films(twin, [x.index for x in streams])
-        streams = [x for x in streams if x.index in films] or streams
-    if not (streams := [x for x in streams if x.codec_context is not None]):
+        with open_container(path, start, end) as reopened:
+            moving = _moving_tracks(reopened, [x.index for x in streams])
+        streams = [x for x in streams if x.index in moving] or streams
+    streams = [x for x in streams if x.codec_context is not None]
+    if not streams:
         raise UserError(f"{path}: uses a codec that PyAV cannot decode. Convert it to H.264.")
     stream = max(streams, key=lambda x: (Disposition.default in x.disposition, x.width * x.height))
     check_sides(path, stream.width, stream.height)
     return stream
 
 
-def _films(container: InputContainer, indices: list[int]) -> set[int]:
-    """The tracks that have many frames, judged from packets, as most headers count none."""
+def _moving_tracks(container: InputContainer, indices: list[int]) -> set[int]:
+    """Returns the tracks with many frames. It counts packets, since most headers give no count."""
     offsets: dict[int, list[int]] = collections.defaultdict(list)
     try:
         for packet in itertools.islice(container.demux(streams=indices), _SURVEYED_PACKETS):
             if packet.size:
                 offsets[packet.stream.index].append(packet.pos or 0)
-    except av.FFmpegError:  # Decoding meets the same damage, and tells of it.
+    except av.FFmpegError:  # Decoding meets the same damage, and reports it.
         pass
     offsets = {i: x for i, x in offsets.items() if len(x) > 1}
-    if offsets and container.format.name == "mpegts":  # A track that starts later is a sequel.
+    if offsets and container.format.name == "mpegts":
+        # A track that starts after another has ended only continues the recording.
         first_ends = min(max(x) for x in offsets.values())
         offsets = {i: x for i, x in offsets.items() if min(x) <= first_ends}
     most = max(map(len, offsets.values()), default=0)
@@ -79,7 +93,7 @@ def _films(container: InputContainer, indices: list[int]) -> set[int]:
 
 
 def track_decoder(stream: av.VideoStream) -> av.VideoCodecContext:
-    """The track's own decoder, or one that also reads WebM's alpha."""
+    """Returns the track's own decoder, or for WebM with alpha one that also reads the alpha."""
     own = decoder = stream.codec_context
     tags = {key.lower(): value for key, value in stream.metadata.items()}
     if tags.get("alpha_mode") == "1" and _ALPHA_DECODERS.get(own.name) in av.codecs_available:
@@ -91,7 +105,7 @@ def track_decoder(stream: av.VideoStream) -> av.VideoCodecContext:
 
 
 def is_untimed(container: InputContainer, stream: av.VideoStream) -> bool:
-    """Whether this is a raw stream that gives neither times nor a rate."""
+    """Returns whether this is a raw stream that gives neither times nor a rate."""
     name = container.format.name
     if name in _UNTIMED_FORMATS or name.endswith("_pipe"):
         return True
@@ -99,5 +113,5 @@ def is_untimed(container: InputContainer, stream: av.VideoStream) -> bool:
 
 
 def has_flag(container: InputContainer, name: str) -> bool:
-    """Whether the container's format has this member of `av.format.Flags`."""
+    """Returns whether the container's format has this member of `av.format.Flags`."""
     return bool(container.format.flags & getattr(av.format.Flags, name).value)

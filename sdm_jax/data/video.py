@@ -1,4 +1,4 @@
-"""Frames at a steady rate, picked by time from a video file or a folder of images."""
+"""Reads frames at a steady rate, picked by time from a video file or a folder of images."""
 
 import itertools
 import numbers
@@ -22,7 +22,8 @@ from sdm_jax.data.notices import ASSUMED_FPS, blamed_on
 from sdm_jax.errors import UserError
 
 MAX_FPS = 1000
-MAX_GAP = 3600  # Seconds. One wild timestamp would otherwise repeat a frame without end.
+# Frames may be this many seconds apart. One wild timestamp would otherwise repeat one without end.
+MAX_GAP = 3600
 
 _END_TOLERANCE = 1e-3  # Matroska rounds times to the millisecond.
 _TIE = 1e-9  # Rounding must not choose between two frames that are equally near.
@@ -55,7 +56,7 @@ def read_video(
         Frames, uint8 RGB [T, H, W, 3] with T >= 1, and their times in seconds, float64 [T].
 
     Raises:
-        UserError: with one line that starts with the path.
+        UserError: If the video cannot be read. The message is one line that starts with the path.
     """
     frames = np.stack(list(iter_frames(path, fps, size, source_fps=source_fps)))
     return frames, np.arange(len(frames)) / float(fps)
@@ -68,7 +69,7 @@ def iter_frames(
     *,
     source_fps: float | None = None,
 ) -> Iterator[np.ndarray]:
-    """The frames of `read_video` one by one, uint8 [H, W, 3], in constant memory.
+    """Yields the frames of `read_video` one by one, uint8 [H, W, 3], in constant memory.
 
     A bad argument or a missing file raises at once, and anything else when it is reached.
     """
@@ -86,7 +87,7 @@ def at_rate(frames: Iterable[Frame], fps: float, source_fps: float | None) -> It
     """Picks from frames in memory as `read_video` does from a file.
 
     Args:
-        frames: They were taken at a steady rate.
+        frames: Frames that were taken at a steady rate.
         fps: The rate of the frames that are returned.
         source_fps: The rate of `frames`. None says that it is `fps` already.
     """
@@ -100,9 +101,9 @@ def at_rate(frames: Iterable[Frame], fps: float, source_fps: float | None) -> It
 
 
 def applied_rate(path: Path, source_fps: float | None) -> float | None:
-    """The rate at which a video without one of its own is read, and None for any other.
+    """Returns the rate at which a video that states none is read, and None for any other video.
 
-    Whatever keeps a video's frames must keep this beside the video's content.
+    The frames depend on this rate, so any cache of them must record it with the video's content.
     """
     if os.path.isdir(path):  # noqa: PTH112, as `Path.is_dir` raises without permission.
         return source_fps
@@ -110,7 +111,12 @@ def applied_rate(path: Path, source_fps: float | None) -> float | None:
 
 
 def pick_by_time(timed: Iterable[tuple[float, Frame]], fps: float) -> Iterator[Frame]:
-    """One frame for each k / fps up to the last time, from times that rise from 0."""
+    """Yields one frame for each time k / fps up to the last frame's, as `read_video` describes.
+
+    Args:
+        timed: At least one (seconds, frame) pair, with times that rise from 0.
+        fps: The rate of the frames that are yielded.
+    """
     stream = iter(timed)
     held_time, held = next(stream)
     k = 0
@@ -137,6 +143,7 @@ def _check_rate(path: str | os.PathLike[str], name: str, rate: float) -> None:
 def _timed_images(
     path: str | os.PathLike[str], source_fps: float | None
 ) -> Iterator[tuple[float, LazyImage]]:
+    """Checks the path and the rate now, and returns an iterator of (seconds, lazy image)."""
     source = Path(path)
     try:
         file_size = source.stat().st_size
@@ -167,25 +174,28 @@ def _timed_images(
 def _within_limits(
     path: str | os.PathLike[str], timed: Iterable[tuple[float, Frame]]
 ) -> Iterator[tuple[float, Frame]]:
-    """The mean rate is judged, as a live recording may stamp a burst of frames with one time."""
-    previous, steps = 0.0, 0
-    for steps, (time, frame) in enumerate(timed):
+    """Passes timed frames on, and raises a UserError for too long a gap or too high a rate.
+
+    It checks the mean rate, since a live recording may stamp a burst of frames with one time.
+    """
+    previous, intervals = 0.0, 0
+    for intervals, (time, frame) in enumerate(timed):
         if time - previous > MAX_GAP:
             raise UserError(
                 f"{path}: time jumps from {previous:.2f} s to {time:.2f} s, past the limit of "
                 f"{MAX_GAP} s between frames. Split it there, or give it a steady frame rate."
             )
-        if steps > MAX_FPS:
-            _check_pace(path, steps, time)
+        if intervals > MAX_FPS:
+            _check_mean_rate(path, intervals, time)
         previous = time
         yield time, frame
-    _check_pace(path, steps, previous)
+    _check_mean_rate(path, intervals, previous)
 
 
-def _check_pace(path: str | os.PathLike[str], steps: int, seconds: float) -> None:
-    if steps > MAX_FPS * (seconds + _END_TOLERANCE + _TIE):
+def _check_mean_rate(path: str | os.PathLike[str], intervals: int, seconds: float) -> None:
+    if intervals > MAX_FPS * (seconds + _END_TOLERANCE + _TIE):
         raise UserError(
-            f"{path}: has {steps + 1} frames in {seconds:.3g} s, past the limit of {MAX_FPS} "
+            f"{path}: has {intervals + 1} frames in {seconds:.3g} s, past the limit of {MAX_FPS} "
             "frames a second. Save it again at the rate at which it should be played."
         )
 
@@ -193,12 +203,15 @@ def _check_pace(path: str | os.PathLike[str], steps: int, seconds: float) -> Non
 def _to_arrays(
     path: str | os.PathLike[str], picked: Iterable[LazyImage], size: int | None
 ) -> Iterator[np.ndarray]:
-    sides = None if size is None else (size, size)
+    """Loads and resizes the picked images. One that is picked twice in a row is loaded once."""
+    target_size = None if size is None else (size, size)
     previous = None
     with blamed_on(path, "a video"):
         for load in picked:
             if load is not previous:
                 image = load()
-                sides = sides or image.size  # A stream may change its size; an array may not.
-                image, previous = resize_image(image, *sides), load
+                target_size = (
+                    target_size or image.size
+                )  # A stream may change its size; an array may not.
+                image, previous = resize_image(image, *target_size), load
             yield np.array(image)

@@ -1,4 +1,4 @@
-"""Names that tell which process wrote a file, so that its leftovers can be found without locks."""
+"""Names files after the process that writes them, so that leftovers are found without locks."""
 
 import contextlib
 import os
@@ -14,12 +14,15 @@ SILENT_SECONDS = 24 * 3600  # This is far longer than a pause between writes, or
 
 
 def new_name() -> str:
-    """A name that no other writer takes, in the form HOST-PID-RANDOM."""
+    """Returns a name that no other writer takes, in the form HOST-PID-RANDOM."""
     return f"{_host()}-{os.getpid()}-{uuid.uuid4().hex[:8]}"
 
 
 def is_gone(name: str, last_write: float) -> bool:
-    """Whether the writer of `name` has ended. One on another host must have been silent a day."""
+    """Returns whether the process that wrote `name` has ended.
+
+    A writer on another host counts as ended only once `last_write` is a day old.
+    """
     if time.time() - last_write > SILENT_SECONDS:
         return True
     if local := re.fullmatch(rf"{_host()}-(\d+)-\w+", name):
@@ -31,7 +34,10 @@ def is_gone(name: str, last_write: float) -> bool:
 
 
 def _host() -> str:
-    """The same for processes that see each other's ids. Containers may share a host name."""
+    """Returns an id that is the same for processes that can see each other's process ids.
+
+    The host name alone would not do, since containers may share one.
+    """
     marks = [socket.gethostname()]
     with contextlib.suppress(OSError):  # Only Linux has these.
         marks.append(Path("/proc/sys/kernel/random/boot_id").read_text())

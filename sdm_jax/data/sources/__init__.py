@@ -1,1 +1,1 @@
-"""Where videos come from. `source.py` has the interface, and `registry.py` the names."""
+"""The sources of videos. `source.py` defines their interface, and `registry.py` names them."""

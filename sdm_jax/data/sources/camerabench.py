@@ -1,4 +1,4 @@
-"""CameraBench: short videos, each with several labels for its camera motion."""
+"""Reads CameraBench, whose short videos each have several labels for their camera motion."""
 
 import functools
 import json
@@ -20,31 +20,34 @@ DOWNLOAD = Download(
 
 class LabelledVideo(NamedTuple):
     name: str
-    labels: frozenset[str]  # in lower case, with hyphens between words
-    path: Path | None  # None if the download lacks it
+    labels: frozenset[str]  # These are in lower case, with hyphens between words
+    path: Path | None  # It is None if the download lacks the video.
 
     def video(self) -> Video:
+        """Returns this as a held-out video for the store. The download must have its file."""
         assert self.path
         frames = functools.partial(iter_frames, self.path)
         return Video(self.name, fingerprint_files([self.path]), frames, held_out=True)
 
 
 def read(setting: str) -> list[LabelledVideo]:
+    """Lists the labelled videos, sorted by name, given the folder in `config.data.camerabench`."""
     root = DOWNLOAD.root(setting)
     files = [folder / name for folder, _, names in walk(root) for name in names]
     table = DOWNLOAD.only(root, LABELS, [x for x in files if x.name.lower() == LABELS])
     # The GIFs are previews, so an mp4 takes their place.
-    media = {x.stem: x for kind in (".gif", ".mp4") for x in files if x.suffix.lower() == kind}
-    clips = [
-        LabelledVideo(name, x, media.get(name)) for name, x in sorted(_read_labels(table).items())
-    ]
+    media: dict[str, Path] = {}
+    for suffix in (".gif", ".mp4"):
+        media |= {file.stem: file for file in files if file.suffix.lower() == suffix}
+    labels = _read_labels(table)
+    clips = [LabelledVideo(name, labels[name], media.get(name)) for name in sorted(labels)]
     if not any(clip.path for clip in clips):
         raise DOWNLOAD.absent(f"{root} has none of the videos that {LABELS} lists")
     return clips
 
 
 def test_names(setting: str) -> set[str]:
-    """Every clip: each label group has a split of its own."""
+    """Returns the names of all the videos, since each group of labels has a split of its own."""
     return {clip.name for clip in read(setting)}
 
 

@@ -1,4 +1,7 @@
-"""DAVIS 2017. `val` is the probe's test split, since test-dev has masks for first frames only."""
+"""Reads DAVIS 2017.
+
+`val` is the probe's test split, since test-dev has masks for first frames only.
+"""
 
 from pathlib import Path
 
@@ -16,6 +19,7 @@ RESOLUTIONS = ("480p", "Full-Resolution")
 
 
 def read(setting: str) -> list[MaskedVideo]:
+    """Lists the videos of `train` and `val`, given the folder in `config.data.davis`."""
     root = DOWNLOAD.root(setting)
     sets = find_sets(root)
     found = [folder for folder in sets if (folder / "ImageSets/2017/train.txt").is_file()]
@@ -39,11 +43,12 @@ def read(setting: str) -> list[MaskedVideo]:
 
 
 def test_names(setting: str) -> set[str]:
+    """Returns the names of the videos that test the probe."""
     return {video.name for video in read(setting) if video.test}
 
 
 def _read_names(path: Path) -> set[str]:
-    """The dataset's own names are all in lower case."""
+    """Reads a list of sequence names into lower case, in which the dataset spells them all."""
     names = set(read_text(path).lower().split())
     if not names or not all(name.replace("-", "").replace("_", "").isalnum() for name in names):
         raise UserError(f"{path}: must list one sequence name on each line. Fetch it again.")

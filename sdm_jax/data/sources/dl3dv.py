@@ -1,4 +1,7 @@
-"""DL3DV-10K: posed images of static scenes. 30% of the scenes test the probe, and are held out."""
+"""Reads DL3DV-10K, which has images of static scenes with their camera poses.
+
+30% of the scenes test the probe, and are held out.
+"""
 
 import csv
 import dataclasses
@@ -35,13 +38,15 @@ log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True)
 class Dl3dvScene:
+    """One scene of the download, with its folder of images and its duration if that is known."""
+
     name: str
     images: Path
     seconds: float | None
-    default_rate: float  # if `seconds` is unknown
+    default_rate: float  # This frame rate applies if `seconds` is unknown.
 
     def read(self) -> tuple[Footage, dict[int, np.ndarray]]:
-        """The images, and by their numbers the camera-to-world poses [4, 4] in OpenCV axes."""
+        """Returns the images, and camera-to-world poses [4, 4] in OpenCV axes by image number."""
         files, poses = numbered_images(self.images), _read_poses(self.images.parent / POSES)
         # Either list can lack frames that the video had.
         numbers = files.keys() | poses.keys()
@@ -51,14 +56,16 @@ class Dl3dvScene:
 
 @dataclasses.dataclass
 class Dl3dv(Source):
+    """The usable scenes of a DL3DV download, as a source of videos."""
+
     scenes: list[Dl3dvScene]
-    notes: list[str]  # on the scenes that were left out
+    notes: list[str]  # These messages report the scenes that were left out.
     name: str = "dl3dv"
     typical_frames: int = 140
 
     @property
     def stamp(self) -> str:
-        """Opens no file. A folder's time changes whenever an image comes or goes."""
+        """A hash that opens no file: a folder's mtime changes when an image comes or goes."""
 
         def facts(scene: Dl3dvScene) -> tuple:
             times = [
@@ -79,6 +86,7 @@ class Dl3dv(Source):
 
 
 def from_config(config: ConfigDict) -> Dl3dv:
+    """Finds the scenes under `config.data.dl3dv`, and notes why any of them cannot be used."""
     root, rate = DOWNLOAD.root(config.data.dl3dv), config.data.dl3dv_fps
     folders, zips, tables = _search(root)
     if zips and not folders:
@@ -86,7 +94,9 @@ def from_config(config: ConfigDict) -> Dl3dv:
             f"config.data.dl3dv: {root} holds only zipped scenes, such as {min(zips.values())}. "
             "Unzip each into a folder of its own name."
         )
-    durations = {k: x for table in tables for k, x in _read_durations(table, folders).items()}
+    durations: dict[str, float | None] = {}
+    for table in tables:
+        durations |= _read_durations(table, folders)
     notes, scenes = Notes("DL3DV"), []
     for name in sorted(zips.keys() - folders.keys()):
         notes.add("scenes left out because they are still zipped", name)
@@ -99,9 +109,9 @@ def from_config(config: ConfigDict) -> Dl3dv:
         elif not _is_whole(folder):
             notes.add(f"scenes left out for lack of images or of {POSES}", name)
         elif not (durations.get(name) or rate):
-            cure = (
-                f"{'' if tables else f'add {DURATIONS} or '}set config.data.dl3dv_fps to use them"
-            )
+            cure = "set config.data.dl3dv_fps to use them"
+            if not tables:
+                cure = f"add {DURATIONS} or {cure}"
             cause = f"of {len(folders):,} scenes, those left out because their duration is unknown"
             notes.add(f"{cause}; {cure}", name)
         else:
@@ -114,7 +124,7 @@ def from_config(config: ConfigDict) -> Dl3dv:
 
 
 def test_names(setting: str) -> set[str]:
-    """Includes scenes that are left out now, since a later run may probe them."""
+    """Returns the names of the test scenes, even those left out now: a later run may probe them."""
     root = DOWNLOAD.root(setting)
     folders, zips, _ = _search(root)
     if not folders and not zips:
@@ -130,7 +140,7 @@ def _video(scene: Dl3dvScene) -> Video:
 
 
 def _search(root: Path) -> tuple[dict[str, Path], dict[str, Path], list[Path]]:
-    """Scene folders and zipped scenes, both by name, and tables of durations."""
+    """Returns the scene folders and the zipped scenes, both by name, and the duration tables."""
     folders: dict[str, Path] = {}
     zips: dict[str, Path] = {}
     tables: list[Path] = []
@@ -146,7 +156,7 @@ def _search(root: Path) -> tuple[dict[str, Path], dict[str, Path], list[Path]]:
             subfolders[:] = [x for x in subfolders if x not in IMAGE_FOLDERS]
         zipped = (x for x in files if x.endswith(".zip") and _HASH.fullmatch(x[:-4]))
         zips |= {x[:-4]: folder / x for x in zipped}
-        # The makers' download script keeps its copy in a hidden folder.
+        # The authors' download script keeps its copy in a hidden folder.
         tables += filter(Path.is_file, (folder / DURATIONS, folder / ".cache" / DURATIONS))
     return folders, zips, tables
 
@@ -156,7 +166,10 @@ def _is_whole(folder: Path) -> bool:
 
 
 def _read_durations(path: Path, scenes: Collection[str]) -> dict[str, float | None]:
-    """Seconds by hash, or None. Rows that name no scene, such as titles and totals, are skipped."""
+    """Reads each scene's duration in seconds, by hash. An empty cell gives None.
+
+    Rows that name no scene, such as titles and totals, are skipped.
+    """
     cure = "Fetch it again, and do not save it from a spreadsheet."
     rows = read_text(path).lower().splitlines()
     for delimiter in ",;\t|":
@@ -174,7 +187,7 @@ def _read_durations(path: Path, scenes: Collection[str]) -> dict[str, float | No
         if len(cells) != len(header):
             raise UserError(f"{where} has {len(cells)} cells, not {len(header)}. {cure}")
         name, text = (cells[header.index(column)] for column in ("hash", "duration"))
-        # Spreadsheets that write a decimal comma part their cells otherwise. 1,234 is ambiguous.
+        # Spreadsheets that write a decimal comma use another delimiter. 1,234 is ambiguous.
         is_decimal = delimiter != "," and not re.fullmatch(r"\d{1,3},\d{3}", text)
         number = text.replace(",", ".") if is_decimal else text
         if text and not (_SECONDS.fullmatch(number) and 0 < float(number) < np.inf):
@@ -184,7 +197,10 @@ def _read_durations(path: Path, scenes: Collection[str]) -> dict[str, float | No
 
 
 def _read_poses(path: Path) -> dict[int, np.ndarray]:
-    """`applied_transform` is ignored: it turns the world, which cancels between two poses."""
+    """Reads the camera-to-world poses, [4, 4] in OpenCV axes, by image number.
+
+    `applied_transform` is ignored, since it rotates the world, which cancels between two poses.
+    """
     content = read_json(path)
     try:
         frames = content["frames"]
@@ -197,8 +213,8 @@ def _read_poses(path: Path) -> dict[int, np.ndarray]:
             f'{path}: lacks "frames" that each have "file_path" and a 4x4 "transform_matrix". '
             "Fetch it again."
         ) from error
-    turns = poses[:, :3, :3]
+    rotations = poses[:, :3, :3]
     rigid = np.isfinite(poses).all((1, 2)) & (poses[:, 3, 3] == 1)
-    rigid[rigid] = np.isclose(np.linalg.det(turns[rigid]), 1, atol=0.01)
+    rigid[rigid] = np.isclose(np.linalg.det(rotations[rigid]), 1, atol=0.01)
     # A frame without a valid pose counts as one without any.
     return {n: x for n, x, ok in zip(numbers, poses, rigid, strict=True) if ok and n is not None}

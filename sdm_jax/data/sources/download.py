@@ -16,24 +16,36 @@ log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True)
 class Download:
-    key: str  # in `config.data`
-    origin: str
-    layout: str
+    """Describes a public dataset's download, for finding it and for saying how to get it."""
+
+    key: str  # This key of `config.data` holds its folder.
+    origin: str  # This says what to download, and from where.
+    layout: str  # This says which files the folder must hold.
 
     def root(self, setting: str) -> Path:
+        """Returns the folder that the key's value names, or raises AbsentError."""
         if not setting:
             raise self.absent("is not set")
-        if not (root := Path(setting).expanduser()).is_dir():
+        root = Path(setting).expanduser()
+        if not root.is_dir():
             raise self.absent(f"{root} is not a folder")
         return root
 
     def absent(self, cause: str) -> AbsentError:
+        """Returns an error that gives `cause` and says how to get the dataset."""
         return AbsentError(
             f"config.data.{self.key}: {cause}. Download {self.origin}, unpack it, and give a "
             f"folder that holds, at any depth, {self.layout}."
         )
 
     def only(self, root: Path, what: str, found: Sequence[Path]) -> Path:
+        """Returns the one path in `found`, and raises if there is none or more than one.
+
+        Args:
+            root: The folder that was searched.
+            what: Describes what was looked for, in the error message.
+            found: The paths that matched.
+        """
         if not found:
             raise self.absent(f"{root} has no {what}")
         if len(found) > 1:
@@ -45,6 +57,7 @@ class Download:
 
 
 def walk(root: Path) -> Iterator[tuple[Path, list[str], list[str]]]:
+    """Walks as `folder.walk` does, with a warning for each folder that cannot be listed."""
     return folder.walk(root, lambda x: log.warning("Skipped %s: %s", x.filename, x.strerror))
 
 
@@ -65,7 +78,7 @@ def read_json(path: Path) -> Any:
 
 
 def unreadable(name: str, message: str, held_out: bool) -> Video:
-    """A video that extraction names and skips."""
+    """Returns a video whose frames raise `message`, so that extraction reports and skips it."""
 
     def frames(fps: float, size: int) -> NoReturn:
         raise UserError(message)

@@ -1,4 +1,4 @@
-"""The user's own video files and image folders, at any depth under one folder."""
+"""Finds the user's own video files and image folders, at any depth under one folder."""
 
 import dataclasses
 import functools
@@ -21,20 +21,22 @@ VIDEO_SUFFIXES = (
     *(".ogv", ".qt", ".ts", ".vob", ".webm", ".wmv", ".y4m"),
     *(".264", ".265", ".ivf", ".m2t", ".mjpg"),
 )
-ANIMATED_SUFFIXES = (".apng", ".avif", ".png", ".tif", ".tiff", ".webp")  # These may hold a film.
-IMAGES_OPENED = 32  # In a folder with more, the rest are opened only if one of these is a film.
+ANIMATED_SUFFIXES = (".apng", ".avif", ".png", ".tif", ".tiff", ".webp")  # These may be animated.
+IMAGES_OPENED = 32  # In a folder with more, the rest are opened only if one of these is animated.
 
-Found = tuple[Path, list[Path]]  # a video's path, and the files that hold its content
+Found = tuple[Path, list[Path]]  # This is a video's path, and the files that hold its content.
 
 log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass
 class Folder(Source):
+    """The videos under a folder, as a source. Each is named by its path below `root`."""
+
     root: Path
-    source_fps: float | None = None  # of image folders, and of files that state no rate
+    source_fps: float | None = None  # It applies to image folders and files that state no rate.
     name: str = "videos"
-    # The files of each video that tests a probe. They and their copies are left out.
+    # These are the files of each video that tests a probe. They and their copies are left out.
     barred: Sequence[Sequence[Path]] = dataclasses.field(default=(), repr=False)
 
     @property
@@ -52,17 +54,22 @@ class Folder(Source):
         found = sorted(find_videos(self.root))
         if not found:
             raise UserError(f"{self.root}: holds no videos. {cure}")
-        if not (found := self._without_barred(found)):
+        found = self._without_barred(found)
+        if not found:
             raise UserError(f"{self.root}: holds only videos that test a probe. {cure}")
         with ThreadPoolExecutor() as pool:
             return list(pool.map(lambda item: self._video(*item), found))
 
     def _without_barred(self, found: list[Found]) -> list[Found]:
-        # Only videos that are alike in outline are opened.
-        alike = {_outline(files) for files in self.barred}
-        suspects = {path: files for path, files in found if alike and _outline(files) in alike}
-        alike = {_outline(files) for files in suspects.values()}
-        barred = {fingerprint_files(x) for x in self.barred if _outline(x) in alike}
+        # Only videos that match a test video in file count and size are opened and fingerprinted.
+        barred_sizes = {_count_and_size(files) for files in self.barred}
+        suspects = {
+            path: files
+            for path, files in found
+            if barred_sizes and _count_and_size(files) in barred_sizes
+        }
+        suspect_sizes = {_count_and_size(files) for files in suspects.values()}
+        barred = {fingerprint_files(x) for x in self.barred if _count_and_size(x) in suspect_sizes}
         notes, kept = Notes(str(self.root)), []
         for path, files in found:
             if path in suspects and fingerprint_files(files) in barred:
@@ -81,37 +88,38 @@ class Folder(Source):
 
 
 def find_videos(root: Path) -> Iterator[Found]:
+    """Yields each video file, animated image and image folder under `root`, with its files."""
     unlisted: list[OSError] = []
     for folder, _, names in walk(root, unlisted.append):
         paths = (folder / name for name in names)
         videos = [path for path in paths if path.suffix.lower() in VIDEO_SUFFIXES]
         try:
             images = list_images(folder)
-        except UserError:  # Reading it fails in the same way, and is then named and skipped.
+        except UserError:  # Reading it fails in the same way, and it is then reported and skipped.
             images = [folder]
         videos += _animations(images)
         yield from ((path, [path]) for path in videos if not _is_pipe(path))
         # Images beside videos are their thumbnails.
         if not videos and images:
             yield folder, images
-    # Passed on, so that they are named and skipped as any unreadable video is.
+    # Folders that cannot be listed are passed on, to be reported and skipped as unreadable videos.
     yield from ((Path(error.filename), [Path(error.filename)]) for error in unlisted)
 
 
 def _animations(images: list[Path]) -> list[Path]:
-    """The images that are videos of their own."""
+    """Returns the images that are animated, and so are videos of their own."""
 
     @functools.cache
-    def is_film(path: Path) -> bool:
+    def is_animated(path: Path) -> bool:
         return not _is_pipe(path) and bool(animation_kind(path, ("PNG", "WEBP", "AVIF", "TIFF")))
 
     suspects = [path for path in images if path.suffix.lower() in ANIMATED_SUFFIXES]
     sample = suspects[:: len(suspects) // IMAGES_OPENED + 1]
-    return list(filter(is_film, suspects)) if any(map(is_film, sample)) else []
+    return list(filter(is_animated, suspects)) if any(map(is_animated, sample)) else []
 
 
 def _is_pipe(path: Path) -> bool:
-    """Opening one would wait for ever."""
+    """Returns whether the path is a pipe, and warns if so. Opening one would block for ever."""
     try:
         if found := path.is_fifo():
             log.warning("Skipped %s: is a pipe. Save it to a file.", printable(str(path)))
@@ -123,7 +131,7 @@ def _is_pipe(path: Path) -> bool:
 def walk(
     root: Path, on_error: Callable[[OSError], None]
 ) -> Iterator[tuple[Path, list[str], list[str]]]:
-    """As `os.walk`, but in order, through each link once, and without hidden names."""
+    """Walks like `os.walk`, but sorts, follows each link once, and leaves out hidden names."""
     seen = set()
     for name, subfolders, files in os.walk(root, onerror=on_error, followlinks=True):
         folder = Path(name)
@@ -135,8 +143,11 @@ def walk(
         yield folder, subfolders, sorted(x for x in files if not x.startswith("."))
 
 
-def _outline(files: Sequence[Path]) -> tuple[int, int] | None:
-    """What copies have in common that is known without opening them."""
+def _count_and_size(files: Sequence[Path]) -> tuple[int, int] | None:
+    """Returns the number of files and the first one's size, which copies have in common.
+
+    Neither needs a file to be opened.
+    """
     try:
         return len(files), files[0].stat().st_size
     except OSError:

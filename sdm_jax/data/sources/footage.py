@@ -1,4 +1,4 @@
-"""A video kept as numbered images. The numbers give the times, so a gap stays a gap."""
+"""Reads a video that is kept as numbered images. The numbers give the times, so gaps are kept."""
 
 import dataclasses
 import itertools
@@ -16,11 +16,13 @@ from sdm_jax.errors import UserError
 
 @dataclasses.dataclass(frozen=True)
 class Footage:
-    files: Mapping[int, Path]  # by rising number
-    rate: float  # numbers per second
+    """A video's image files, and the rate at which their numbers count up."""
+
+    files: Mapping[int, Path]  # The keys are the images' numbers, in rising order.
+    rate: float  # The numbers rise by this much each second.
 
     def pick(self, fps: float) -> list[int]:
-        """The number of the image that each frame shows."""
+        """Returns the number of the image that each frame at `fps` shows."""
         for earlier, later in itertools.pairwise(self.files):
             if later - earlier > MAX_GAP * self.rate:
                 raise UserError(
@@ -28,10 +30,11 @@ class Footage:
                     "before. Remove it, or restore the dataset's own names."
                 )
         first = min(self.files)
-        return list(pick_by_time((((n - first) / self.rate, n) for n in self.files), fps))
+        timed = (((n - first) / self.rate, n) for n in self.files)
+        return list(pick_by_time(timed, fps))
 
     def frames(self, fps: float, size: int) -> Iterator[np.ndarray]:
-        """uint8 [size, size, 3]."""
+        """Yields the frames at `fps`, each uint8 [size, size, 3]."""
         for n in self.pick(fps):
             yield np.array(images.resize_image(images.read_image(self.files[n]), size, size))
 
@@ -41,7 +44,7 @@ class Footage:
 
 
 def numbered_images(folder: Path) -> dict[int, Path]:
-    """At least one, by rising number."""
+    """Returns a folder's images by their numbers, in rising order. There is at least one."""
     files: dict[int, Path] = {}
     for path in images.list_images(folder) if folder.is_dir() else ():
         if (n := image_number(path.stem)) is None or n in files:
@@ -53,5 +56,6 @@ def numbered_images(folder: Path) -> dict[int, Path]:
 
 
 def image_number(stem: str) -> int | None:
+    """Returns the number that a file's stem ends in, or None unless that is its only number."""
     match = re.fullmatch(r"\D*(\d+)", stem)
     return int(match[1]) if match else None

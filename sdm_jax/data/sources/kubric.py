@@ -1,4 +1,4 @@
-"""Kubric scenes as a source of labelled videos: our own, or a folder rendered elsewhere."""
+"""Gives Kubric scenes as labelled videos, whether we rendered them or they were made elsewhere."""
 
 import dataclasses
 import functools
@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 
 
 def from_config(config: ConfigDict) -> Source:
+    """Returns the scenes in `config.data.kubric.folder` if it is set, and otherwise our own."""
     options = config.data.kubric
     if options.folder:
         return Imported(Path(options.folder).expanduser())
@@ -42,6 +43,7 @@ def from_config(config: ConfigDict) -> Source:
 
 
 def scenes_of(config: ConfigDict, splits: tuple[str, ...]) -> Scenes:
+    """Returns the scenes that the config asks for in `splits`, without rendering any."""
     options, features = config.data.kubric, config.features
     counts = dict(
         train=options.clips,
@@ -50,20 +52,29 @@ def scenes_of(config: ConfigDict, splits: tuple[str, ...]) -> Scenes:
         test=config.probe.kubric.test_clips,
     )
     python = Path(options.python).expanduser().absolute()
-    quality = (options.samples, options.denoise)
     return Scenes(
         root=Path(config.data.root).expanduser(),
         counts={split: counts[split] for split in splits},
         frames=options.frames,
         objects=find_assets("objects", options.objects),
         backgrounds=find_assets("backgrounds", options.backgrounds),
-        blender=Blender(python, features.image_size, features.fps, *quality, options.threads),
+        blender=Blender(
+            python,
+            features.image_size,
+            features.fps,
+            options.samples,
+            options.denoise,
+            options.threads,
+        ),
     )
 
 
 @dataclasses.dataclass
 class Rendered(Source):
-    """Scenes of every split but `train` are held out. Only `sdm render` starts Blender."""
+    """The Kubric scenes that `sdm render` makes, as a source.
+
+    Scenes of every split but `train` are held out. Only `sdm render` starts Blender.
+    """
 
     scenes: Scenes
     name: str = "kubric"
@@ -105,7 +116,10 @@ class Rendered(Source):
 
 @dataclasses.dataclass
 class Imported(Source):
-    """Scenes at any depth under a folder. Those of a probe's split or a test split are left out."""
+    """Kubric scenes that were rendered elsewhere, at any depth under a folder, as a source.
+
+    Scenes of a probe's split or of a test split are left out.
+    """
 
     root: Path
     name: str = "kubric"
@@ -134,17 +148,18 @@ class Imported(Source):
         return undecided_without_split(videos)
 
     def _video(self, folder: Path) -> Video | None:
-        place = folder.relative_to(self.root)
+        """Returns the scene in `folder` as a video, or None if its split is left out."""
+        relative = folder.relative_to(self.root)
         try:
             motion, flagged = output.read_metadata(folder)
             files = output.frame_files(folder, motion)
         except UserError as error:
-            return unreadable(place.as_posix(), str(error), held_out=False)
-        splits = {name.lower() for name in (*flagged, self.root.name, *place.parts)}
+            return unreadable(relative.as_posix(), str(error), held_out=False)
+        splits = {name.lower() for name in (*flagged, self.root.name, *relative.parts)}
         if splits.intersection(PROBE_SPLITS):
             return None
         return Video(
-            name=place.as_posix(),
+            name=relative.as_posix(),
             fingerprint=fingerprint_files(files, motion.fps),
             frames=functools.partial(output.iter_frames, folder),
             label=motion.label,

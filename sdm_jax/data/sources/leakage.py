@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 
 def probe_test_videos(config: ConfigDict) -> Iterator[list[Path]]:
-    """The files of each test video, for Kubric and every dataset whose key is set.
+    """Yields the files of each test video, for Kubric and every dataset whose key is set.
 
     Whatever bears a test video's name in its dataset's folder counts: other resolutions, previews
     and masks show the same motion.
@@ -31,7 +31,7 @@ def probe_test_videos(config: ConfigDict) -> Iterator[list[Path]]:
 
 
 def named_videos(root: Path, names: Iterable[str]) -> Iterator[list[Path]]:
-    """The files of each video under `root` that has one of `names`, or is in a folder that has."""
+    """Yields the files of each video under `root` whose name or folder is one of `names`."""
     names = {name.lower() for name in names}
     for folder, subfolders, files in walk(root):
         for file in files:
@@ -44,10 +44,12 @@ def named_videos(root: Path, names: Iterable[str]) -> Iterator[list[Path]]:
 
 
 def warn_if_trained_on(trained: ConfigDict, tests: Iterable[Sequence[Path]]) -> None:
-    """Warns if a run's own videos hold copies of `tests`, as when these were named only later.
+    """Warns if a run was trained on copies of test videos.
+
+    That happens when the test data was added to the config only after training.
 
     Args:
-        trained: The run's config. Its store says which videos it had, and nothing else does.
+        trained: The run's config. Only its store records which videos it was trained on.
         tests: The files of each test video.
     """
     store = store_folder(trained)
@@ -58,7 +60,8 @@ def warn_if_trained_on(trained: ConfigDict, tests: Iterable[Sequence[Path]]) -> 
     with contextlib.suppress(UserError):  # The task that needs a missing dataset reports it.
         barred = {fingerprint_files(files) for files in tests}
         found = find_videos(root) if barred else ()
-        if seen := [x for x, files in found if x in stored and fingerprint_files(files) in barred]:
+        seen = [x for x, files in found if x in stored and fingerprint_files(files) in barred]
+        if seen:
             log.warning(
                 "The run's own videos hold %d of the test videos, such as %s, so its scores on "
                 "them are no test. Name the test data in the config, and train anew.",

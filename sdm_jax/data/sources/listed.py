@@ -1,4 +1,4 @@
-"""A source that is a list of videos, for datasets that are only probed."""
+"""Wraps a list of videos as a source, for datasets that are only probed."""
 
 import dataclasses
 

@@ -1,4 +1,4 @@
-"""A video with a mask for each image, as DAVIS and YouTube-VOS keep them."""
+"""Reads videos that have a mask for each image, in the layout of DAVIS and YouTube-VOS."""
 
 import dataclasses
 from pathlib import Path
@@ -12,22 +12,27 @@ from sdm_jax.data.sources.footage import Footage, numbered_images
 from sdm_jax.errors import UserError
 
 IMAGES, MASKS = "JPEGImages", "Annotations"
-VOID = 255  # marks pixels that the annotators left undecided
+VOID = 255  # This id marks pixels that the annotators left undecided.
 
 
 @dataclasses.dataclass(frozen=True)
 class MaskedVideo:
+    """A folder of numbered images and the folder of their object masks."""
+
     name: str
     images: Path
     masks: Path
-    rate: float  # image numbers per second
+    rate: float  # The images' numbers rise by this much each second.
     test: bool
 
     def footage(self) -> Footage:
         return Footage(numbered_images(self.images), self.rate)
 
     def mask(self, image: Path) -> np.ndarray | None:
-        """Object ids, uint8 [H, W], with 0 for the background. None if the image has no mask."""
+        """Reads an image's object ids, uint8 [H, W] with 0 for the background.
+
+        It returns None if the image has no mask.
+        """
         path = self.masks / f"{image.stem}.png"
         try:
             with Image.open(path) as mask:
@@ -47,7 +52,7 @@ class MaskedVideo:
 
 
 def find_sets(root: Path) -> list[Path]:
-    """The folders that hold both images and masks."""
+    """Returns the folders under `root` that hold both images and masks."""
     found = []
     for folder, subfolders, _ in walk(root):
         if IMAGES in subfolders and MASKS in subfolders:

@@ -1,9 +1,11 @@
-"""What was left out of a dataset, by cause."""
+"""Summarises what was left out of a dataset, and why."""
 
-NAMED = 5
+NAMED = 5  # A line lists at most this many names.
 
 
 class Notes:
+    """Collects the names of the videos that were left out, grouped by cause."""
+
     def __init__(self, dataset: str) -> None:
         self._dataset = dataset
         self._names: dict[str, dict[str, None]] = {}
@@ -12,9 +14,10 @@ class Notes:
         self._names.setdefault(cause, {})[name] = None
 
     def lines(self) -> list[str]:
-        """For each cause, the count and the first few names."""
-        return [
-            f"{self._dataset}: {cause} ({len(names):,}): {', '.join(list(names)[:NAMED])}"
-            + (", ..." if len(names) > NAMED else "")
-            for cause, names in self._names.items()
-        ]
+        """Returns a line for each cause, with the count and the first few names."""
+        lines = []
+        for cause, names in self._names.items():
+            listed = ", ".join(list(names)[:NAMED])
+            more = ", ..." if len(names) > NAMED else ""
+            lines.append(f"{self._dataset}: {cause} ({len(names):,}): {listed}{more}")
+        return lines

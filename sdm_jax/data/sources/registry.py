@@ -1,4 +1,4 @@
-"""From a config to the sources that it mixes."""
+"""Opens the sources that a config mixes."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -19,6 +19,7 @@ Factory = Callable[[ConfigDict], Source]
 
 
 def synthetic(config: ConfigDict) -> Synthetic:
+    """Returns the training and validation clips of the built-in ray caster."""
     root, options = Path(config.data.root).expanduser(), config.data.synthetic
     if options.frames < config.data.frames:
         raise UserError(
@@ -33,7 +34,7 @@ def synthetic(config: ConfigDict) -> Synthetic:
 def own_videos(
     config: ConfigDict, tests: Iterable[Sequence[Path]], kind: type[Folder] = Folder
 ) -> Source:
-    """The folder `config.data.videos`, less any copy of a test video.
+    """Returns the folder `config.data.videos` as a source, without any copy of a test video.
 
     Args:
         config: A config of any model.
@@ -47,7 +48,7 @@ def own_videos(
 
 
 def _tfds(config: ConfigDict) -> Source:
-    from sdm_jax.data.sources import tfds  # needs an optional extra
+    from sdm_jax.data.sources import tfds  # It needs an optional extra.
 
     return tfds.from_config(config)
 
@@ -66,9 +67,16 @@ SOURCES: dict[str, Factory] = dict(
 def training_sources(
     config: ConfigDict, factories: Mapping[str, Factory] = SOURCES
 ) -> list[Source]:
-    """Opens the sources of `config.data.mix`, with a model's own `factories` or with SDM's.
+    """Opens the sources of `config.data.mix`.
 
-    It names every source that is absent at once, as each may take days to fetch or render.
+    Args:
+        config: A config of any model.
+        factories: Opens each source that the model can read, by name. The default is SDM's.
+
+    Raises:
+        AbsentError: If any data is missing. It names all the missing sources at once, as each may
+            take days to fetch or render.
+        UserError: If the mix names a source that the model cannot read.
     """
     if others := sorted(shares(config).keys() - factories.keys()):
         model = config.get("architecture", "this model").capitalize()
@@ -79,7 +87,8 @@ def training_sources(
     sources, absent = [], []
     for name in shares(config):
         try:
-            sources.append(source := factories[name](config))
+            source = factories[name](config)
+            sources.append(source)
             if not (store_folder(config) / name / INDEX).exists():
                 source.provide()
         except AbsentError as error:

@@ -1,4 +1,4 @@
-"""What the store needs to know about a collection of videos."""
+"""Defines the interface through which the store reads a collection of videos."""
 
 import abc
 import dataclasses
@@ -17,29 +17,37 @@ _SAMPLE_BYTES = 1 << 16
 
 @dataclasses.dataclass(frozen=True)
 class Video:
-    name: str  # unique within its source
-    fingerprint: str  # from `fingerprint`; equal ones promise equal frames
-    # From a rate and a size to uint8 [size, size, 3] frames. Raises UserError if unreadable.
+    """One video of a source. Nothing is decoded until `frames` is called."""
+
+    name: str  # It is unique within its source.
+    fingerprint: str  # It comes from `fingerprint`. Equal fingerprints promise equal frames.
+    # `frames(fps, size)` yields uint8 [size, size, 3] frames, or raises UserError if it cannot.
     frames: Callable[[float, int], Iterator[np.ndarray]]
     label: Label = Label.UNLABELLED
-    held_out: bool | None = None  # None if the source has no split of its own
+    held_out: bool | None = None  # It is None if the source has no split of its own.
 
 
 class Source(abc.ABC):
-    name: str  # in `data.mix`, and of its folder in the store
-    typical_frames: int = 20  # per video; only used to judge whether extraction is a small job
+    """A named collection of videos. A subclass implements `stamp` and `videos`."""
+
+    name: str  # This names the source in `data.mix`, and names its folder in the store.
+    # The usual number of frames in a video only serves to judge whether extraction is a small job.
+    typical_frames: int = 20
 
     @property
     @abc.abstractmethod
     def stamp(self) -> str:
-        """Changes when `videos` would. Training lists no source whose stamp is in the store."""
+        """A hash that changes whenever the result of `videos` would.
+
+        Training does not list the videos of a source whose stamp is already in the store.
+        """
 
     @abc.abstractmethod
     def videos(self) -> list[Video]:
-        """Raises UserError if there are none."""
+        """Lists all the videos, or raises UserError if there are none."""
 
     def find(self, names: Collection[str]) -> list[Video]:
-        """A few of `videos`. A source that is slow to list does better."""
+        """Returns the videos with these names. A source that is slow to list overrides this."""
         return [video for video in self.videos() if video.name in names]
 
     def provide(self, videos: Collection[Video] | None = None) -> None:  # noqa: B027
@@ -50,33 +58,37 @@ class Source(abc.ABC):
 
 
 def clip_name(split: str, index: int) -> str:
-    """Of a rendered video."""
+    """Returns the name of a rendered video, such as "train/0000012"."""
     return f"{split}/{index:07d}"
 
 
 def undecided_without_split(videos: list[Video]) -> list[Video]:
-    """If a dataset came without its held-out part, the store picks one."""
+    """Sets `held_out` to None on all videos if none is held out, so the store picks a split."""
     if any(video.held_out for video in videos):
         return videos
     return [dataclasses.replace(video, held_out=None) for video in videos]
 
 
 def fingerprint(*facts: Any) -> str:
-    """64 bits, in hexadecimal, from anything that JSON can hold."""
+    """Hashes anything that JSON can hold to 64 bits, in hexadecimal."""
     return xxhash.xxh3_64_hexdigest(json.dumps(facts).encode())
 
 
 def fingerprint_files(files: Sequence[Path], *facts: Any) -> str:
-    """From all sizes and a sample of the bytes, so that renaming or copying changes nothing."""
+    """Hashes the sizes of all the files, a sample of their bytes, and any further `facts`.
+
+    Renaming or copying the files does not change the result.
+    """
     try:
         sampled = {files[i]: None for i in (0, len(files) // 2, -1)}
         sizes = [file.stat().st_size for file in files]
         return fingerprint(sizes, [_sample(file) for file in sampled], *facts)
-    except OSError:  # Reading its frames fails too, and that names the cause.
+    except OSError:  # Reading its frames fails too, and that error gives the cause.
         return fingerprint(str(files[0]), "unreadable")
 
 
 def _sample(path: Path) -> str:
+    """Hashes the start, the middle and the end of a file."""
     state, last = xxhash.xxh3_64(), max(path.stat().st_size - _SAMPLE_BYTES, 0)
     with path.open("rb") as file:
         for start in sorted({0, last // 2, last}):

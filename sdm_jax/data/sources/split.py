@@ -1,4 +1,4 @@
-"""The 70/30 split of datasets that have no test split with annotations."""
+"""Splits a dataset 70/30 if it has no test split with annotations."""
 
 from sdm_jax.data.sources.source import fingerprint
 
@@ -6,5 +6,8 @@ TEST_SHARE = 0.3
 
 
 def in_test(name: str) -> bool:
-    """Depends on the name alone, so that no video changes sides when others come or go."""
+    """Returns whether a video is in the test split.
+
+    This depends on its name alone, so that no video changes split when others come or go.
+    """
     return int(fingerprint(name), 16) < TEST_SHARE * 2**64

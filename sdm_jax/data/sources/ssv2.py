@@ -1,4 +1,4 @@
-"""Something-Something v2. Its validation split is the probe's test split, and is held out."""
+"""Reads Something-Something v2. Its validation split is the probe's test split, and is held out."""
 
 import collections
 import dataclasses
@@ -19,24 +19,32 @@ DOWNLOAD = Download(
     "the videos and labels of Something-Something v2 from Qualcomm",
     "20bn-something-something-v2/ID.webm and labels/{labels,train,validation}.json",
 )
-_PREFIX = "something-something-v2-"  # of the label files in the first release
+_PREFIX = "something-something-v2-"  # The dataset's first release gave its label files this prefix.
 
 
 @dataclasses.dataclass
 class Ssv2(Source):
+    """The training and validation videos of Something-Something v2, with their classes."""
+
     root: Path
-    files: dict[str, Path]  # by id
-    classes: dict[str, int]  # by name, as `class_name` spells it
-    train: dict[str, str]  # class names by id
+    files: dict[str, Path]  # This maps an id to its video.
+    classes: dict[str, int]  # This maps a name, as `class_name` spells it, to its number.
+    train: dict[str, str]  # Each split maps an id to its class name.
     validation: dict[str, str]
     name: str = "ssv2"
     typical_frames: int = 8
 
     @property
     def stamp(self) -> str:
-        """Opens no video, so only `sdm extract` notices one that was replaced under its name."""
-        splits = (self.train, self.validation)
-        return fingerprint([[(key, key in self.files) for key in sorted(x)] for x in splits])
+        """A hash of the ids in each split, and of whether each has a file.
+
+        It opens no video, so only `sdm extract` notices one that was replaced under the same name.
+        """
+
+        def presence(split: dict[str, str]) -> list[tuple[str, bool]]:
+            return [(key, key in self.files) for key in sorted(split)]
+
+        return fingerprint([presence(self.train), presence(self.validation)])
 
     def videos(self) -> list[Video]:
         with ThreadPoolExecutor() as pool:
@@ -59,6 +67,7 @@ def from_config(config: ConfigDict) -> Ssv2:
 
 
 def read(setting: str) -> Ssv2:
+    """Finds the videos and reads the labels, given the folder in `config.data.ssv2`."""
     root = DOWNLOAD.root(setting)
     files, lists = {}, collections.defaultdict(list)
     for folder, _, names in walk(root):
@@ -84,11 +93,15 @@ def read(setting: str) -> Ssv2:
 
 
 def test_names(setting: str) -> set[str]:
+    """Returns the ids of the videos that test the probe."""
     return set(read(setting).validation)
 
 
 def class_name(template: str) -> str:
-    """Brackets hold other words than "something" too, so only they are removed."""
+    """Returns a label's template in lower case, with single spaces and without brackets.
+
+    The words in the brackets stay, since they are not always "something".
+    """
     return " ".join(template.replace("[", "").replace("]", "").lower().split())
 
 
@@ -111,7 +124,8 @@ def _read_split(path: Path) -> dict[str, str]:
         raise UserError(
             f'{path}: is not a list of rows that each have "id" and "template". Fetch it again.'
         ) from error
-    if len(split := dict(rows)) < len(set(rows)):
+    split = dict(rows)
+    if len(split) < len(set(rows)):
         key = next(key for key, name in rows if split[key] != name)
         raise UserError(f"{path}: gives id {key} two classes. Restore the official list.")
     return split

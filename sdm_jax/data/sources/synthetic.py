@@ -1,58 +1,37 @@
-"""Ray-cast clips as a source of labelled videos."""
+"""Gives ray-cast clips as a source of labelled videos."""
 
 import dataclasses
-import functools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 
 import numpy as np
 
-from sdm_jax.data.sources.source import Source, Video, clip_name, fingerprint
+from sdm_jax.data.sources.procedural import Procedural
+from sdm_jax.data.sources.source import Video, clip_name
 from sdm_jax.data.synthetic import recipe
 from sdm_jax.data.synthetic.clips import Clips
 
 
 @dataclasses.dataclass
-class Synthetic(Source):
-    """Clips of every split but `train` are held out."""
+class Synthetic(Procedural[Clips]):
+    """The clips of the built-in ray caster, which are rendered to files before they are read."""
 
-    splits: Sequence[Clips]
     name: str = "synthetic"
-
-    def __post_init__(self) -> None:
-        self.typical_frames = self.splits[0].frames
-
-    @property
-    def stamp(self) -> str:
-        return fingerprint([(*_identity(clips), clips.count) for clips in self.splits])
-
-    def videos(self) -> list[Video]:
-        return [
-            Video(
-                name=clip_name(clips.split, index),
-                fingerprint=fingerprint(*_identity(clips), index),
-                frames=functools.partial(_frames, clips, index),
-                label=clips.label(index),
-                held_out=clips.split != "train",
-            )
-            for clips in self.splits
-            for index in range(clips.count)
-        ]
 
     def provide(self, videos: Collection[Video] | None = None) -> None:
         names = {video.name for video in videos or ()}
-        for clips in self.splits if names else ():
+        if not names:
+            return
+        for clips in self.splits:
             clips.render_these([i for i in clips.missing() if clip_name(clips.split, i) in names])
 
     def render(self, worker: int = 0, workers: int = 1) -> int:
+        """Renders this worker's part of the missing clips, and returns how many it rendered."""
         return sum(clips.render(worker, workers) for clips in self.splits)
 
+    def _identity(self, clips: Clips) -> tuple[int, str, int]:
+        return recipe.VERSION, clips.split, clips.frames
 
-def _identity(clips: Clips) -> tuple[int, str, int]:
-    """The rate and the size are left out: a store has one of each."""
-    return recipe.VERSION, clips.split, clips.frames
-
-
-def _frames(clips: Clips, index: int, fps: float, size: int) -> Iterator[np.ndarray]:
-    if (fps, size) != (clips.fps, clips.size):
-        raise ValueError(f"{clips} cannot give {size} pixels at {fps} fps")
-    return iter(clips.read_frames(index))
+    def _frames(self, clips: Clips, index: int, fps: float, size: int) -> Iterator[np.ndarray]:
+        if (fps, size) != (clips.fps, clips.size):
+            raise ValueError(f"{clips} cannot give {size} pixels at {fps} fps")
+        return iter(clips.read_frames(index))

@@ -1,4 +1,4 @@
-"""A prepared TFDS dataset, such as MOVi-E or DAVIS, as a source of videos."""
+"""Gives a prepared TFDS dataset, such as MOVi-E or DAVIS, as a source of videos."""
 
 import dataclasses
 import functools
@@ -35,7 +35,10 @@ def from_config(config: ConfigDict) -> Source:
 
 @dataclasses.dataclass
 class Prepared(Source):
-    """Videos of every split but `train` are held out. Poses give a label, where there are any."""
+    """The videos of a prepared TFDS dataset. Those of every split but `train` are held out.
+
+    A video that has poses gets its label from them.
+    """
 
     dataset: Dataset
     name: str = "tfds"
@@ -50,7 +53,7 @@ class Prepared(Source):
 
     @functools.cached_property
     def _listing(self) -> list[Video]:
-        """Reads every record once, as its label and its name are inside it."""
+        """Lists the videos. It reads every record once, since the name and label are inside it."""
         videos = [
             self._video(shard.split, f"{shard.path}, record {i}", record)
             for shard in tqdm(self.dataset.shards, "list tfds", unit="file", disable=None)

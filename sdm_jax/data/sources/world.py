@@ -1,8 +1,7 @@
-"""Natural scenes as a source of labelled videos. They are rendered as they are extracted."""
+"""Gives natural scenes as a source of labelled videos."""
 
 import dataclasses
-import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -10,42 +9,28 @@ from ml_collections import ConfigDict
 
 from sdm_jax.data.images import IMAGE_SUFFIXES, list_images
 from sdm_jax.data.sources.folder import walk
-from sdm_jax.data.sources.source import Source, Video, clip_name, fingerprint, fingerprint_files
-from sdm_jax.data.synthetic.recipe import label_of
+from sdm_jax.data.sources.procedural import Procedural
+from sdm_jax.data.sources.source import fingerprint, fingerprint_files
 from sdm_jax.data.world import layout
 from sdm_jax.data.world.folder import WorldClips
 from sdm_jax.errors import UserError
 
 
 @dataclasses.dataclass
-class World(Source):
-    """Clips of every split but `train` are held out."""
+class World(Procedural[WorldClips]):
+    """Clips of natural scenes, which are rendered in memory as they are extracted."""
 
-    splits: Sequence[WorldClips]
     name: str = "world"
 
-    def __post_init__(self) -> None:
-        self.typical_frames = self.splits[0].frames
+    def _identity(self, clips: WorldClips) -> tuple[str, int, str, str, int]:
+        return clips.source, layout.VERSION, clips.photos_digest, clips.split, clips.frames
 
-    @property
-    def stamp(self) -> str:
-        return fingerprint([(*_identity(clips), clips.count) for clips in self.splits])
-
-    def videos(self) -> list[Video]:
-        return [
-            Video(
-                name=clip_name(clips.split, index),
-                fingerprint=fingerprint(*_identity(clips), index),
-                frames=functools.partial(_frames, clips, index),
-                label=label_of(clips.split, index),
-                held_out=clips.split != "train",
-            )
-            for clips in self.splits
-            for index in range(clips.count)
-        ]
+    def _frames(self, clips: WorldClips, index: int, fps: float, size: int) -> Iterator[np.ndarray]:
+        return iter(dataclasses.replace(clips, size=size).clip(index).frames)
 
 
 def from_config(config: ConfigDict) -> World:
+    """Returns the training and validation clips that `config.data.world` asks for."""
     options = config.data.world
     if options.frames < config.data.frames:
         raise UserError(
@@ -57,11 +42,12 @@ def from_config(config: ConfigDict) -> World:
     photos = _photos(Path(config.data.photos).expanduser()) if config.data.photos else ()
     digest = fingerprint([fingerprint_files([photo]) for photo in photos]) if photos else ""
     counts = dict(train=options.clips, validation=options.validation_clips)
-    return World([WorldClips(root, *split, *shape, photos, digest) for split in counts.items()])
+    splits = [WorldClips(root, split, n, *shape, photos, digest) for split, n in counts.items()]
+    return World(splits)
 
 
 def _photos(root: Path) -> tuple[Path, ...]:
-    """At any depth."""
+    """Lists the images at any depth under `root`."""
     photos = [path for folder, *_ in walk(root, lambda _: None) for path in list_images(folder)]
     if not photos:
         raise UserError(
@@ -69,12 +55,3 @@ def _photos(root: Path) -> tuple[Path, ...]:
             f"{', '.join(IMAGE_SUFFIXES)} files."
         )
     return tuple(photos)
-
-
-def _identity(clips: WorldClips) -> tuple[str, int, str, str, int]:
-    """The rate and the size are left out: a store has one of each."""
-    return clips.source, layout.VERSION, clips.photos_digest, clips.split, clips.frames
-
-
-def _frames(clips: WorldClips, index: int, fps: float, size: int) -> Iterator[np.ndarray]:
-    return iter(dataclasses.replace(clips, size=size).clip(index).frames)

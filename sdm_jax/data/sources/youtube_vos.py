@@ -1,4 +1,7 @@
-"""YouTube-VOS. Only `train` has masks past an object's first frame, so that is split 70/30."""
+"""Reads YouTube-VOS.
+
+Only `train` has masks past an object's first frame, so that is split 70/30.
+"""
 
 from sdm_jax.data.sources.download import Download, read_json
 from sdm_jax.data.sources.masked import IMAGES, MASKS, MaskedVideo, find_sets
@@ -10,10 +13,11 @@ DOWNLOAD = Download(
     "the train split of YouTube-VOS from youtube-vos.org",
     f"train/{{{IMAGES},{MASKS}}}/NAME/ and train/meta.json",
 )
-FPS = 30.0  # of the numbers in the names; every fifth image is there
+FPS = 30.0  # The numbers in the names count at this rate. Only every fifth image is there.
 
 
 def read(setting: str) -> list[MaskedVideo]:
+    """Lists the videos of `train`, given the folder in `config.data.youtube_vos`."""
     root = DOWNLOAD.root(setting)
     found = [x for x in find_sets(root) if "train" in x.absolute().name.lower()]
     top = DOWNLOAD.only(root, f"train folder with {IMAGES} and {MASKS}", found)
@@ -27,4 +31,5 @@ def read(setting: str) -> list[MaskedVideo]:
 
 
 def test_names(setting: str) -> set[str]:
+    """Returns the names of the videos that test the probe."""
     return {video.name for video in read(setting) if video.test}
