@@ -1,34 +1,26 @@
-"""HTML in which a plain string is always text, so that no name or note can become markup."""
+"""The Jinja filters that every report's templates can use.
+
+Each returns plain text, which Jinja then escapes like any other value.
+"""
 
 import base64
-import html
-from collections.abc import Iterable, Sequence
+import json
+
+from ml_collections import ConfigDict
 
 
-class Html(str):
-    """Finished markup, which is not escaped again."""
+def data_uri(data: bytes, media_type: str) -> str:
+    """Returns a URI that holds the data itself, so that the page needs no other file."""
+    return f"data:{media_type};base64,{base64.b64encode(data).decode()}"
 
 
-def join(parts: Iterable[str]) -> Html:
-    return Html("".join(x if isinstance(x, Html) else html.escape(x) for x in parts))
+def config_json(config: ConfigDict) -> str:
+    return json.dumps(config.to_dict(), indent=2)
 
 
-def tag(name: str, *children: str, **attributes: str) -> Html:
-    """An element. Write `class_` for the attribute `class`."""
-    pairs = "".join(f' {key.rstrip("_")}="{html.escape(x)}"' for key, x in attributes.items())
-    return Html(f"<{name}{pairs}>" + ("" if name == "img" else f"{join(children)}</{name}>"))
+def thousands(number: int) -> str:
+    """Formats a whole number with commas, as in "200,000"."""
+    return f"{number:,}"
 
 
-def image(data: bytes, media_type: str, alt: str) -> Html:
-    return tag("img", alt=alt, src=f"data:{media_type};base64,{base64.b64encode(data).decode()}")
-
-
-def details(summary: str, *children: str) -> Html:
-    return tag("details", tag("summary", summary), *children)
-
-
-def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> Html:
-    """Scrolls by itself when it is wider than the window."""
-    head = tag("tr", *(tag("th", x) for x in header))
-    body = (tag("tr", *(tag("td", x) for x in row)) for row in rows)
-    return tag("div", tag("table", tag("thead", head), tag("tbody", *body)), class_="scroll")
+FILTERS = dict(data_uri=data_uri, config_json=config_json, thousands=thousands)

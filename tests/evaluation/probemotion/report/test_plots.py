@@ -12,7 +12,8 @@ from tests.evaluation.probemotion.report import invented
 @pytest.fixture
 def as_axes(monkeypatch):
     """Makes the plots return their axes."""
-    monkeypatch.setattr(figures, "_svg", lambda axes: axes)
+    for module in (figures, plots):
+        monkeypatch.setattr(module, "to_svg", lambda axes: axes)
 
 
 def lines(axes):
