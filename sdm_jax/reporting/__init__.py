@@ -1,1 +1,1 @@
-"""Figures, and the HTML report that holds them."""
+"""What both models use to show results: plots, pictures, videos, tables and the HTML report."""

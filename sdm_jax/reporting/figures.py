@@ -1,6 +1,7 @@
-"""The report's plots, each an SVG file of one panel that fits a phone.
+"""Draws the plots of a report, each as an SVG file of one panel that fits a phone.
 
-Names that users chose go in the page's captions and never here, where `$` would start mathematics.
+Names that users chose go in the page's captions and never in a plot, where `$` would start
+mathematical notation.
 """
 
 import io
@@ -14,11 +15,12 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-Metrics = Sequence[Mapping[str, float]]
+Metrics = Sequence[Mapping[str, float]]  # These are the rows of a run's metrics.jsonl.
 
 CURVE_POINTS = 400
-# Okabe and Ito's colours, which stay apart for colour-blind readers.
+# These are Okabe and Ito's colours, which colour-blind readers can tell apart.
 BLUE, ORANGE, GREEN, GREY = "#0072b2", "#d55e00", "#009e73", "#777777"
+# Each logged metric that is plotted has a label, a colour and a line style.
 CURVES = dict(
     loss=("training", "#b5b5b5", "-"),
     held_out_loss=("held out", BLUE, "-"),
@@ -26,7 +28,7 @@ CURVES = dict(
     held_out_no_change=("no change", GREY, ":"),
 )
 
-# Starts from the defaults, so that a user's matplotlibrc does not reach the report.
+# This decorator starts from the defaults, so that a user's matplotlibrc does not reach the report.
 styled = matplotlib.style.context(
     [
         "default",
@@ -44,11 +46,17 @@ styled = matplotlib.style.context(
 
 @styled
 def losses(metrics: Metrics, suffix: str = "") -> bytes:
-    """The CURVES that the rows have; a suffix such as "/ssv2" picks one source's."""
+    """Plots each of the CURVES that was logged against the step, and returns an SVG file.
+
+    Args:
+        metrics: The logged rows. At least one must hold a finite value of one of the CURVES.
+        suffix: The ending of one source's metrics, such as "/ssv2", to plot only those.
+    """
     axes = new_axes("step", "loss")
     for key, (name, colour, line) in CURVES.items():
         logged = ((row["step"], row.get(key + suffix, math.nan)) for row in metrics)
-        if points := [(step, value) for step, value in logged if math.isfinite(value)]:
+        points = [(step, value) for step, value in logged if math.isfinite(value)]
+        if points:
             style = line + ("o" if len(points) <= 20 else "")  # A line alone hides a lone point.
             axes.plot(*thin(np.array(points)).T, style, color=colour, label=name, markersize=3)
     # An untrained model's loss is so high that it would flatten the gaps between the curves.
@@ -63,7 +71,7 @@ def losses(metrics: Metrics, suffix: str = "") -> bytes:
 
 
 def thin(points: np.ndarray) -> np.ndarray:
-    """[M, 2] to at most [CURVE_POINTS, 2], as the means of neighbours."""
+    """Reduces points [M, 2] to at most [CURVE_POINTS, 2] by averaging neighbours."""
     return np.array([x.mean(0) for x in np.array_split(points, min(len(points), CURVE_POINTS))])
 
 
@@ -73,15 +81,26 @@ def new_axes(
     size: tuple[float, float] = (3.6, 2.8),
     box: tuple[float, float, float, float] = (0.18, 0.16, 0.78, 0.68),
 ) -> Axes:
-    """Margins are fixed, because a layout engine would draw every figure twice."""
+    """Returns the axes of a new figure with one panel.
+
+    The margins are fixed, because a layout engine would draw every figure twice.
+
+    Args:
+        x: The label of the horizontal axis.
+        y: The label of the vertical axis.
+        size: The figure's width and height in inches.
+        box: The panel's left, bottom, width and height, as fractions of the figure.
+    """
     return Figure(size).add_axes(box, xlabel=x, ylabel=y)
 
 
 def add_legend(axes: Axes, columns: int) -> None:
+    """Puts a legend above the panel."""
     axes.legend(ncols=columns, loc="lower center", bbox_to_anchor=(0.5, 1), borderaxespad=0)
 
 
 def to_svg(axes: Axes) -> bytes:
+    """Returns the figure that holds these axes as an SVG file."""
     buffer = io.BytesIO()
     cast(Figure, axes.figure).savefig(buffer, format="svg", dpi=200, metadata=dict(Date=None))
     return buffer.getvalue()

@@ -1,4 +1,7 @@
-"""Feature maps as pictures, in labelled grids. Axes: M maps, N patches, C channels."""
+"""Draws feature maps as pictures, and lays pictures out in labelled grids.
+
+Axes: M maps, N patches, C channels.
+"""
 
 import io
 import math
@@ -9,25 +12,34 @@ import numpy as np
 import scipy.sparse.linalg
 from PIL import Image, ImageDraw, ImageFont
 
-CELL, GAP, LINE, LABEL = 168, 4, 22, 130  # pixels
-Rows = Mapping[str, Sequence[np.ndarray | None]]  # of uint8 [H, W, 3], by label
+# In pixels, these are a picture's side, the gap between pictures, the height of a line of text and
+# the width of the row labels.
+CELL, GAP, LINE, LABEL = 168, 4, 22, 130
+# A grid maps each row's label to its pictures, uint8 [H, W, 3]. None leaves a cell empty.
+Rows = Mapping[str, Sequence[np.ndarray | None]]
 
 
 def principal(*groups: np.ndarray) -> list[np.ndarray]:
-    """Each group's maps [M, N, C] as [M, N, 3], by one PCA of all their unit-length tokens."""
+    """Projects each group of maps [M, N, C] onto three principal components, giving [M, N, 3].
+
+    One PCA is fitted to the tokens of all groups, each scaled to unit length.
+    """
     maps = np.concatenate(groups)
     tokens = maps.reshape(-1, maps.shape[-1])
     tokens /= np.maximum(np.linalg.norm(tokens, axis=1, keepdims=True), 1e-12)
     tokens -= tokens.mean(axis=0)
-    _, strengths, axes = scipy.sparse.linalg.svds(tokens, 3, v0=np.ones(min(tokens.shape)))
-    axes = axes[np.argsort(-strengths)]
+    _, singular_values, axes = scipy.sparse.linalg.svds(tokens, 3, v0=np.ones(min(tokens.shape)))
+    axes = axes[np.argsort(-singular_values)]
     axes *= np.sign(axes[np.arange(3), np.abs(axes).argmax(axis=1)])[:, None]
     scores = (tokens @ axes.T).reshape(*maps.shape[:2], 3)
     return np.split(scores, np.cumsum([len(x) for x in groups])[:-1])
 
 
 def colours(*groups: np.ndarray) -> list[list[np.ndarray]]:
-    """The same as pictures, with each component scaled from its 1st to its 99th percentile."""
+    """Colours each group of maps [M, N, C] by `principal`, giving M pictures for each group.
+
+    Each component is scaled from its 1st to its 99th percentile.
+    """
     projected = principal(*groups)
     low, high = np.percentile(np.concatenate(projected), [1, 99], axis=(0, 1))
     scale = np.maximum(high - low, 1e-12)
@@ -35,15 +47,15 @@ def colours(*groups: np.ndarray) -> list[list[np.ndarray]]:
 
 
 def heat(errors: np.ndarray, frame: np.ndarray) -> np.ndarray:
-    """Errors [N] from 0 to 1, over a frame in grey."""
+    """Draws the patches' errors [N], from 0 to 1, as a heat map over a grey copy of the frame."""
     level = _picture(errors[:, None].repeat(3, axis=1))[..., 0]
     grey = np.asarray(Image.fromarray(frame).convert("L").resize((CELL, CELL)))[..., None]
-    return (0.7 * matplotlib.colormaps["inferno"](level, bytes=True)[..., :3] + 0.3 * grey).astype(
-        np.uint8
-    )
+    heat_map = matplotlib.colormaps["inferno"](level, bytes=True)[..., :3]
+    return (0.7 * heat_map + 0.3 * grey).astype(np.uint8)
 
 
 def grid(title: str, columns: Sequence[str], rows: Rows) -> Image.Image:
+    """Lays pictures out under a title and column headings, with a label beside each row."""
     font, pitch = ImageFont.load_default(14), CELL + GAP
     width = max(LABEL + len(columns) * pitch, math.ceil(font.getlength(title)) + 2 * GAP)
     page = Image.new("RGB", (width + width % 2, 2 * LINE + len(rows) * pitch), "white")
@@ -61,12 +73,14 @@ def grid(title: str, columns: Sequence[str], rows: Rows) -> Image.Image:
 
 
 def encoded(page: Image.Image, kind: str) -> bytes:
-    page.save(buffer := io.BytesIO(), kind, quality=85)
+    """Returns a picture as a file in the format `kind`, such as "JPEG" or "PNG"."""
+    buffer = io.BytesIO()
+    page.save(buffer, kind, quality=85)
     return buffer.getvalue()
 
 
 def _picture(patches: np.ndarray) -> np.ndarray:
-    """[N, 3] from 0 to 1, to uint8 [CELL, CELL, 3]."""
+    """Enlarges the patches' colours [N, 3], from 0 to 1, to a picture, uint8 [CELL, CELL, 3]."""
     side = math.isqrt(len(patches))
     pixels = np.round(255 * patches.clip(0, 1)).astype(np.uint8).reshape(side, side, 3)
     return np.asarray(Image.fromarray(pixels).resize((CELL, CELL), Image.Resampling.BILINEAR))

@@ -1,4 +1,4 @@
-"""Pictures as an MP4."""
+"""Writes pictures as the frames of an MP4 video."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -12,7 +12,10 @@ from PIL import Image
 
 @contextlib.contextmanager
 def movie(target: Path | BinaryIO, fps: float) -> Iterator[Callable[[Image.Image], None]]:
-    """Gives a function that adds a picture. All have one size, with even sides."""
+    """Opens an MP4 file for writing, and yields a function that appends one picture to it.
+
+    All pictures must have the same size, with an even width and height.
+    """
     with av.open(target, "w", "mp4") as container:
         stream = container.add_stream("h264", Fraction(fps).limit_denominator(1000))
 

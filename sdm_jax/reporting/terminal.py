@@ -1,11 +1,11 @@
-"""Figures for a terminal."""
+"""Formats numbers and tables for a terminal."""
 
 from collections.abc import Sequence
 from typing import Any
 
 
 def scaled(number: float, unit: str = "") -> str:
-    """Three digits and an SI prefix, as in "12.3 GB"."""
+    """Formats a number with three digits and an SI prefix, as in "12.3 GB"."""
     for prefix in ("", "k", "M", "G", "T", "P"):
         if number < 999.5 or prefix == "P":
             break
@@ -14,11 +14,12 @@ def scaled(number: float, unit: str = "") -> str:
 
 
 def columns(rows: Sequence[Sequence[str]]) -> str:
+    """Joins rows of cells into lines of text whose columns are aligned on the left."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 def rate(row: dict[str, Any], unit: str) -> str:
-    """A median with its range."""
+    """Formats a benchmark row's median rate, in `unit` per second, followed by its range."""
     median, low, high = map(scaled, [row[f"{unit}_per_s"], *row["spread"]])
     return f"{median} ({low} to {high})"

@@ -1,4 +1,4 @@
-"""Gives a trained run its readouts: networks if it has matching, and linear probes if not."""
+"""Fits a trained run's readouts: networks if the model has matching, and linear probes if not."""
 
 import copy
 import dataclasses
@@ -25,11 +25,12 @@ from sdm_jax.sdm.readout import Network, Readout
 from sdm_jax.sdm.trained import Encoder
 from sdm_jax.training import hosts
 
-SOURCE = "world_readouts"  # in the store of a run that does not train on the world
+SOURCE = "world_readouts"  # A run that does not train on the world stores the scenes by this name.
 VALIDATION_SHARE = 1 / 8
-CAMERA_SHARES = (2 / 16, 13 / 16, 1 / 16)  # of a batch: rendered scenes, simulated ones, pictures
-OBJECT_STEPS = 1 / 8  # as a share of the camera's: it has fewer examples
-LINEAR_CLIPS = 4  # times as many, as linear probes start from nothing
+# These fractions of a batch are rendered scenes, simulated scenes and simulated flat pictures.
+CAMERA_SHARES = (2 / 16, 13 / 16, 1 / 16)
+OBJECT_STEPS = 1 / 8  # The object's readout has fewer examples, so gets this fraction of the steps.
+LINEAR_CLIPS = 4  # Linear probes start from nothing, so they get this many times as many clips.
 MEANINGS = dict(
     camera=dict(
         axes="the camera's in the earlier frame",
@@ -52,12 +53,17 @@ def after_training(config: ConfigDict, workdir: Path) -> None:
         return
     if jax.process_count() == 1:
         calibrate(config, workdir)
-    else:  # The others would give up waiting for this one.
+    else:  # The other processes would give up waiting for this one.
         log.info("To fit the readouts, run the same command once more, in one process.")
 
 
 def calibrate(config: ConfigDict, workdir: Path) -> None:
-    """Does nothing if the run's newest weights have readouts already."""
+    """Fits and saves readouts for the run's newest weights, unless they have some already.
+
+    Args:
+        config: The run's config, whose `readouts` section sets the numbers of clips and steps.
+        workdir: The run's folder.
+    """
     run = loading.load_run(workdir)
     if run.probes:
         return
@@ -74,6 +80,7 @@ def calibrate(config: ConfigDict, workdir: Path) -> None:
 
 
 def _scenes(config: ConfigDict, run: Encoder, trains_on_world: bool) -> Table:
+    """Returns the stored features of the natural scenes to fit on, extracting them if needed."""
     if trains_on_world and config.data.world.validation_clips:
         source = world.from_config(config)
     else:
@@ -86,31 +93,37 @@ def _scenes(config: ConfigDict, run: Encoder, trains_on_world: bool) -> Table:
 def _fit_networks(
     config: ConfigDict, run: Encoder, table: Table, earlier: dict[str, Readout]
 ) -> dict[str, Readout]:
-    """Each starts from an earlier one, such as that of `init_from`, if there is one."""
+    """Fits the camera's and the object's readout.
+
+    Each starts from an earlier readout, such as that of `init_from`, if there is one.
+    """
     options = config.readouts
     clips = np.flatnonzero(~table.held_out)[: options.clips]
-    sides = np.split(clips, [round(len(clips) * (1 - VALIDATION_SHARE))])
-    sides.append(np.flatnonzero(table.held_out)[: options.test_clips])
-    train, validation, test = (examples.from_store(run.model, run.params, table, x) for x in sides)
+    splits = np.split(clips, [round(len(clips) * (1 - VALIDATION_SHARE))])
+    splits.append(np.flatnonzero(table.held_out)[: options.test_clips])
+    train, validation, test = (examples.from_store(run.model, run.params, table, x) for x in splits)
 
     readouts = {}
-    for of, steps in dict(camera=options.steps, object=int(options.steps * OBJECT_STEPS)).items():
-        pools = [(train[of], 1.0)]
-        if of == "camera" and options.simulated:
+    steps_by_subject = dict(camera=options.steps, object=int(options.steps * OBJECT_STEPS))
+    for subject, steps in steps_by_subject.items():
+        pools = [(train[subject], 1.0)]
+        if subject == "camera" and options.simulated:
             size = (options.simulated, run.model.width, table.store.patches)
-            sets = (train[of], simulated.camera_examples(*size), simulated.picture_examples(*size))
-            pools = list(zip(sets, CAMERA_SHARES, strict=True))
-        pools = [(pool.with_mirror_images(of), share) for pool, share in pools]
-        if of in earlier and earlier[of].network:
-            start, rate = earlier[of].tensors, network.REFIT_RATE
+            scenes = simulated.camera_examples(*size)
+            pictures = simulated.picture_examples(*size)
+            pools = list(zip((train[subject], scenes, pictures), CAMERA_SHARES, strict=True))
+        pools = [(pool.with_mirror_images(subject), fraction) for pool, fraction in pools]
+        if subject in earlier and earlier[subject].network:
+            start, rate = earlier[subject].tensors, network.REFIT_RATE
         else:
-            start, rate = network.fresh(of, train[of], config.seed), network.RATE
-        fitted = network.fit(start, pools, validation[of], max(steps, 1), rate)
-        readouts[of] = _tested(of, fitted, test[of])
+            start, rate = network.fresh(subject, train[subject], config.seed), network.RATE
+        fitted = network.fit(start, pools, validation[subject], max(steps, 1), rate)
+        readouts[subject] = _scored_readout(subject, fitted, test[subject])
     return readouts
 
 
-def _tested(of: str, fitted: Network, test: Examples) -> Readout:
+def _scored_readout(of: str, fitted: Network, test: Examples) -> Readout:
+    """Wraps a fitted network as a readout, whose description holds its errors on test clips."""
     shapes = {name: list(x.shape) for name, x in fitted.items()}
     about = dict(of=of, task=f"world_{of}", fitted_on=WORLD, **MEANINGS[of], network=shapes)
     readout = Readout.take(dict(fitted), "", about)
@@ -122,7 +135,7 @@ def _tested(of: str, fitted: Network, test: Examples) -> Readout:
 
 
 def _fit_probes(config: ConfigDict, run: Encoder, workdir: Path) -> None:
-    """What `sdm probe` does for the two ray-cast tasks, on fewer and shorter clips."""
+    """Does what `sdm probe` does for the two ray-cast tasks, on fewer and shorter clips."""
     options = config.readouts
     counts = dict(clips=LINEAR_CLIPS * options.clips, test_clips=options.test_clips)
     config.probe.synthetic.update(counts, frames=config.data.frames)

@@ -1,4 +1,4 @@
-"""Fits one readout's small network. `sdm_jax.readout.outputs` is what it computes.
+"""Fits the small network of one readout. `sdm_jax.sdm.readout.outputs` is its forward pass.
 
 Axes: M examples, D width, G bands, H hidden channels, L layers, K columns of motion.
 """
@@ -15,35 +15,44 @@ from sdm_jax.evaluation.calibration.examples import Examples
 from sdm_jax.sdm.matching import grid
 from sdm_jax.sdm.readout import Network, outputs
 
-SIZES = dict(camera=(160, 3), object=(64, 2))  # H and L; the object's has far fewer examples
-MASK_OUTLINE = 15  # the first coefficients of a residual token's mask
+# These are H and L. The object's network is smaller, as it has far fewer examples.
+SIZES = dict(camera=(160, 3), object=(64, 2))
+MASK_OUTLINE = 15  # This many leading coefficients of a residual token's mask give its outline.
 BATCH = 512
 RATE, REFIT_RATE = 3e-3, 2e-4
-CHECKS = 10  # on the validation examples, besides one before the first step
-FIXED = ("bands", "units")
+CHECKS = 10  # The validation loss is computed this many times, and once before the first step.
+FIXED = ("bands", "units")  # These tensors are not trained.
 
 
 def fresh(of: str, examples: Examples, seed: int) -> Network:
-    """For "camera" or "object"."""
+    """Returns a randomly initialised network.
+
+    Args:
+        of: Whose motion it reads, "camera" or "object".
+        examples: Training examples, which set its input and output sizes and the bands' scales.
+        seed: The seed of its weights.
+    """
     width, columns = examples.tokens.shape[1], examples.motion.shape[1]
     hidden, layers = SIZES[of]
-    if of == "camera":  # A turn dwarfs the parallax, which shows only in the higher degrees.
+    if of == "camera":
+        # A rotation dwarfs the parallax, which shows only in the higher polynomial degrees.
         degree = np.tile(grid.degrees(width // 2).sum(axis=1), 2)
-        members = degree >= np.arange(4)[:, None]
-    else:  # The motion, and the mask's outline. With its detail, the network would overfit.
-        part = np.digitize(np.arange(width), [2 * grid.AFFINE, 2 * grid.AFFINE + MASK_OUTLINE])
-        members = part == np.arange(2)[:, None]
-    parts = examples.tokens[:10_000, None] * members
-    parts /= np.linalg.norm(parts, axis=-1, keepdims=True) + 1e-2
+        in_band = degree >= np.arange(4)[:, None]
+    else:
+        # The bands are the motion and the mask's outline. With the mask's detail, it would overfit.
+        band = np.digitize(np.arange(width), [2 * grid.AFFINE, 2 * grid.AFFINE + MASK_OUTLINE])
+        in_band = band == np.arange(2)[:, None]
+    banded = examples.tokens[:10_000, None] * in_band
+    banded /= np.linalg.norm(banded, axis=-1, keepdims=True) + 1e-2
     rng = np.random.default_rng(seed)
 
     def normal(*shape: int, gain: float = 1) -> np.ndarray:
         return rng.normal(0, gain / np.sqrt(shape[-2]), shape)
 
     network = dict(
-        bands=members / (np.sqrt(np.square(parts).mean(axis=0)) + 1e-3),
+        bands=in_band / (np.sqrt(np.square(banded).mean(axis=0)) + 1e-3),
         units=grid.UNIT * np.array([1, 1, 1, *np.degrees([1, 1, 1])])[:columns],
-        entry=normal(len(members) * (width + 1), hidden),
+        entry=normal(len(in_band) * (width + 1), hidden),
         entry_bias=np.zeros(hidden),
         up=normal(layers, hidden, 2 * hidden),
         up_bias=np.zeros((layers, 2 * hidden)),
@@ -61,10 +70,16 @@ def fit(
     steps: int,
     rate: float,
 ) -> Network:
-    """The network as it was when it did best on `validation`, which may be as it was given.
+    """Trains a network, and returns it as it was when it did best on `validation`.
+
+    That may be the network as it was given.
 
     Args:
-        pools: Examples, each with its share of a batch.
+        network: The network to start from.
+        pools: Sets of training examples, each with the fraction of a batch that is drawn from it.
+        validation: The examples that pick the best weights.
+        steps: The number of optimiser steps.
+        rate: The peak learning rate.
     """
     fixed = {name: network[name] for name in FIXED}
     weights = {name: x for name, x in network.items() if name not in FIXED}
@@ -81,24 +96,29 @@ def fit(
         updates, state = optimizer.update(jax.grad(_loss)(weights, fixed, batch), state, weights)
         return optax.apply_updates(weights, updates), state
 
-    score, state, rng = jax.jit(_loss), optimizer.init(weights), np.random.default_rng(0)
-    best = (float(score(weights, fixed, validation)), weights)
+    loss = jax.jit(_loss)
+    state = optimizer.init(weights)
+    rng = np.random.default_rng(0)
+    best_loss, best_weights = float(loss(weights, fixed, validation)), weights
     for done in tqdm(range(1, steps + 1), "Fitting a readout", mininterval=1):
-        drawn = [(x, rng.integers(len(x.tokens), size=round(share * BATCH))) for x, share in pools]
-        batch = Examples.of([x.tokens[i] for x, i in drawn], [x.motion[i] for x, i in drawn])
-        weights, state = step(weights, state, batch)
+        tokens, motions = [], []
+        for pool, fraction in pools:
+            rows = rng.integers(len(pool.tokens), size=round(fraction * BATCH))
+            tokens.append(pool.tokens[rows])
+            motions.append(pool.motion[rows])
+        weights, state = step(weights, state, Examples.of(tokens, motions))
         if (steps - done) % max(steps // CHECKS, 1) == 0:
-            best = min(
-                best, (float(score(weights, fixed, validation)), weights), key=lambda x: x[0]
-            )
-    return fixed | jax.device_get(best[1])
+            validation_loss = float(loss(weights, fixed, validation))
+            if validation_loss < best_loss:
+                best_loss, best_weights = validation_loss, weights
+    return fixed | jax.device_get(best_weights)
 
 
 def _loss(weights: Network, fixed: Network, batch: Examples) -> jax.Array:
-    """Errors count as shares of the motion's size, so that slow clips matter as fast ones do.
+    """Returns the mean loss, with errors relative to the motion's size.
 
-    A direction has a term of its own, or that of a small step beside a large turn would not be
-    learned.
+    Relative errors make slow clips matter as much as fast ones. Directions have a term of their
+    own, or the direction of a small translation beside a large rotation would not be learned.
     """
 
     def length(vectors: jax.Array) -> jax.Array:

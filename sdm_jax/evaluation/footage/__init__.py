@@ -1,1 +1,1 @@
-"""`sdm evaluate`: scores a model's table of motion on videos whose motion is known."""
+"""Scores the motion that a model reads from videos whose motion is known, for `sdm evaluate`."""

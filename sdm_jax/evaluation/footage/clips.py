@@ -1,4 +1,4 @@
-"""Clips with true motion: videos with a CSV beside them, or natural scenes.
+"""Loads clips whose motion is known: videos with a CSV beside them, or rendered natural scenes.
 
 Axes: T frames, S = T - 1 transitions, H and W pixels.
 """
@@ -21,26 +21,40 @@ from sdm_jax.errors import UserError
 from sdm_jax.sdm.probes.linear import STEPS, TURNS
 
 COLUMNS = dict(camera=(*STEPS, *TURNS), object=STEPS[:2])
-LONGEST_SIDE = 512  # pixels; larger frames are scaled down
-MAX_FRAMES = 5_000  # of one video
+LONGEST_SIDE = 512  # Larger frames are scaled down to this many pixels.
+MAX_FRAMES = 5_000  # One video may have at most this many frames.
 WORLD_FRAMES, WORLD_SIZE = 3, 224
 
 
 class LabelledClip(NamedTuple):
-    sequence: str  # The clips of one sequence are also scored together.
-    frames: np.ndarray  # uint8 [T, H, W, 3]
-    truth: dict[str, np.ndarray]  # "camera" [S, 6], "object" [S, 2] or both; NaN where unknown
+    """A clip and its true motion.
+
+    Attributes:
+        sequence: The name of the clip's sequence, whose clips are also scored together.
+        frames: The frames, uint8 [T, H, W, 3].
+        truth: The motion of the "camera" [S, 6], the "object" [S, 2] or both. NaN means unknown.
+    """
+
+    sequence: str
+    frames: np.ndarray
+    truth: dict[str, np.ndarray]
 
     def mirrored(self) -> "LabelledClip":
+        """Returns the clip with left and right swapped, in its frames and in its motion."""
         signs = dict(camera=[-1, 1, 1, -1, 1, -1], object=[-1, 1])
-        true = {of: x * signs[of] for of, x in self.truth.items()}
+        true = {subject: motion * signs[subject] for subject, motion in self.truth.items()}
         return LabelledClip(self.sequence, np.ascontiguousarray(self.frames[:, :, ::-1]), true)
 
 
 def list_labelled(folder: Path) -> list[tuple[Path, Path]]:
-    """Each video under a folder that has a CSV of its name, and that CSV."""
+    """Returns each video under a folder that has a CSV of the same name, paired with that CSV.
+
+    Raises:
+        UserError: If there is no such video.
+    """
     videos = [path for path, files in find_videos(folder) if files == [path]]
-    beside = {x for parent in {video.parent for video in videos} for x in parent.iterdir()}
+    parents = {video.parent for video in videos}
+    beside = {path for parent in parents for path in parent.iterdir()}
     tables = {x.with_suffix(""): x for x in beside if x.suffix.lower() == ".csv"}
     found = [(x, tables[x.with_suffix("")]) for x in videos if x.with_suffix("") in tables]
     if not found:
@@ -52,7 +66,13 @@ def list_labelled(folder: Path) -> list[tuple[Path, Path]]:
 
 
 def read_labelled(video: Path, table: Path) -> LabelledClip:
-    """Every frame, whatever rate the file states, as the table has a row for each pair."""
+    """Reads a video and the CSV of its true motion.
+
+    Every frame is read, whatever rate the file states, as the table has a row for each pair.
+
+    Raises:
+        UserError: If either file cannot be read, or the rows do not match the frames in number.
+    """
     true = _read_truth(table)
     rows = len(next(iter(true.values())))
     frames, size = [], None
@@ -71,11 +91,16 @@ def read_labelled(video: Path, table: Path) -> LabelledClip:
 
 
 def world_clips(count: int, cover: float) -> Iterator[LabelledClip]:
-    """Test scenes with a moving camera, whose movers fill at least `cover` of every frame."""
+    """Renders test scenes in which the camera moves.
+
+    Args:
+        count: The number of clips to yield.
+        cover: The least fraction of every frame that moving objects must fill.
+    """
     scenes = ((i, truth.geometry("test", i, WORLD_FRAMES)) for i in itertools.count())
     covered = ((i, x) for i, x in scenes if x.mover_areas.sum(axis=1).min() >= cover)
     for index, scene in itertools.islice(covered, count):
-        # Back to square pixels, which the baselines assume.
+        # The frames are stretched back to square pixels, which the baselines assume.
         width, height = (WORLD_SIZE * scene.focal_lengths[0].max() / scene.focal_lengths[0]).round()
         squashed = render_clip("test", index, WORLD_FRAMES, WORLD_SIZE).frames
         frames = [resize_image(Image.fromarray(x), int(width), int(height)) for x in squashed]
@@ -84,6 +109,7 @@ def world_clips(count: int, cover: float) -> Iterator[LabelledClip]:
 
 
 def _read_truth(path: Path) -> dict[str, np.ndarray]:
+    """Reads a CSV into the motion of the "camera" [S, 6], the "object" [S, 2] or both."""
     try:
         lines = path.read_text("utf-8-sig").strip().splitlines() or [""]
         delimiter = max(",;\t", key=lines[0].count)
@@ -92,22 +118,31 @@ def _read_truth(path: Path) -> dict[str, np.ndarray]:
         raise UserError(f"{path}: cannot be read as a table. Save it as CSV in UTF-8.") from error
     names = [name.strip().lower() for name in header]
     if "camera_right" not in names and "object_right" not in names:
-        names = [f"{'camera' if set(TURNS) & set(names) else 'object'}_{name}" for name in names]
-    wanted = {of: [f"{of}_{name}" for name in x] for of, x in COLUMNS.items()}
-    found = {of: list(map(names.index, x)) for of, x in wanted.items() if set(x) <= set(names)}
+        # Columns without a prefix are the camera's if they include a rotation.
+        subject = "camera" if set(TURNS) & set(names) else "object"
+        names = [f"{subject}_{name}" for name in names]
+    found = {}
+    for subject, columns in COLUMNS.items():
+        wanted = [f"{subject}_{name}" for name in columns]
+        if set(wanted) <= set(names):
+            found[subject] = [names.index(name) for name in wanted]
     if not found or not 0 < len(rows) < MAX_FRAMES:
         raise UserError(
             f"{path}: needs 1 to {MAX_FRAMES - 1:,} rows under the camera's columns "
             f"({', '.join(COLUMNS['camera'])}) or an object's (right, down)."
         )
-    try:  # A decimal comma is one that the delimiter left in a cell.
-        return {
-            of: np.array(
-                [[row[i].strip().replace(",", ".") or "nan" for i in x] for row in rows], float
-            )
-            for of, x in found.items()
-        }
+    try:
+        return {subject: _parse_columns(rows, indices) for subject, indices in found.items()}
     except (IndexError, ValueError) as error:
         raise UserError(
             f"{path}: has a short row, or a cell that is not a number. Leave unknown ones empty."
         ) from error
+
+
+def _parse_columns(rows: list[list[str]], indices: list[int]) -> np.ndarray:
+    """Returns these columns of a CSV's rows as floats, with NaN for an empty cell."""
+    cells = []
+    for row in rows:
+        # A comma that is still in a cell was not the delimiter, so it is a decimal comma.
+        cells.append([row[i].strip().replace(",", ".") or "nan" for i in indices])
+    return np.array(cells, float)

@@ -1,4 +1,4 @@
-"""The paper's balancing of a problem's examples. Both keep the order that they are given."""
+"""Balances a problem's examples as the paper does, and keeps them in their given order."""
 
 import collections
 from collections.abc import Sequence
@@ -13,20 +13,30 @@ def balance_classes(examples: Sequence[Example]) -> list[Example]:
     by_class = collections.defaultdict(list)
     for i, example in enumerate(examples):
         by_class[example.target].append(i)
-    rng, size = np.random.default_rng(0), min(map(len, by_class.values()), default=0)
-    kept = [i for members in by_class.values() for i in rng.permutation(members)[:size]]
+    size = min(map(len, by_class.values()), default=0)
+    rng = np.random.default_rng(0)
+    kept: list[int] = []
+    for members in by_class.values():
+        kept.extend(rng.permutation(members)[:size])
     return [examples[i] for i in sorted(kept)]
 
 
 def balance_motion(train: Sequence[Example], *tests: Sequence[Example]) -> list[list[Example]]:
-    """Of each split, all clips above the training split's 75th percentile, and as many below."""
+    """Keeps each split's clips with large motion, and as many others, drawn at random.
+
+    A motion is large if its size is above the 75th percentile of the training split. Sizes are
+    measured after dividing each component by its standard deviation in that split.
+
+    Returns:
+        The balanced training split, followed by each balanced test split.
+    """
     if not train:
         return [[], *map(list, tests)]
-    deviation = np.array([example.target for example in train]).std(axis=0)
-    deviation[deviation == 0] = 1
+    std = np.array([example.target for example in train]).std(axis=0)
+    std[std == 0] = 1
 
     def magnitudes(split: Sequence[Example]) -> np.ndarray:
-        return np.array([np.linalg.norm(example.target / deviation) for example in split])
+        return np.array([np.linalg.norm(example.target / std) for example in split])
 
     threshold = np.percentile(magnitudes(train), 75)
     balanced = []

@@ -1,4 +1,4 @@
-"""What the probes read: a model's tokens, and baselines from the frozen backbone.
+"""Computes the descriptors that probes read: a model's tokens, and frozen-backbone baselines.
 
 Axes: M clips, T frames, N patches, C stored channels, D a descriptor's width.
 """
@@ -24,7 +24,7 @@ BATCH = 32
 
 
 class ClipKey(NamedTuple):
-    """An example without its target."""
+    """Identifies a clip by its video and its last frame. It is an `Example` without the target."""
 
     source: str
     video: str
@@ -36,47 +36,59 @@ def clip_of(example: Example) -> ClipKey:
 
 
 class Describer:
-    """Computes descriptors of clips from a store."""
+    """Computes descriptors of clips from their stored features, with one row for each clip."""
 
     def __init__(self, store: Store, clips: Sequence[ClipKey]) -> None:
         self._store = store
         tables = {name: store.table(name) for name in {clip.source for clip in clips}}
-        rows = {name: {x: i for i, x in enumerate(t.names.tolist())} for name, t in tables.items()}
-        self._places: list[tuple[Table, int, int]] = [
+        rows = {}
+        for source, table in tables.items():
+            rows[source] = {video: row for row, video in enumerate(table.names.tolist())}
+        self._locations: list[tuple[Table, int, int]] = [
             (tables[source], rows[source][video], last) for source, video, last in clips
         ]
 
     def tokens(
         self, model: SDM, wanted: Sequence[tuple[Params, int]]
     ) -> list[dict[str, np.ndarray]]:
-        """For each pair of weights and a context length, the last step's tokens [M, D] by name."""
+        """Runs the model over every clip, and returns the tokens of each clip's last transition.
+
+        Args:
+            model: The model to run.
+            wanted: Pairs of weights and a context length in frames. The model is run with each.
+
+        Returns:
+            For each pair, the descriptors [M, D] named "primary", "residual" and "both".
+        """
         longest = max(frames for _, frames in wanted)
         found: list[list[np.ndarray]] = [[] for _ in wanted]
-        starts = range(0, len(self._places), BATCH)
+        starts = range(0, len(self._locations), BATCH)
         dataset = grain.MapDataset.source(starts).map(functools.partial(self._read, longest))
         options = grain.ReadOptions(num_threads=4, prefetch_buffer_size=4)
         with contextlib.closing(iter(dataset.to_iter_dataset(options))) as batches:
             for batch in tqdm(batches, "Describing", len(starts), unit="batch", mininterval=1):
-                for parts, (params, frames) in zip(found, wanted, strict=True):
+                for chunks, (params, frames) in zip(found, wanted, strict=True):
                     last = _initial(model, params)
                     for t in range(longest - frames, longest - 1):
                         last = _advance(model, params, batch, t, last)
-                    parts.append(np.asarray(last))
-        tokens = (np.concatenate(parts, axis=1)[:, : len(self._places)] for parts in found)
-        return [dict(primary=p, residual=r, both=np.hstack([p, r])) for p, r in tokens]
+                    chunks.append(np.asarray(last))
+        descriptors = []
+        for chunks in found:
+            p, r = np.concatenate(chunks, axis=1)[:, : len(self._locations)]
+            descriptors.append(dict(primary=p, residual=r, both=np.hstack([p, r])))
+        return descriptors
 
     def baselines(self, frames: int) -> Iterator[tuple[str, np.ndarray]]:
-        """The 16 descriptors [M, D] that the frozen backbone gives, with their names."""
+        """Yields the names and values [M, D] of the 16 descriptors from the frozen backbone."""
         manifest = self._store.manifest
         blocks = len(manifest["blocks"])
         channels = manifest["backbone_channels"] - manifest["brightness"] ** 2
         for pooling, read in (("cls", Table.read_cls), ("mean", Table.read_means)):
-            pairs = np.stack(  # [M, which blocks, which pairs, earlier or later, width]
-                [
-                    _pairs(read(table, video)[last + 1 - frames : last + 1, :channels], blocks)
-                    for table, video, last in self._places
-                ]
-            )
+            by_clip = []
+            for table, video, last in self._locations:
+                pooled = read(table, video)[last + 1 - frames : last + 1, :channels]
+                by_clip.append(_pairs(pooled, blocks))
+            pairs = np.stack(by_clip)  # [M, which blocks, which pairs, earlier or later, width]
             choices = itertools.product(
                 enumerate(["", "_all_blocks"]), enumerate(["", "_all_pairs"])
             )
@@ -86,23 +98,26 @@ class Describer:
                 yield f"{pooling}_diff{which_pairs}{which_blocks}", later - earlier
 
     def _read(self, frames: int, start: int) -> Batch:
-        """Padded with zeros, so that one compilation serves every batch."""
+        """Reads one batch of clips, padded with zeros so that one compilation serves all."""
         codes = np.zeros((BATCH, frames, self._store.patches, self._store.channels), np.int8)
         scales = np.zeros((BATCH, frames, self._store.channels), np.float32)
-        for row, (table, video, last) in enumerate(self._places[start : start + BATCH]):
+        for row, (table, video, last) in enumerate(self._locations[start : start + BATCH]):
             table.read_into(video, last + 1 - frames, codes[row], scales[row])
         return jax.device_put(Batch(codes, scales, np.zeros(BATCH, np.int32)))
 
 
 def _pairs(pooled: np.ndarray, blocks: int) -> np.ndarray:
-    """[T, blocks * width] to [last block or mean, last pair or mean, earlier or later, width]."""
+    """Reduces a clip's pooled features [T, blocks * width] to four pairs, [2, 2, 2, width].
+
+    The first axis chooses the last block or the mean over blocks. The second chooses the last pair
+    of frames or the mean over pairs. The third chooses the earlier or the later frame.
+    """
     by_block = pooled.reshape(len(pooled), blocks, -1)
-    return np.array(
-        [
-            [x[-2:], [x[:-1].mean(axis=0), x[1:].mean(axis=0)]]
-            for x in (by_block[:, -1], by_block.mean(axis=1))
-        ]
-    )
+    pairs = []
+    for features in (by_block[:, -1], by_block.mean(axis=1)):
+        mean_pair = [features[:-1].mean(axis=0), features[1:].mean(axis=0)]
+        pairs.append([features[-2:], mean_pair])
+    return np.array(pairs)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -112,7 +127,10 @@ def _initial(model: SDM, params: Params) -> Tokens:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _advance(model: SDM, params: Params, batch: Batch, t: int, last: Tokens) -> Tokens:
-    """The tokens from frame t to t + 1. One step at a time serves every context length."""
+    """Returns the tokens of the transition from frame t to t + 1, given those before it.
+
+    By running one transition at a time, one compilation serves every context length.
+    """
     codes, scales = (jax.lax.dynamic_slice_in_dim(x, t, 2, axis=1) for x in batch[:2])
     features = Batch(codes, scales, batch.labels).features(jnp.float32)
     p, r = model.bind({"params": params})(features, last).tokens

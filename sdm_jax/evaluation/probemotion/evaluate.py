@@ -1,4 +1,4 @@
-"""Runs tasks on one trained model: every descriptor, at every context length."""
+"""Runs probe tasks on one trained model, scoring every descriptor at every context length."""
 
 import dataclasses
 import functools
@@ -36,17 +36,27 @@ log = logging.getLogger(__name__)
 
 
 class Evaluator:
+    """Scores a trained model and its baselines on each task that it is called with.
+
+    Args:
+        config: The config that says where the data is and how to probe.
+        run: The trained model.
+        workdir: The run's folder, where the list of each task's clips is written.
+        extract: Whether to extract all the features that the store lacks, however many they are.
+    """
+
     def __init__(self, config: ConfigDict, run: Encoder, workdir: Path, extract: bool) -> None:
         self.config, self.run, self.workdir, self._extract = config, run, workdir, extract
         self._untrained = jax.jit(init_params, static_argnums=0)(
             run.model, jax.random.key(run.config.seed)
         )
-        other = config.probe.get("scr4tch")
-        self._scr4tch = trained.load(as_path(other)) if other else None
+        scr4tch_run = config.probe.get("scr4tch")
+        self._scr4tch = trained.load(as_path(scr4tch_run)) if scr4tch_run else None
         # Neighbouring tasks, such as camera and object, often share their clips.
         self._tokens = functools.lru_cache(maxsize=1)(self._compute_tokens)
 
     def __call__(self, task: Task) -> TaskResult:
+        """Fits and scores the task's probes, and gathers what the report shows of them."""
         config, run = self.config, self.run
         features = (run.backbone, run.projection)
         if self._extract:
@@ -67,11 +77,12 @@ class Evaluator:
         with tqdm(descriptors, f"Probing {task.name}", unit="descriptor", mininterval=1) as bar:
             scores = [scorer.score(*descriptor) for descriptor in bar]
 
-        test, truth, predicted, probe = task.problems[0].test, None, None, None
+        truth, predicted, probe = None, None, None
         if not task.problems[0].classes:
-            (own,) = (x for *key, x in tokens if key == [task.token, task.frames])
-            truth = np.array([example.target for example in test])
-            *_, predicted, probe = scorer.fits(own)[0]
+            (own,) = (x for name, n, x in tokens if name == task.token and n == task.frames)
+            truth = np.array([example.target for example in task.problems[0].test])
+            fitted = scorer.fits(own)[0]
+            predicted, probe = fitted.predicted, fitted.probe
         notes = list(task.notes)
         if config.probe.epochs != PAPER_EPOCHS:
             notes.append(
@@ -80,8 +91,8 @@ class Evaluator:
         axes = config.probe.object_axes if task.components == OBJECT else "camera"
         if axes == "world":
             notes.append("Targets are in the world's axes, not the camera's.")
-        if unrun := [str(n) for n in config.probe.frames if n > longest]:
-            notes.append(f"Not run with {', '.join(unrun)} frames: some clips have {longest}.")
+        if too_long := [str(n) for n in config.probe.frames if n > longest]:
+            notes.append(f"Not run with {', '.join(too_long)} frames: some clips have {longest}.")
         return TaskResult(
             name=task.name,
             token=task.token,
@@ -101,20 +112,23 @@ class Evaluator:
     def _compute_tokens(
         self, folder: Path, clips: Sequence[ClipKey], lengths: Sequence[int], standard: int
     ) -> list[tuple[str, int, np.ndarray]]:
-        wanted = [*((self.run.params, n) for n in lengths), (self._untrained, standard)]
+        """Returns the name, the context length and the values [M, D] of each token descriptor.
+
+        The trained model runs at each of `lengths`, and the untrained one at `standard` alone.
+        """
+        wanted = [(self.run.params, frames) for frames in lengths]
+        wanted.append((self._untrained, standard))
         *learned, untrained = Describer(Store.open(folder), clips).tokens(self.run.model, wanted)
-        return [
-            *(
-                (name, n, x)
-                for n, xs in zip(lengths, learned, strict=True)
-                for name, x in xs.items()
-            ),
-            *((f"untrained_{name}", standard, x) for name, x in untrained.items()),
-        ]
+        descriptors = []
+        for frames, tokens in zip(lengths, learned, strict=True):
+            descriptors += [(name, frames, x) for name, x in tokens.items()]
+        descriptors += [(f"untrained_{name}", standard, x) for name, x in untrained.items()]
+        return descriptors
 
     def _other_descriptors(
         self, task: Task, store: Store, clips: Sequence[ClipKey], lengths: Sequence[int]
     ) -> Iterator[tuple[str, int, np.ndarray]]:
+        """Yields the descriptors of external models, of Scr4tch and of the frozen backbone."""
         if folder := self.config.probe.descriptors:
             for name, x in external.read_external(Path(folder).expanduser(), task.name, clips):
                 yield name, task.frames, x
@@ -122,12 +136,12 @@ class Evaluator:
             found = describe(self._scr4tch, task.sources, clips, task.frames, self.config.features)
             yield from ((name, task.frames, x) for name, x in found.items())
         for name, x in Describer(store, clips).baselines(task.frames):
-            # The headline ones read only the last pair, so they are the same at every length.
+            # The headline baselines read only the last pair, so they are the same at every length.
             for frames in lengths if name in HEADLINE_BASELINES else [task.frames]:
                 yield name, frames, x
 
     def _samples(self, task: Task, predicted: np.ndarray | None) -> Iterator[Sample]:
-        """Test clips at even spacing: they are not picked by how well they went."""
+        """Yields evenly spaced test clips for the report. Their scores play no part in that."""
         test, features = task.problems[0].test, self.config.features
         shown = np.unique(np.linspace(0, len(test) - 1, SAMPLES, dtype=int))
         names = {test[i].video for i in shown}
@@ -139,14 +153,22 @@ class Evaluator:
                 frames = np.stack(list(itertools.islice(stream, last + 1 - task.frames, last + 1)))
             except UserError:  # Videos may be deleted once their features are stored.
                 continue
-            motion = np.empty((2, 0)) if predicted is None else (target, predicted[i])
-            yield Sample(name, frames, *map(np.asarray, motion))
+            if predicted is None:
+                yield Sample(name, frames, np.empty(0), np.empty(0))
+            else:
+                yield Sample(name, frames, np.asarray(target), np.asarray(predicted[i]))
 
 
 def with_stored_examples(task: Task, store: Store) -> Task:
-    """Leaves out, names and counts the examples whose frames the store does not have."""
+    """Returns the task without the examples whose frames the store lacks.
+
+    The task's notes then count and name the videos that were left out.
+    """
     tables = [store.table(source.name) for source in task.sources]
-    frames = {(t.source, x): n for t in tables for x, n in zip(t.names, t.frames, strict=True)}
+    frames = {}
+    for table in tables:
+        for video, count in zip(table.names, table.frames, strict=True):
+            frames[table.source, video] = count
     notes = Notes(task.name)
 
     def stored(example: Example) -> bool:
@@ -156,8 +178,9 @@ def with_stored_examples(task: Task, store: Store) -> Task:
         notes.add(f"videos left out because they {cause}", example.video)
         return False
 
-    problems = [
-        x._replace(train=list(filter(stored, x.train)), test=list(filter(stored, x.test)))
-        for x in task.problems
-    ]
+    problems = []
+    for problem in task.problems:
+        train = list(filter(stored, problem.train))
+        test = list(filter(stored, problem.test))
+        problems.append(problem._replace(train=train, test=test))
     return dataclasses.replace(task, problems=problems, notes=[*task.notes, *notes.lines()])

@@ -25,21 +25,44 @@ from sdm_jax.sdm.trained import Encoder
 from sdm_jax.training.metrics import read_metrics
 
 SCORES, SUMMARY = "probes.json", "probes_summary.json"
-# Runs that differ in these are not seeds of one experiment.
+# Runs whose configs differ in a key that starts with one of these are not seeds of one experiment.
 EXPERIMENT = (
-    *("steps", "batch_size", "learning_rate", "optimizer.", "model.", "loss.", "features."),
-    *("data.frames", "data.mix", "data.kinds"),
+    "steps",
+    "batch_size",
+    "learning_rate",
+    "optimizer.",
+    "model.",
+    "loss.",
+    "features.",
+    "data.frames",
+    "data.mix",
+    "data.kinds",
 )
 
 log = logging.getLogger(__name__)
 
 
 def run(config: ConfigDict, workdir: Sequence[Path], extract: bool) -> int:
-    """Fails if a task's data is there but cannot be used. The other tasks still run."""
+    """Probes each run, prints its scores, and writes them and its report into its folder.
+
+    For several runs, it also writes the means of their scores into the first run's folder.
+
+    Args:
+        config: The config that says where the data is and what to probe.
+        workdir: The folders of the runs.
+        extract: Whether to extract all the features that the store lacks, however many they are.
+
+    Returns:
+        The exit status, 0.
+
+    Raises:
+        UserError: If no task could run, or if a task's data is there but cannot be used. The other
+            tasks still run before that is raised.
+    """
     names = registry.chosen(config)
     external.check_folder(config.probe.descriptors, registry.TASKS)
     folders = list({absolute(folder): folder for folder in workdir}.values())
-    _compare([loading.read_run(folder)["config"] for folder in folders])
+    _warn_if_runs_differ([loading.read_run(folder)["config"] for folder in folders])
 
     probed, failures = [], []
     for folder in folders:
@@ -50,34 +73,39 @@ def run(config: ConfigDict, workdir: Sequence[Path], extract: bool) -> int:
             results, failed = _probe(evaluate, names)
             shown = ConfigDict(model.config.to_dict() | dict(probe=config.probe.to_dict()))
             metrics = [row for row in read_metrics(folder) if row["step"] <= model.step]
-            page = (folder / REPORT, absolute(folder).name, shown, model.step, metrics, results)
-            _write(folder / SCORES, results.scores)
+            name = absolute(folder).name
+            report_args = (folder / REPORT, name, shown, model.step, metrics, results)
+            _write_json(folder / SCORES, results.scores)
             pictures = _pictures(model, results)
-            write_report(*page, pictures=pictures)
+            write_report(*report_args, pictures=pictures)
         print(f"\n{folder} at step {model.step}\n{table.format_results(results)}")
-        probed.append((page, pictures))
+        probed.append((report_args, pictures))
         failures += failed
 
-    if summary := summarise([page[-1] for page, _ in probed]):
-        _write(folders[0] / SUMMARY, summary)
+    if summary := summarise([report_args[-1] for report_args, _ in probed]):
+        _write_json(folders[0] / SUMMARY, summary)
         print(table.format_summary(summary))
-        for page, pictures in probed:
-            write_report(*page, summary, pictures)
+        for report_args, pictures in probed:
+            write_report(*report_args, summary, pictures)
     print("", *(f"The report is {folder / REPORT}" for folder in folders), sep="\n")
     if failures:
         raise UserError(f"{' and '.join(dict.fromkeys(failures))} failed, as listed above.")
     return 0
 
 
-def _compare(configs: Sequence[dict]) -> None:
+def _warn_if_runs_differ(configs: Sequence[dict]) -> None:
     first, *others = map(flatten, configs)
     keys = [key for key in first if any(other.get(key) != first[key] for other in others)]
-    if keys := [key for key in keys if key.startswith(EXPERIMENT)]:
+    keys = [key for key in keys if key.startswith(EXPERIMENT)]
+    if keys:
         log.warning("The runs differ in %s, so their mean is not one over seeds.", ", ".join(keys))
 
 
 def _as_trained(config: ConfigDict, trained: ConfigDict) -> ConfigDict:
-    """The config says where the data is and what to probe. The run says what its model reads."""
+    """Returns a copy of `config` with the settings of the model's input taken from the run.
+
+    `config` still says where the data is and what to probe.
+    """
     config = copy.deepcopy(config)
     config.features.update(trained.features)
     config.data.update(frames=trained.data.frames, feed="features")
@@ -85,7 +113,11 @@ def _as_trained(config: ConfigDict, trained: ConfigDict) -> ConfigDict:
 
 
 def _probe(evaluate: Evaluator, names: Sequence[str]) -> tuple[Results, list[str]]:
-    """These tasks' results, with the earlier ones of any others, and the names that failed."""
+    """Runs and saves the named tasks, and returns all results and the names of failed tasks.
+
+    The results include those that earlier probes of the same weights saved for other tasks. A task
+    whose data is absent is skipped, but has not failed.
+    """
     folder, step, digest = evaluate.workdir, evaluate.run.step, evaluate.run.digest
     skipped, failed = {}, []
     for name in names:
@@ -98,18 +130,25 @@ def _probe(evaluate: Evaluator, names: Sequence[str]) -> tuple[Results, list[str
     if len(skipped) == len(names):
         name = (failed or names)[0]
         raise UserError(f"No task could run. {name}: {skipped[name]}")
-    tasks = [x for name in registry.TASKS if (x := saved.restore(folder, step, name, digest))]
+    restored = [saved.restore(folder, step, name, digest) for name in registry.TASKS]
+    tasks = [task for task in restored if task]
     for name in skipped.keys() & {task.name for task in tasks}:
         skipped[name] += " Its scores are from an earlier probe of these weights."
     return Results(tasks, skipped), failed
 
 
 def _pictures(model: Encoder, results: Results) -> dict[str, bytes]:
-    """JPEGs by caption, of the first sample clip, with the next one to swap with."""
+    """Draws the model's predictions on the first sample clip, and returns JPEGs by caption.
+
+    The second sample clip, if there is one, gives the frame to swap with.
+    """
     clips = [sample.frames for task in results.tasks for sample in task.samples]
-    pages = views.figures(model, clips[0], clips[1][0] if clips[1:] else None) if clips else {}
+    if not clips:
+        return {}
+    other_frame = clips[1][0] if len(clips) > 1 else None
+    pages = views.figures(model, clips[0], other_frame)
     return {views.CAPTIONS[name]: maps.encoded(page, "JPEG") for name, page in pages.items()}
 
 
-def _write(path: Path, rows: Sequence[Score] | Sequence[Summary]) -> None:
+def _write_json(path: Path, rows: Sequence[Score] | Sequence[Summary]) -> None:
     write_atomically(path, json.dumps([row._asdict() for row in rows], indent=1).encode())

@@ -1,4 +1,4 @@
-"""From a descriptor to a task's score: the validation split, the probes and the bootstrap."""
+"""Scores a descriptor on a task, with a validation split, linear probes and a bootstrap."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -17,7 +17,10 @@ RESAMPLES = 1_000
 
 
 def split_validation(problem: Problem) -> tuple[list[Example], list[Example]]:
-    """Whole videos go to one side, since a video's clips resemble each other."""
+    """Divides a problem's training examples into a training and a validation split.
+
+    Each video goes wholly into one split, since a video's clips resemble each other.
+    """
     videos = sorted({example[:2] for example in problem.train})
     if len(videos) < 2 or not problem.test:
         raise UserError(
@@ -25,13 +28,13 @@ def split_validation(problem: Problem) -> tuple[list[Example], list[Example]]:
             "clips, and a probe needs at least 2 and 1. Add more of the dataset."
         )
     count = max(round(VALIDATION_SHARE * len(videos)), 1)
-    held = {videos[i] for i in np.random.default_rng(0).permutation(len(videos))[:count]}
-    train = [example for example in problem.train if example[:2] not in held]
-    return train, [example for example in problem.train if example[:2] in held]
+    held_out = {videos[i] for i in np.random.default_rng(0).permutation(len(videos))[:count]}
+    train = [example for example in problem.train if example[:2] not in held_out]
+    return train, [example for example in problem.train if example[:2] in held_out]
 
 
 def resample(errors: np.ndarray, videos: Sequence[str], seed: int) -> np.ndarray:
-    """Bootstrap means [RESAMPLES] of errors [M], drawing whole videos."""
+    """Returns bootstrap means [RESAMPLES] of the errors [M], drawing whole videos at a time."""
     _, video = np.unique(videos, return_inverse=True)
     sums, counts = np.bincount(video, errors), np.bincount(video)
     rng = np.random.default_rng(seed)
@@ -40,17 +43,19 @@ def resample(errors: np.ndarray, videos: Sequence[str], seed: int) -> np.ndarray
 
 
 class Scorer:
-    """Scores descriptors [M, D] whose rows are `self.clips`."""
+    """Scores descriptors on one task. Their rows [M, D] must follow the order of `self.clips`."""
 
     def __init__(self, task: Task, epochs: int) -> None:
         self._task, self._epochs = task, epochs
         self._splits = [(*split_validation(problem), problem.test) for problem in task.problems]
-        examples = (example for splits in self._splits for split in splits for example in split)
-        self.clips: Sequence[ClipKey] = tuple(sorted(set(map(clip_of, examples))))
+        clips: set[ClipKey] = set()
+        for train, validation, test in self._splits:
+            clips.update(map(clip_of, [*train, *validation, *test]))
+        self.clips: Sequence[ClipKey] = tuple(sorted(clips))
         self._fitted: dict[str, list[Fit]] = {}
 
     def fits(self, descriptors: np.ndarray) -> list[Fit]:
-        """One for each problem. Descriptors that were seen before are not fitted again."""
+        """Returns one fit for each problem. Descriptors seen before are not fitted again."""
         key = xxhash.xxh3_128_hexdigest(np.ascontiguousarray(descriptors).data)
         if key not in self._fitted:
             self._fitted[key] = []
@@ -61,17 +66,19 @@ class Scorer:
         return self._fitted[key]
 
     def score(self, name: str, frames: int, descriptors: np.ndarray) -> Score:
+        """Scores the descriptor `name` of clips of `frames` frames, as the mean over problems."""
         task, fits = self._task, self.fits(descriptors)
-        means = [
-            resample(fitted.errors, [f"{x.source}/{x.video}" for x in problem.test], seed)
-            for seed, (fitted, problem) in enumerate(zip(fits, task.problems, strict=True))
-        ]
+        means = []
+        for seed, (fitted, problem) in enumerate(zip(fits, task.problems, strict=True)):
+            videos = [f"{example.source}/{example.video}" for example in problem.test]
+            means.append(resample(fitted.errors, videos, seed))
         interval = np.percentile(np.mean(means, axis=0), [2.5, 97.5])
         best, validated, validation = np.mean(
             [(fitted.best, fitted.errors.mean(), fitted.validation) for fitted in fits], axis=0
         )
         metric, values = "mse", np.array([best, validated, *interval, validation])
         if task.problems[0].classes:
+            # Turning errors into accuracies swaps the ends of the interval.
             metric, values = "accuracy", 100 * (1 - values[[0, 1, 3, 2, 4]])
         return Score(task.name, name, frames, frames == task.frames, metric, *values.tolist())
 

@@ -1,4 +1,7 @@
-"""Scr4tch's tokens as descriptors for ProbeMotion. Axes: M clips, D width."""
+"""Computes Scr4tch's tokens as descriptors for ProbeMotion.
+
+Axes: M clips, D width.
+"""
 
 import collections
 import itertools
@@ -21,20 +24,31 @@ def describe(
     frames: int,
     like: ConfigDict,
 ) -> dict[str, np.ndarray]:
-    """[M, 2 D] by name: the last two views' C, and the first motion token beside their mean.
+    """Runs Scr4tch on the same frames that SDM reads, and returns two descriptors of each clip.
 
-    It reads the frames that SDM does (`like` is SDM's `features`), up to its own clips' length.
+    Args:
+        model: The trained Scr4tch model.
+        sources: The sources that hold the clips' videos.
+        clips: The M clips to describe.
+        frames: The clip length. Scr4tch reads no more frames than it was trained on.
+        like: SDM's `config.features`, which gives the frame rate and the image size.
+
+    Returns:
+        Descriptors [M, 2 D] by name. "scr4tch_camera" joins the camera tokens C of the last two
+        views. "scr4tch_motion" joins the first motion token and the mean of the motion tokens.
     """
-    length, lasts = min(frames, model.config.data.frames), collections.defaultdict(set)
+    length = min(frames, model.config.data.frames)
+    ends_by_video = collections.defaultdict(set)
     for clip in clips:
-        lasts[clip.source, clip.video].add(clip.last)
-    names = {video for _, video in lasts}
+        ends_by_video[clip.source, clip.video].add(clip.last)
+    names = {video for _, video in ends_by_video}
     videos = {(x.name, video.name): video for x in sources for video in x.find(names)}
     for source in sources:
-        source.provide([videos[key] for key in lasts if key[0] == source.name])
+        source.provide([videos[key] for key in ends_by_video if key[0] == source.name])
 
     found = {}
-    for key, ends in tqdm(lasts.items(), "Describing with Scr4tch", unit="video", mininterval=1):
+    progress = tqdm(ends_by_video.items(), "Describing with Scr4tch", unit="video", mininterval=1)
+    for key, ends in progress:
         recent: collections.deque[np.ndarray] = collections.deque(maxlen=length)
         stream = videos[key].frames(like.fps, like.image_size)
         for t, frame in enumerate(itertools.islice(stream, max(ends) + 1)):
@@ -42,6 +56,7 @@ def describe(
             if t in ends:
                 tokens = model.latents(resize(np.array(recent), model.model.image_size))
                 camera = tokens.cameras.mean(axis=0)[-2:].ravel()
-                found[*key, t] = camera, np.hstack([tokens.motion[0], tokens.motion.mean(axis=0)])
+                motion = np.hstack([tokens.motion[0], tokens.motion.mean(axis=0)])
+                found[*key, t] = camera, motion
     camera, motion = np.array([found[*clip] for clip in clips]).swapaxes(0, 1)
     return dict(scr4tch_camera=camera, scr4tch_motion=motion)

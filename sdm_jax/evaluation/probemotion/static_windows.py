@@ -1,4 +1,4 @@
-"""The windows of a masked video in which the camera rests and an object moves."""
+"""Finds the windows of a masked video in which the camera is static and an object moves."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -16,13 +16,25 @@ from sdm_jax.evaluation.probemotion.displacement import displacement, measure
 FRAMES = 4
 MAX_STEP = Step(degrees=2.0, distance=0.05)
 
-Steps = Callable[[int, int], Step | None]  # between two images, by number; None if unknown
+# Such a function gives the camera's motion between two numbered images, or None if it is unknown.
+Steps = Callable[[int, int], Step | None]
 
 
 def static_windows(
     video: MaskedVideo, fps: float, cameras: Mapping[int, np.ndarray] | None, notes: Notes
 ) -> dict[int, np.ndarray]:
-    """Displacements [2] by the window's last frame. Without `cameras`, the background decides."""
+    """Finds the windows of FRAMES frames that have a static camera and a large, moving object.
+
+    Args:
+        video: The video, with its masks of object ids.
+        fps: The rate at which its frames are sampled.
+        cameras: World-to-camera matrices [3, 4] by image number. Without them, the camera's motion
+            is estimated from the background.
+        notes: The notes to which it adds what was left out, and why.
+
+    Returns:
+        The object's displacement [2] in each such window, by the window's last frame.
+    """
     footage = video.footage()
     picked = footage.pick(fps)
     blobs = {}
@@ -38,7 +50,10 @@ def static_windows(
         notes.add(f"videos left out for having under {FRAMES} frames", video.name)
         return {}
 
-    steps = _from_background(video, footage.files) if cameras is None else _from_cameras(cameras)
+    if cameras is None:
+        camera_motion = _from_background(video, footage.files)
+    else:
+        camera_motion = _from_cameras(cameras)
     moving, static = {}, {}
     for last in range(FRAMES - 1, len(picked)):
         window = picked[last + 1 - FRAMES : last + 1]
@@ -47,10 +62,11 @@ def static_windows(
         elif (target := displacement([blobs.get(n, {}) for n in window])) is not None:
             moving[last] = target
     for last, target in moving.items():
-        found = [steps(picked[t - 1], picked[t]) for t in range(last + 2 - FRAMES, last + 1)]
-        if None in found:
+        times = range(last + 2 - FRAMES, last + 1)
+        motions = [camera_motion(picked[t - 1], picked[t]) for t in times]
+        if None in motions:
             notes.add("videos with windows left out for lack of a camera estimate", video.name)
-        if all(map(is_static, found)):
+        if all(map(is_static, motions)):
             static[last] = target
     if not static:
         cause = "a static camera" if moving else "a large, moving object"
@@ -59,16 +75,19 @@ def static_windows(
 
 
 def is_static(step: Step | None) -> bool:
+    """Returns whether a camera's motion is known, and below both limits of MAX_STEP."""
     return (
         step is not None and step.degrees < MAX_STEP.degrees and step.distance < MAX_STEP.distance
     )
 
 
 def _from_cameras(cameras: Mapping[int, np.ndarray]) -> Steps:
-    def step(a: int, b: int) -> Step | None:
-        return vggt.step_between(cameras[a], cameras[b]) if a in cameras and b in cameras else None
+    def motion(a: int, b: int) -> Step | None:
+        if a not in cameras or b not in cameras:
+            return None
+        return vggt.step_between(cameras[a], cameras[b])
 
-    return step
+    return motion
 
 
 def _from_background(video: MaskedVideo, files: Mapping[int, Path]) -> Steps:
@@ -77,7 +96,7 @@ def _from_background(video: MaskedVideo, files: Mapping[int, Path]) -> Steps:
         return background.shrink(read_image(files[n]))
 
     @functools.cache
-    def step(a: int, b: int) -> Step | None:
+    def motion(a: int, b: int) -> Step | None:
         return background.estimate(grey(a), grey(b), np.array(video.mask(files[a]), bool))
 
-    return step
+    return motion

@@ -1,4 +1,4 @@
-"""Headline scores as plain text."""
+"""Formats the headline scores as plain text for the terminal."""
 
 from collections.abc import Iterator, Sequence
 
@@ -8,7 +8,11 @@ OURS = ("primary", "residual", "both")
 
 
 def format_results(results: Results) -> str:
-    """Of the other baselines, it shows the one that did best."""
+    """Formats a table for each task, after a line for each task that was skipped.
+
+    A table shows the model's tokens, the headline baselines and any other models. Of the remaining
+    baselines, it shows only the one that did best.
+    """
     lines = [f"Skipped {name}. {why}" for name, why in results.skipped.items()]
     for task in results.tasks:
         scores = {score.descriptor: score for score in task.scores if score.headline}
@@ -17,7 +21,8 @@ def format_results(results: Results) -> str:
         pick = min if scores["primary"].metric == "mse" else max
         shown.append(pick(scores.keys() - set(shown), key=lambda x: (scores[x].validated, x)))
         lines += _heading(scores["primary"], "validated      95% interval    best")
-        for x in (scores[name] for name in shown):
+        for name in shown:
+            x = scores[name]
             interval = f"{x.low:.2f} to {x.high:.2f}"
             lines.append(f"  {x.descriptor:<34}{x.validated:9.2f}{interval:>18}{x.best:8.2f}")
         lines += [f"  Note: {note}" for note in task.notes]
@@ -25,8 +30,11 @@ def format_results(results: Results) -> str:
 
 
 def format_summary(summary: Sequence[Summary]) -> str:
+    """Formats the mean and standard deviation over runs of the model's headline scores."""
     lines: list[str] = []
-    for x in (x for x in summary if x.headline and x.descriptor in OURS):
+    for x in summary:
+        if not x.headline or x.descriptor not in OURS:
+            continue
         if x.descriptor == OURS[0]:
             lines += _heading(x, f"validated            best   (mean ± deviation, {x.runs} runs)")
         validated = f"{x.validated:.2f} ± {x.validated_deviation:.2f}"

@@ -1,4 +1,4 @@
-"""Motion targets from poses. Cameras are camera-to-world [4, 4] with OpenCV axes."""
+"""Computes motion targets from poses. Cameras are camera-to-world [4, 4] with OpenCV axes."""
 
 import numpy as np
 from scipy.spatial.transform import Rotation
@@ -8,15 +8,18 @@ OBJECT = ("x", "y", "z")
 
 
 def camera_motion(earlier: np.ndarray, later: np.ndarray) -> np.ndarray:
-    """[6]: how the scene moves as the camera sees it, in the later camera's axes.
+    """Returns how the scene moves as the camera sees it, [6], in the later camera's axes.
 
-    That is the inverse of the camera's own motion: a step to the right gives a negative vx. The
-    rotation is R_y(yaw) R_x(pitch) R_z(roll), in radians.
+    That is the inverse of the camera's own motion: a translation to the right gives a negative vx.
+    The rotation is R_y(yaw) R_x(pitch) R_z(roll), in radians.
     """
     motion = np.linalg.solve(later, earlier)
     return np.concatenate([motion[:3, 3], Rotation.from_matrix(motion[:3, :3]).as_euler("YXZ")])
 
 
 def object_motion(displacement: np.ndarray, later: np.ndarray, axes: str = "camera") -> np.ndarray:
-    """[3]: a displacement in the world, in the later camera's axes or in the world's."""
+    """Expresses a displacement [3] in the world in the later camera's axes.
+
+    If `axes` is "world", the displacement is returned as it is.
+    """
     return displacement @ later[:3, :3] if axes == "camera" else displacement

@@ -1,4 +1,4 @@
-"""What a probe task is: clips of stored videos, their targets, and a split."""
+"""Defines a probe task: clips of stored videos, their targets, and how they are split."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -10,31 +10,48 @@ from sdm_jax.data.sources.source import Source
 
 
 class Example(NamedTuple):
-    """A clip of any length that ends at frame `last` of a video, counted at `features.fps`."""
+    """A clip of any length that ends at frame `last` of a video, counted at `features.fps`.
+
+    Its target is either the motion between its last two frames, float [K], or a class.
+    """
 
     source: str
     video: str
     last: int
-    target: np.ndarray | int  # float [K] for the last pair of frames, or a class
+    target: np.ndarray | int
 
 
 class Problem(NamedTuple):
-    """What one linear probe learns, after balancing. No video is on both sides."""
+    """The balanced examples that one linear probe learns from. No video is in both splits."""
 
     name: str
     train: Sequence[Example]
     test: Sequence[Example]
-    classes: int = 0  # 0 for regression
+    classes: int = 0  # A regression problem has 0 classes.
 
 
 @dataclasses.dataclass(frozen=True)
 class Task:
+    """One task of the benchmark.
+
+    Attributes:
+        name: The task's name in the config and in the results.
+        token: The token that the paper reports for it, "primary" or "residual".
+        frames: The standard clip length. Longer ones run if every example has enough frames.
+        sources: The sources that hold the examples' videos.
+        problems: The problems, whose mean score is the task's score.
+        components: The names of a regression target's components.
+        batch_size: The batch size for fitting the probes.
+        notes: Sentences on what was left out and why, and on where we depart from the paper.
+        unit: The unit of the lengths in a regression target.
+    """
+
     name: str
-    token: str  # "primary" or "residual": the one that the paper reports
-    frames: int  # the standard clip length; longer ones run if every example has the frames
+    token: str
+    frames: int
     sources: Sequence[Source]
-    problems: Sequence[Problem]  # The task's score is the mean of theirs.
-    components: Sequence[str] = ()  # of a regression target
+    problems: Sequence[Problem]
+    components: Sequence[str] = ()
     batch_size: int = 64
-    notes: Sequence[str] = ()  # what was left out and why, and where we depart from the paper
-    unit: str = "that of those scenes"  # of a regression target's lengths
+    notes: Sequence[str] = ()
+    unit: str = "that of those scenes"

@@ -1,4 +1,4 @@
-"""Camera estimates that were made elsewhere, in VGGT's convention."""
+"""Reads camera estimates that were made elsewhere and saved in VGGT's convention."""
 
 import zipfile
 from pathlib import Path
@@ -11,7 +11,7 @@ from sdm_jax.evaluation.probemotion.background import Step
 
 
 def read_cameras(path: Path) -> dict[int, np.ndarray]:
-    """World-to-camera [3, 4] in OpenCV axes, by the number in the image's name."""
+    """Reads world-to-camera matrices [3, 4] in OpenCV axes, by the number in each image's name."""
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
             numbers, cameras = arrays["frames"].astype(int), arrays["extrinsic"].astype(float)
@@ -31,7 +31,8 @@ def read_cameras(path: Path) -> dict[int, np.ndarray]:
 
 
 def step_between(earlier: np.ndarray, later: np.ndarray) -> Step:
-    """From world-to-camera [3, 4]."""
-    turn = Rotation.from_matrix(later[:, :3] @ earlier[:, :3].T)
+    """Returns the size of the motion between two world-to-camera matrices [3, 4]."""
+    rotation = Rotation.from_matrix(later[:, :3] @ earlier[:, :3].T)
     centres = [-camera[:, 3] @ camera[:, :3] for camera in (earlier, later)]
-    return Step(float(np.degrees(turn.magnitude())), float(np.linalg.norm(centres[1] - centres[0])))
+    distance = np.linalg.norm(centres[1] - centres[0])
+    return Step(float(np.degrees(rotation.magnitude())), float(distance))

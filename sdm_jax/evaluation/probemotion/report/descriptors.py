@@ -1,4 +1,4 @@
-"""How the report names descriptors, and which of them it puts first."""
+"""Gives descriptors their names in the report, and decides which are shown first."""
 
 import math
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ GROUPS = ("ours", "untrained", "frozen", "scr4tch", "external")
 
 
 def group(descriptor: str) -> str:
-    """One of GROUPS."""
+    """Returns which of GROUPS a descriptor belongs to."""
     if descriptor in TOKENS:
         return "ours"
     prefix = descriptor.partition("_")[0]
@@ -21,6 +21,7 @@ def group(descriptor: str) -> str:
 
 
 def label(descriptor: str) -> str:
+    """Returns a descriptor's name for readers, such as "SDM, p" for "primary"."""
     rest = descriptor.partition("_")[2]
     match group(descriptor):
         case "ours":
@@ -37,23 +38,29 @@ def label(descriptor: str) -> str:
 
 
 def strongest(rows: Sequence[Row], of_group: str) -> Row | None:
-    """The group's best by its test score, which is the comparison hardest on the model."""
-    rivals = [x for x in rows if group(x.descriptor) == of_group and math.isfinite(x.validated)]
-    return min(rivals, key=lambda x: x.validated * (1 if x.metric == "mse" else -1), default=None)
+    """Returns the group's row with the best finite test score, or None if it has none.
+
+    Choosing a baseline by its test score makes the comparison as hard as possible for the model.
+    """
+    scored = [x for x in rows if group(x.descriptor) == of_group and math.isfinite(x.validated)]
+    return min(scored, key=lambda x: x.validated * (1 if x.metric == "mse" else -1), default=None)
 
 
 def shortlist(rows: Sequence[Row]) -> list[Row]:
-    """One task's rows at its standard length, less the frozen baselines that add nothing."""
+    """Returns the rows of one task's main table, which are those at its standard clip length.
+
+    Of the frozen baselines, only the headline ones and the strongest are kept.
+    """
     rows = [x for x in rows if x.headline]
     best = strongest(rows, "frozen")
-    return ordered(
-        [
-            x
-            for x in rows
-            if group(x.descriptor) != "frozen" or x.descriptor in HEADLINE_BASELINES or x is best
-        ]
-    )
+    kept = [
+        row
+        for row in rows
+        if group(row.descriptor) != "frozen" or row.descriptor in HEADLINE_BASELINES or row is best
+    ]
+    return ordered(kept)
 
 
 def ordered(rows: Sequence[Row]) -> list[Row]:
+    """Sorts rows in the order of GROUPS, and within a group by clip length."""
     return sorted(rows, key=lambda x: (GROUPS.index(group(x.descriptor)), x.frames))

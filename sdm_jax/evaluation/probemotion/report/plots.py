@@ -1,4 +1,4 @@
-"""The plots of probe scores in a run's report, each an SVG file of one panel."""
+"""Draws the plots of probe scores in a run's report, each as an SVG file of one panel."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -25,13 +25,16 @@ SCORE_AXIS = dict(mse="MSE (lower is better)", accuracy="accuracy, % (higher is 
 
 @styled
 def tokens(camera: Mapping[str, Score], moving_object: Mapping[str, Score]) -> bytes:
-    """p beside r on both tasks, from each task's scores by descriptor."""
+    """Plots the scores of p and r side by side, on a camera task and on an object task.
+
+    Each argument holds one task's scores by descriptor.
+    """
     axes = new_axes("", SCORE_AXIS["mse"])
     for token, shift in (("primary", -0.19), ("residual", 0.19)):
-        places, scores = np.arange(2) + shift, [camera[token], moving_object[token]]
+        positions, scores = np.arange(2) + shift, [camera[token], moving_object[token]]
         heights = [x.validated for x in scores]
-        axes.bar(places, heights, 0.36, color=COLOURS[token], label=TOKENS[token])
-        axes.vlines(places, [x.low for x in scores], [x.high for x in scores], color="black")
+        axes.bar(positions, heights, 0.36, color=COLOURS[token], label=TOKENS[token])
+        axes.vlines(positions, [x.low for x in scores], [x.high for x in scores], color="black")
     axes.axhline(1, color=GREY, linestyle=":", label="chance")
     axes.set_xticks([0, 1], ["camera motion", "object motion"])
     add_legend(axes, columns=3)
@@ -40,7 +43,7 @@ def tokens(camera: Mapping[str, Score], moving_object: Mapping[str, Score]) -> b
 
 @styled
 def context(scores: Sequence[Score]) -> bytes:
-    """One task's scores for our tokens, against the frames in a clip."""
+    """Plots one task's scores for the model's tokens against the number of frames in a clip."""
     axes = new_axes("frames", SCORE_AXIS[scores[0].metric])
     for token, name in TOKENS.items():
         rows = [(x.frames, x.validated, x.low, x.high) for x in scores if x.descriptor == token]
@@ -56,10 +59,10 @@ def context(scores: Sequence[Score]) -> bytes:
 
 @styled
 def predictions(truth: np.ndarray, predicted: np.ndarray) -> bytes:
-    """One component of the motion, [M] against [M], on equal axes."""
+    """Plots one component's predicted values [M] against its true values [M], on equal axes."""
     axes = new_axes("true", "predicted", size=(2.3, 2.1), box=(0.3, 0.23, 0.65, 0.71))
     opacity = min(0.8, 8 / math.sqrt(len(truth)))
-    # As one picture, since thousands of vector dots would make the page large and slow.
+    # The dots are rasterised, since thousands of vector dots would make the page large and slow.
     axes.scatter(truth, predicted, 6, color=BLUE, alpha=opacity, linewidths=0, rasterized=True)
     limits = [*axes.get_xlim(), *axes.get_ylim()]
     span = min(limits), max(limits)

@@ -2,7 +2,7 @@
 
 TITLE = "Self-Supervised Learning of Structured Dynamics from Videos"
 
-# Each task and its metric, in the order of the columns below.
+# The tasks and their metrics are listed in the order of the columns of SCORES.
 TASKS = {
     "Kubric camera": "mse",
     "Kubric object": "mse",

@@ -1,4 +1,4 @@
-"""CameraBench: one classifier for each group of camera-motion labels."""
+"""The CameraBench task, which fits one classifier for each group of camera-motion labels."""
 
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -33,14 +33,16 @@ STATIC = {"static", "no-motion"}  # These count as slow, whatever speed they com
 def task(config: ConfigDict) -> Task:
     clips, notes = camerabench.read(config.data.camerabench), Notes("CameraBench")
     labels = [label for clip in clips for label in clip.labels - STATIC]
+    ungrouped = set(labels).difference(*GROUPS.values())
     # The rarest come first, since a misspelt label would be among them.
-    for label in sorted(
-        set(labels).difference(*GROUPS.values()), key=lambda x: (labels.count(x), x)
-    ):
+    for label in sorted(ungrouped, key=lambda x: (labels.count(x), x)):
         notes.add("labels that belong to no group", label)
     ends = _last_frames(clips, config.features.fps, notes)
     clips = [clip for clip in clips if clip.name in ends]
-    problems = [x for group in GROUPS if (x := _problem(group, clips, ends, notes))]
+    problems = []
+    for group in GROUPS:
+        if problem := _problem(group, clips, ends, notes):
+            problems.append(problem)
     windows.require_clips(NAME, problems[0] if problems else Problem(NAME, [], []), notes.lines())
     used = {x.video for problem in problems for x in (*problem.train, *problem.test)}
     source = Listed(NAME, [clip.video() for clip in clips if clip.name in used])
@@ -48,7 +50,10 @@ def task(config: ConfigDict) -> Task:
 
 
 def _last_frames(clips: Sequence[LabelledVideo], fps: float, notes: Notes) -> dict[str, int]:
-    """Of the clips that can be used. Dropping the others later would undo the balance."""
+    """Returns the last frame to read of each usable video, by the video's name.
+
+    Unusable videos are dropped here, because dropping them later would undo the balancing.
+    """
 
     def length(clip: LabelledVideo) -> int:
         return sum(1 for _ in clip.video().frames(fps, 1))
@@ -75,7 +80,10 @@ def _last_frames(clips: Sequence[LabelledVideo], fps: float, notes: Notes) -> di
 def _problem(
     group: str, clips: Sequence[LabelledVideo], ends: Mapping[str, int], notes: Notes
 ) -> Problem | None:
-    """Balanced, and then split within each class, so that both sides stay balanced."""
+    """Builds one group's problem, or returns None if a class has too few videos.
+
+    The examples are balanced and then split within each class, so that both splits stay balanced.
+    """
     classes, examples = GROUPS[group], []
     for clip in clips:
         labels = {"slow-speed"} if group == "speed" and clip.labels & STATIC else clip.labels
@@ -92,6 +100,9 @@ def _problem(
         notes.add("groups left out because a class has under 2 videos", group)
         return None
     rng, count = np.random.default_rng(0), round(TEST_SHARE * size)
-    tested = {name for names in members for name in rng.permutation(names)[:count]}
-    train, test = ([x for x in examples if (x.video in tested) == side] for side in (False, True))
+    tested: set[str] = set()
+    for names in members:
+        tested.update(rng.permutation(names)[:count])
+    train = [example for example in examples if example.video not in tested]
+    test = [example for example in examples if example.video in tested]
     return Problem(group, train, test, len(classes))

@@ -1,4 +1,4 @@
-"""DL3DV: camera motion in real, static scenes."""
+"""The DL3DV task, which regresses the camera's motion in real, static scenes."""
 
 import numpy as np
 from ml_collections import ConfigDict
@@ -28,8 +28,8 @@ def task(config: ConfigDict) -> Task:
             notes.add("scenes left out as unreadable", str(error))
             continue
         ends = windows.choose(scene.name, targets)
-        side = test if in_test(scene.name) else train
-        side += [Example(source.name, scene.name, last, targets[last]) for last in ends]
+        split = test if in_test(scene.name) else train
+        split += [Example(source.name, scene.name, last, targets[last]) for last in ends]
     train, test = balance_motion(train, test)
     problem = Problem("dl3dv", train, test)
     lines = [f"DL3DV: the unit of translations is {UNITS[units]}", *source.notes, *notes.lines()]
@@ -42,7 +42,14 @@ def task(config: ConfigDict) -> Task:
 def scene_targets(
     scene: dl3dv.Dl3dvScene, fps: float, units: str, notes: Notes
 ) -> dict[int, np.ndarray]:
-    """Camera motions [6], by the last frame of each window that can be used."""
+    """Returns the camera's motion [6] for each usable window of a scene, by its last frame.
+
+    Args:
+        scene: The scene to read.
+        fps: The rate at which its frames are sampled.
+        units: The unit of translations, as a key of UNITS.
+        notes: The notes to which it adds what was left out, and why.
+    """
     footage, poses = scene.read()
     if poses.keys() - footage.files.keys():
         notes.add("scenes that lack some of the images they list", scene.name)
@@ -50,13 +57,12 @@ def scene_targets(
     for n in sorted(set(picked) - poses.keys()):
         name = f"{scene.name}/{footage.files[n].name}"
         notes.add("frames without a valid pose, which give no target", name)
-    ends = [
-        last
-        for last in range(FRAMES - 1, len(picked))
+    ends = []
+    for last in range(FRAMES - 1, len(picked)):
+        window = picked[last + 1 - FRAMES : last + 1]
         # An image is shown twice where the next ones are missing.
-        if len(set(picked[last + 1 - FRAMES : last + 1])) == FRAMES
-        and {picked[last - 1], picked[last]} <= poses.keys()
-    ]
+        if len(set(window)) == FRAMES and set(window[-2:]) <= poses.keys():
+            ends.append(last)
     if not ends:
         notes.add(f"scenes left out for lack of {FRAMES} posed frames in a row", scene.name)
         return {}

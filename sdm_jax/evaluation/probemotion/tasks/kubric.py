@@ -1,4 +1,4 @@
-"""Camera and object motion in Kubric scenes where both move."""
+"""The Kubric tasks, which regress camera and object motion in scenes where both move."""
 
 from collections.abc import Callable, Sequence
 
@@ -59,7 +59,9 @@ def _task(
         motion = output.read_metadata(scenes.path(split, index)).motion
         return Example(SOURCE, clip_name(split, index), scenes.frames - 1, target(motion))
 
-    sides = ([example(split, i) for i in range(count)] for split, count in scenes.counts.items())
-    train, test = balance_motion(*sides)
+    splits = []
+    for split, count in scenes.counts.items():
+        splits.append([example(split, i) for i in range(count)])
+    train, test = balance_motion(*splits)
     sources, problems = [kubric.Rendered(scenes, SOURCE)], [Problem(name, train, test)]
     return Task(name, token, FRAMES, sources, problems, components, notes=[*scenes.stand_ins()])

@@ -1,4 +1,4 @@
-"""Every task by name."""
+"""Lists the probe tasks, and builds one from its name."""
 
 import importlib
 
@@ -7,7 +7,7 @@ from ml_collections import ConfigDict
 from sdm_jax.errors import UserError
 from sdm_jax.evaluation.probemotion.task import Task
 
-# The module and the function that build each.
+# Each task is built by a function of this package, given here as its module and its name.
 TASKS = dict(
     synthetic_camera=("synthetic", "camera_task"),
     synthetic_object=("synthetic", "object_task"),
@@ -24,6 +24,7 @@ TASKS = dict(
 
 
 def chosen(config: ConfigDict) -> list[str]:
+    """Returns the tasks that `config.probe.tasks` names, or all if it is empty, in TASKS' order."""
     names = config.probe.tasks.lower().replace(",", " ").split()
     for name in names:
         if name not in TASKS:
@@ -34,5 +35,11 @@ def chosen(config: ConfigDict) -> list[str]:
 
 
 def build(name: str, config: ConfigDict) -> Task:
+    """Builds the named task from the datasets that the config points to.
+
+    Raises:
+        AbsentError: If the task's data is not there.
+        UserError: If it is there, but cannot be used.
+    """
     module, function = TASKS[name]
     return getattr(importlib.import_module(f"{__package__}.{module}"), function)(config)

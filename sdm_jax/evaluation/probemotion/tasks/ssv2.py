@@ -1,4 +1,4 @@
-"""Something-Something v2: which of 174 actions a video's first three seconds show."""
+"""The Something-Something v2 task: which of 174 actions do a video's first 3 seconds show?"""
 
 from ml_collections import ConfigDict
 
@@ -11,7 +11,7 @@ FRAMES = 7
 
 
 def task(config: ConfigDict) -> Task:
-    """Lists short videos too: their lengths are known once they are in the store."""
+    """Builds the task, with short videos too: lengths are known only once they are in the store."""
     source, notes = ssv2.from_config(config), Notes("SSv2")
 
     def examples(split: dict[str, str]) -> list[Example]:

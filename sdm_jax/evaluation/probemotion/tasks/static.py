@@ -1,4 +1,7 @@
-"""Static DAVIS and static YouTube-VOS: an object's displacement under a camera that rests."""
+"""The static DAVIS and static YouTube-VOS tasks.
+
+They regress an object's displacement in the image while the camera is static.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -31,7 +34,8 @@ def youtube_vos_task(config: ConfigDict) -> Task:
 
 
 def _task(key: str, config: ConfigDict) -> Task:
-    READERS[key](config.data[key])  # An absent set is reported before the other is filtered.
+    # Reading it first reports an absent dataset before any time goes into filtering the other.
+    READERS[key](config.data[key])
     settings = tuple(config.data[x] for x in READERS)
     task = _tasks(settings, config.probe.static_cameras, config.features.fps)[key]
     windows.require_clips(key, task.problems[0], task.notes)
@@ -40,23 +44,23 @@ def _task(key: str, config: ConfigDict) -> Task:
 
 @functools.lru_cache(1)
 def _tasks(settings: tuple[str, ...], cameras: str, fps: float) -> dict[str, Task]:
-    """A task for each set that is present. They share their training clips and their sources."""
+    """Builds a task for each dataset that is present. They share training clips and sources."""
     if cameras and not Path(cameras).expanduser().is_dir():
         raise UserError(
             f"config.probe.static_cameras: {cameras} is not a folder. Give one that holds "
             "davis/NAME.npz and youtube_vos/NAME.npz, or none."
         )
-    sets, notes = {}, []
+    datasets, notes = {}, []
     for (key, read), setting in zip(READERS.items(), settings, strict=True):
         try:
-            sets[key] = {video.name: video for video in read(setting)}
+            datasets[key] = {video.name: video for video in read(setting)}
         except AbsentError as error:
             notes.append(
                 f"Unlike the paper's, this probe is trained without {TITLES[key]}. {error}"
             )
 
     train, tests = [], []
-    for key, videos in sets.items():
+    for key, videos in datasets.items():
         folder = Path(cameras, key).expanduser() if cameras else None
         examples, lines = _examples(key, list(videos.values()), folder, fps)
         train += [x for x in examples if not videos[x.video].test]
@@ -66,21 +70,21 @@ def _tasks(settings: tuple[str, ...], cameras: str, fps: float) -> dict[str, Tas
 
     used = {(x.source, x.video) for split in (train, *tests) for x in split}
     sources = []
-    for key, videos in sets.items():
-        if own := [video for name, video in videos.items() if (key, name) in used]:
-            sources.append(Listed(key, [x.footage().video(x.name, x.test) for x in own]))
-    return {
-        key: Task(
-            key, "primary", FRAMES, sources, [Problem(key, train, x)], COMPONENTS, notes=notes
-        )
-        for key, x in zip(sets, tests, strict=True)
-    }
+    for key, videos in datasets.items():
+        used_videos = [video for name, video in videos.items() if (key, name) in used]
+        if used_videos:
+            sources.append(Listed(key, [x.footage().video(x.name, x.test) for x in used_videos]))
+    tasks = {}
+    for key, test in zip(datasets, tests, strict=True):
+        problems = [Problem(key, train, test)]
+        tasks[key] = Task(key, "primary", FRAMES, sources, problems, COMPONENTS, notes=notes)
+    return tasks
 
 
 def _examples(
     key: str, videos: Sequence[MaskedVideo], folder: Path | None, fps: float
 ) -> tuple[list[Example], list[str]]:
-    """A set's examples before balancing, and notes on them."""
+    """Returns a dataset's examples before balancing, and the notes on how they were chosen."""
     files = {path.stem: path for path in folder.glob("*.npz")} if folder else {}
     notes, examples = Notes(TITLES[key]), []
     for video in tqdm(videos, f"Filtering {key}", unit="video", delay=5, mininterval=1):
@@ -95,5 +99,7 @@ def _examples(
             continue
         ends = windows.choose(video.name, targets)
         examples += [Example(key, video.name, last, targets[last]) for last in ends]
-    judge = f"the cameras in {folder}" if files else "our estimate from background points, not VGGT"
-    return examples, [f"{TITLES[key]}: static windows were chosen by {judge}", *notes.lines()]
+    method = (
+        f"the cameras in {folder}" if files else "our estimate from background points, not VGGT"
+    )
+    return examples, [f"{TITLES[key]}: static windows were chosen by {method}", *notes.lines()]

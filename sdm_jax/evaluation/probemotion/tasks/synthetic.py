@@ -1,4 +1,7 @@
-"""Camera and object motion in ray-cast scenes with unseen textures, both moving."""
+"""The synthetic tasks, which regress camera and object motion in ray-cast scenes.
+
+Both the camera and the object move, and the textures are ones that training has not seen.
+"""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -39,24 +42,18 @@ def _task(
     components: Sequence[str],
     target: Callable[[recipe.RayCastScene], np.ndarray],
 ) -> Task:
-    """Speeds are drawn evenly, so there is no glut of slow clips to balance away."""
+    """Builds a task without balancing: speeds are drawn evenly, so slow clips do not dominate."""
     options, fps = config.probe.synthetic, config.features.fps
     root, frames = Path(config.data.root).expanduser(), max(options.frames, config.data.frames)
     counts = dict(probe=options.clips, test=options.test_clips)
-    train, test = (
-        [
-            Example(
-                SOURCE,
-                clip_name(split, i),
-                frames - 1,
-                target(recipe.draw_scene(split, i, frames, fps)),
-            )
-            for i in range(count)
-        ]
-        for split, count in counts.items()
-    )
-    splits = [
-        Clips(root, *split, frames, config.features.image_size, fps) for split in counts.items()
-    ]
+
+    def example(split: str, index: int) -> Example:
+        scene = recipe.draw_scene(split, index, frames, fps)
+        return Example(SOURCE, clip_name(split, index), frames - 1, target(scene))
+
+    train = [example("probe", i) for i in range(counts["probe"])]
+    test = [example("test", i) for i in range(counts["test"])]
+    size = config.features.image_size
+    splits = [Clips(root, split, count, frames, size, fps) for split, count in counts.items()]
     problems = [Problem(name, train, test)]
     return Task(name, token, config.data.frames, [Synthetic(splits, SOURCE)], problems, components)

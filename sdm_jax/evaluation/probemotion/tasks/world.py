@@ -1,4 +1,8 @@
-"""Camera and object motion in natural scenes with unseen textures, both moving. They are ours."""
+"""The world tasks, which regress camera and object motion in rendered natural scenes.
+
+Both the camera and objects move, and the textures are ones that training has not seen. These tasks
+are ours, and not the paper's.
+"""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -42,10 +46,11 @@ def _task(
         return [Example(SOURCE, clip_name(split, i), frames - 1, targets[i]) for i in known]
 
     counts = dict(probe=options.clips, test=options.test_clips)
-    train, test = (examples(*split) for split in counts.items())
+    train, test = (examples(split, count) for split, count in counts.items())
     root, features = Path(config.data.root).expanduser(), config.features
     splits = [
-        WorldClips(root, *x, frames, features.image_size, features.fps) for x in counts.items()
+        WorldClips(root, split, count, frames, features.image_size, features.fps)
+        for split, count in counts.items()
     ]
     notes = ["Targets are those of the table of `sdm embed`. Movers out of view are left out."]
     return Task(
