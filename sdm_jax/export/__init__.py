@@ -1,1 +1,1 @@
-"""A trained model as a Hugging Face-style folder, with a stand-alone PyTorch module."""
+"""Writes a trained model as a Hugging Face-style folder, with a stand-alone PyTorch module."""

@@ -1,4 +1,4 @@
-"""An export's model card: what it was trained on, and what was measured."""
+"""Writes an export's model card, which says what it was trained on and what was measured."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -32,8 +32,8 @@ motion.primary, motion.residual  # a row for each pair of neighbouring frames
 
 
 def text(config: dict[str, Any]) -> str:
-    """From the content of config.json."""
-    training, whole = config["training"], "backbone_digest" not in config
+    """Returns the model card in Markdown, given the content of the export's config.json."""
+    training, has_backbone = config["training"], "backbone_digest" not in config
     parts = [
         "---\npipeline_tag: feature-extraction\ntags: [video, motion, sdm]\n---",
         "# Structured Dynamics Model",
@@ -43,28 +43,30 @@ def text(config: dict[str, Any]) -> str:
         'an independent implementation of "Self-Supervised Learning of Structured Dynamics from '
         "Videos\". These are not that paper's weights.",
         *_additions(training["config"]["model"]),
-        USE if whole else USE_IN_JAX,
+        USE if has_backbone else USE_IN_JAX,
         "## Training",
         *_training(training),
         "## Measured scores",
         *_scores(training),
         *_probes(config["probes"]),
         "## Terms",
-        f"The code is under Apache-2.0. The weights {'include' if whole else 'need'} the frozen "
-        "backbone, "
+        f"The code is under Apache-2.0. The weights {'include' if has_backbone else 'need'} the "
+        "frozen backbone, "
         f"{_code(training['config']['features']['backbone'])}; its terms and the data's apply.",
     ]
     return "\n\n".join(parts) + "\n"
 
 
 def _additions(model: dict[str, Any]) -> Iterator[str]:
-    if used := [
-        key.replace("_", " ") for key in ("pair_mixing", "matching", "warping") if model.get(key)
-    ]:
+    """Yields a paragraph on our additions to the paper's architecture, if the model uses any."""
+    options = ("pair_mixing", "matching", "warping")
+    used = [key.replace("_", " ") for key in options if model.get(key)]
+    if used:
         yield f"It uses {' and '.join(used)}, which sdm_jax adds to the paper's architecture."
 
 
 def _training(training: dict[str, Any]) -> Iterator[str]:
+    """Yields paragraphs on how the model was trained, starting with any model that it came from."""
     if training["parent"]:
         yield from _training(training["parent"])
     config = training["config"]
@@ -83,6 +85,7 @@ def _training(training: dict[str, Any]) -> Iterator[str]:
 
 
 def _scores(training: dict[str, Any]) -> Iterator[str]:
+    """Yields paragraphs on the held-out loss, and a table of the ProbeMotion scores."""
     if held := training["held_out"]:
         yield (
             f"The held-out loss is {held['held_out_loss']:.3f}, against "
@@ -100,14 +103,14 @@ def _scores(training: dict[str, Any]) -> Iterator[str]:
         by_name = {x["descriptor"]: x for x in scores if x["task"] == task}
         frozen = [x for name, x in by_name.items() if name.startswith(("cls_", "mean_"))]
         best = (min if metric == "mse" else max)(frozen, key=lambda x: x["validated"])
-        cells = (by_name["primary"], by_name["residual"], best)
-        rows.append(
-            [task, metric, *map("{validated:.2f} ({low:.2f} to {high:.2f})".format_map, cells)]
-        )
+        shown = (by_name["primary"], by_name["residual"], best)
+        cells = [f"{x['validated']:.2f} ({x['low']:.2f} to {x['high']:.2f})" for x in shown]
+        rows.append([task, metric, *cells])
     yield _table(["Task", "Metric", "Primary", "Residual", "Frozen"], rows)
 
 
 def _probes(probes: dict[str, Any]) -> Iterator[str]:
+    """Yields a paragraph and a table of errors for each readout."""
     for of, probe in probes.items():
         kind = "readout, a small network," if "network" in probe else "probe"
         yield (
@@ -126,5 +129,5 @@ def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
 
 
 def _code(name: str) -> str:
-    """A user's text, which stays text in Markdown."""
+    """Formats a user's text as inline code, so that Markdown does not interpret it."""
     return "`" + re.sub(r"[`\s]", " ", name) + "`"

@@ -25,7 +25,18 @@ from sdm_jax.sdm.trained import Encoder
 
 
 def write(model: Encoder, folder: Path, with_backbone: bool = True) -> None:
-    """Without its backbone an export is small, but only JAX loads it."""
+    """Writes a model's weights, config, PyTorch module and model card into a folder.
+
+    Args:
+        model: The trained model.
+        folder: The folder to write into. An earlier export there is replaced.
+        with_backbone: Whether to include the backbone's weights. Without them the export is small,
+            but it has no PyTorch module and only JAX loads it.
+
+    Raises:
+        UserError: If files that are not an export's would be overwritten, or if a backbone that is
+            left out has no Hugging Face name.
+    """
     check_replaceable(folder)
     backbone, vit = model.backbone, model.backbone.vit
     config = dict(
@@ -33,7 +44,7 @@ def write(model: Encoder, folder: Path, with_backbone: bool = True) -> None:
         format=EXPORT_FORMAT,
         image_size=model.config.features.image_size,
         fps=model.config.features.fps,
-        # Every field, so that the PyTorch module needs no defaults of its own.
+        # Every field is written, so that the PyTorch module needs no defaults of its own.
         backbone=backbone.architecture
         | dict(cls_token=vit.cls_token, tanh_gelu=vit.tanh_gelu, rope_base=vit.rope_base)
         | dict(brightness=vit.brightness),
@@ -54,13 +65,15 @@ def write(model: Encoder, folder: Path, with_backbone: bool = True) -> None:
     if model.projection:
         tree["projection"] = dataclasses.asdict(model.projection)
     weights = safetensors.numpy.save(tensors.to_torch(tree), dict(format="pt"))
-    # A full disk leaves an earlier export whole, and a kill never pairs its parts with new ones.
-    write_atomically(waiting := folder / f"{WEIGHTS}.new", weights)
-    config["sha256"] = checksum(waiting)
+    # The weights are written first and moved into place last. So a full disk leaves an earlier
+    # export whole, and a killed process never leaves weights beside another export's files.
+    new_weights = folder / f"{WEIGHTS}.new"
+    write_atomically(new_weights, weights)
+    config["sha256"] = checksum(new_weights)
     (folder / WEIGHTS).unlink(missing_ok=True)
     write_atomically(folder / CONFIG, json.dumps(config, indent=1).encode())
     (folder / MODULE).unlink(missing_ok=True)
     if with_backbone:
         write_atomically(folder / MODULE, bundle.source().encode())
     write_atomically(folder / CARD, card.text(config).encode())
-    waiting.replace(folder / WEIGHTS)
+    new_weights.replace(folder / WEIGHTS)

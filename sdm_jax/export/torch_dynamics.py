@@ -1,4 +1,4 @@
-"""The dynamics. For each transition between fused maps h:
+"""SDM's extractors and predictors. For each transition between fused maps h:
 
     p_t = extract_p(p_{t-1}; h_{t-1}, h_t)      once_t  = predict_p(h_{t-1}; p_t)
     r_t = extract_r(r_{t-1}; once_t, h_t)       twice_t = predict_r(once_t; r_t)
@@ -20,6 +20,8 @@ ROPE_BASE = 100.0
 
 
 class Attention(nn.Module):
+    """Multi-head attention from `x` to the sequence `to`, with optional RoPE angles for each."""
+
     def __init__(self, size: SimpleNamespace) -> None:
         super().__init__()
         self.heads = size.heads
@@ -32,7 +34,7 @@ class Attention(nn.Module):
 
 
 class TokenAttention(nn.Module):
-    """A softmax over one key is 1, so queries and keys drop out."""
+    """Cross-attention to one token. A softmax over one key is 1, so queries and keys drop out."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -43,7 +45,7 @@ class TokenAttention(nn.Module):
 
 
 class DecoderBlock(nn.Module):
-    """An extractor's attends to two maps, and a predictor's to one token."""
+    """A transformer block that attends to two maps in an extractor, or one token in a predictor."""
 
     def __init__(self, size: SimpleNamespace, extracts: bool) -> None:
         super().__init__()
@@ -54,7 +56,7 @@ class DecoderBlock(nn.Module):
         self.mlp = FeedForward(size.width, 4 * size.width, size.width)
 
     def forward(self, x: Tensor, context: Tensor, angles: Tensor) -> Tensor:
-        """The angles are those of whichever holds patches: `context` or `x`."""
+        """Updates `x`. The RoPE angles belong to whichever of `x` and `context` holds patches."""
         y = self.self_norm(x)
         if self.cross_norm is None:
             x = x + self.self_attention(y, y, angles, angles) + self.cross_attention(context)
@@ -65,6 +67,8 @@ class DecoderBlock(nn.Module):
 
 
 class Extractor(nn.Module):
+    """A recurrent transformer that updates the motion tokens from a pair of maps."""
+
     def __init__(self, size: SimpleNamespace) -> None:
         super().__init__()
         self.pairs, self.pair_mixing = size.width // size.heads // 2, size.pair_mixing
@@ -76,11 +80,11 @@ class Extractor(nn.Module):
         self.blocks = nn.ModuleList(DecoderBlock(size, True) for _ in range(size.extractor_depth))
 
     def forward(self, last: Tensor, source: Tensor, target: Tensor) -> Tensor:
-        """The tokens [B, M, D] after `last`, from maps [B, N, D]."""
+        """Returns the tokens [B, M, D] that follow `last`, given two maps [B, N, D]."""
         a, b = self.map_norm(source), self.map_norm(target)
         if self.pair_mixing:
             b = self.pair_norm(self.pair_mlp(torch.cat([a, 2 * (b - a)], dim=-1)))
-        time, row, column = _places(source, 2)
+        time, row, column = _patch_coordinates(source, 2)
         spatial = 3 * self.pairs // 8
         axes = [(time, self.pairs - 2 * spatial), (row, spatial), (column, spatial)]
         maps, angles = torch.cat([a, b], dim=1), rope_angles(axes, ROPE_BASE)
@@ -91,6 +95,8 @@ class Extractor(nn.Module):
 
 
 class Predictor(nn.Module):
+    """A transformer that predicts the next map from a map and a motion token."""
+
     def __init__(self, size: SimpleNamespace) -> None:
         super().__init__()
         self.pairs = size.width // size.heads // 2
@@ -98,7 +104,7 @@ class Predictor(nn.Module):
 
     def forward(self, x: Tensor, token: Tensor) -> Tensor:
         """Moves a map [B, N, D] by a token [B, D]."""
-        _, row, column = _places(x, 1)
+        _, row, column = _patch_coordinates(x, 1)
         axes = [(row, self.pairs // 2), (column, self.pairs - self.pairs // 2)]
         angles = rope_angles(axes, ROPE_BASE)
         for block in self.blocks:
@@ -106,15 +112,21 @@ class Predictor(nn.Module):
         return x
 
 
-def _places(like: Tensor, maps: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The time, row and column [maps * N] of every patch in square maps like [B, N, D]."""
+def _patch_coordinates(like: Tensor, maps: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the time, row and column [maps * N] of each patch in square maps like [B, N, D]."""
     side = round(math.sqrt(like.shape[1]))
     index = torch.arange(maps * side**2, device=like.device)
     return index // side**2, index // side % side, index % side
 
 
 class Dynamics(nn.Module):
-    """`size` also holds a map's `patches`, and the `brightness` samples along each one's side."""
+    """The trainable part of SDM, which works on one transition at a time.
+
+    Args:
+        channels: The number of feature channels, C.
+        size: The model's settings. They also hold the number of `patches` in a map, and the number
+            of `brightness` samples along a patch's side.
+    """
 
     def __init__(self, channels: int, size: SimpleNamespace) -> None:
         super().__init__()
@@ -139,13 +151,25 @@ class Dynamics(nn.Module):
         self.head = nn.Identity() if size.warping else nn.Linear(size.width, channels)
 
     def maps(self, features: Tensor) -> Tensor:
-        """What the other methods take: fused maps, or with matching or warping the features."""
+        """Returns the maps that the other methods take.
+
+        These are the fused features or, with matching or warping, the features themselves.
+        """
         return features if self.matching or self.warping else self.fusion(features)
 
     def forward(
         self, last: tuple[Tensor, Tensor] | None, source: Tensor, target: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """p and r [B, D], and `once` [B, N, D], from the last p and r and two `maps`."""
+        """Explains one transition.
+
+        Args:
+            last: The previous primary and residual tokens [B, D], or None for the initial ones.
+            source: The earlier frame's map, as `maps` returns it.
+            target: The later frame's map.
+
+        Returns:
+            The primary and residual tokens [B, D], and `once` [B, N, D].
+        """
         initial = (self.initial_primary, self.initial_residual)
         p, r = (x.expand(len(source), -1) for x in last or initial)
         if self.matching:
@@ -162,14 +186,17 @@ class Dynamics(nn.Module):
         return p, self.residual_extractor(r[:, None], self._fused(once), after)[:, 0], once
 
     def once(self, source: Tensor, p: Tensor) -> Tensor:
+        """Returns the source map, moved by the primary token `p`."""
         if self.warping:
             return self.warp(source, self.primary_displacement(p))
         return self.primary_predictor(self._fused(source), p)
 
     def twice(self, source: Tensor, once: Tensor, p: Tensor, r: Tensor) -> Tensor:
+        """Returns the source map, moved by the primary token `p` and by the residual token `r`."""
         if self.warping:
             return self.warp(source, self.primary_displacement(p) + self.residual_displacement(r))
         return self.residual_predictor(once, r)
 
     def _fused(self, maps: Tensor) -> Tensor:
+        """Applies the fusion, unless `maps` has already done so."""
         return self.fusion(maps) if self.matching or self.warping else maps

@@ -25,6 +25,8 @@ def layer_norm(width: int) -> nn.LayerNorm:
 
 
 class FeedForward(nn.Module):
+    """A two-layer MLP with a GELU."""
+
     def __init__(self, inputs: int, hidden: int, outputs: int) -> None:
         super().__init__()
         self.fc1, self.fc2 = nn.Linear(inputs, hidden), nn.Linear(hidden, outputs)
@@ -36,14 +38,17 @@ class FeedForward(nn.Module):
 def attention(
     q: Tensor, k: Tensor, v: Tensor, heads: int, q_angles: Tensor | None, k_angles: Tensor | None
 ) -> Tensor:
-    """Queries [B, L, D] on keys and values [B, K, D], with RoPE angles [L, P] and [K, P]."""
+    """Lets queries [B, L, D] attend to keys and values [B, K, D], and returns [B, L, D].
+
+    The RoPE angles are [L, P] for the queries and [K, P] for the keys, or None for no rotation.
+    """
     q, k, v = (x.unflatten(-1, (heads, -1)).transpose(1, 2) for x in (q, k, v))
     mixed = nn.functional.scaled_dot_product_attention(_rope(q, q_angles), _rope(k, k_angles), v)
     return mixed.transpose(1, 2).flatten(2)
 
 
 def _rope(x: Tensor, angles: Tensor | None) -> Tensor:
-    """Pair i of a head is its channels (i, i + P)."""
+    """Rotates each pair of a head's channels by its angle. Pair i is the channels (i, i + P)."""
     if angles is None:
         return x
     (a, b), cos, sin = x.chunk(2, dim=-1), angles.cos(), angles.sin()
@@ -51,9 +56,9 @@ def _rope(x: Tensor, angles: Tensor | None) -> Tensor:
 
 
 def rope_angles(axes: list[tuple[Tensor, int]], base: float) -> Tensor:
-    """[L, P], from each axis's positions [L] and its number of pairs."""
-    turns = [
+    """Returns the RoPE angles [L, P], given each axis's positions [L] and its number of pairs."""
+    angles = [
         positions[:, None] * base ** -(torch.arange(pairs, device=positions.device) / pairs)
         for positions, pairs in axes
     ]
-    return torch.cat(turns, dim=1)
+    return torch.cat(angles, dim=1)

@@ -1,4 +1,4 @@
-"""The whole model, from videos to tokens.
+"""The whole model in PyTorch, which turns videos into motion tokens.
 
 Axes: B clips, T frames, S = T - 1 transitions, H and W pixels, N patches, C channels, D width.
 """
@@ -40,18 +40,20 @@ from sdm_jax.sdm.windows import check_window, restarts_at
 STATIC_SCENE, STATIC_CAMERA, UNLABELLED = range(3)
 FRAMES_PER_BATCH = 8
 
-# A file or a folder of images, or uint8 RGB frames [H, W, 3] of any size.
+# A video is a file, a folder of images, or uint8 RGB frames [H, W, 3] of any size.
 VideoInput = str | os.PathLike[str] | Iterable[np.ndarray] | Iterable[Tensor]
 
 
 class Motion(NamedTuple):
-    """[..., D]. Row t describes the change from frame t to frame t + 1."""
+    """The motion tokens, each [..., D]. Row t describes the change from frame t to frame t + 1."""
 
     primary: Tensor
     residual: Tensor
 
 
 class Explained(NamedTuple):
+    """The tokens of a batch of clips, their features, and the prediction after each stage."""
+
     primary: Tensor  # [B, S, D]
     residual: Tensor
     features: Tensor  # [B, T, N, C]
@@ -60,6 +62,8 @@ class Explained(NamedTuple):
 
 
 class Projection(nn.Module):
+    """Centres the backbone's features and projects them to fewer channels."""
+
     mean: Tensor
     matrix: Tensor
 
@@ -73,27 +77,44 @@ class Projection(nn.Module):
 
 
 class SDM(nn.Module):
-    """Made by `from_pretrained`. The backbone is frozen, and `dynamics` can be trained."""
+    """A trained SDM with its backbone. Load one with `from_pretrained`.
+
+    Attributes:
+        config: The content of the export's config.json.
+        image_size: The side, in pixels, that frames are resized to.
+        fps: The frame rate that the model expects.
+        backbone: The frozen image model that turns frames into features.
+        projection: The projection of those features to fewer channels, or the identity.
+        dynamics: The extractors and predictors, which can be trained.
+        probes: The readouts that were fitted, if any. "camera" reads primary tokens, and "object"
+            reads residual tokens.
+    """
 
     def __init__(self, config: dict[str, Any]) -> None:
         super().__init__()
         trained = config["training"]["config"]
-        vit = SimpleNamespace(**dict(brightness=0) | config["backbone"])  # Format 1 lacks that.
+        # Export format 1 has no `brightness`.
+        vit = SimpleNamespace(**dict(brightness=0) | config["backbone"])
         self.config, self.image_size, self.fps = config, config["image_size"], config["fps"]
-        channels, kept = (
-            len(vit.blocks) * vit.width + vit.brightness**2,
-            trained["features"]["projection"],
-        )
+        channels = len(vit.blocks) * vit.width + vit.brightness**2
+        kept = trained["features"]["projection"]
         self.backbone = ViT(vit).requires_grad_(False)
         self.projection = Projection(channels, kept) if kept else nn.Identity()
         grid = dict(patches=(self.image_size // vit.patch_size) ** 2, brightness=vit.brightness)
         size = dict(matching=False, warping=False) | trained["model"] | grid
         self.dynamics = Dynamics(kept or channels, SimpleNamespace(**size))
-        self.probes: dict[str, Readout] = {}  # "camera" reads primary tokens, "object" residual
+        self.probes: dict[str, Readout] = {}
 
     @classmethod
     def from_pretrained(cls, name: str | os.PathLike[str]) -> "SDM":
-        """From an export's folder or its Hugging Face name, on the CPU and in float32."""
+        """Loads an export on the CPU, in float32.
+
+        Args:
+            name: The export's folder, or its Hugging Face name.
+
+        Raises:
+            UserError: If the export cannot be found, is damaged, or does not hold its backbone.
+        """
         folder = fetch(name)
         config = read_config(folder)
         if "backbone_digest" in config:
@@ -117,12 +138,20 @@ class SDM(nn.Module):
         return model.eval()
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
-        """Leaves out the probes, scores and card, which held for the weights that were loaded."""
+        """Writes the model, with its current weights, as an export.
+
+        The probes, scores and model card are left out, because they were valid only for the weights
+        that were loaded.
+
+        Args:
+            folder: The folder to write into. An earlier export there is replaced.
+        """
         config = copy.deepcopy(self.config)
         config["probes"] = {}
         config["training"].update(held_out={}, scores=[], changed_in_pytorch=True)
         tensors = {name: x.float().contiguous() for name, x in self.state_dict().items()}
-        check_replaceable(out := Path(folder).expanduser())
+        out = Path(folder).expanduser()
+        check_replaceable(out)
         out.mkdir(parents=True, exist_ok=True)
         safetensors.torch.save_file(tensors, out / f"{WEIGHTS}.new", dict(format="pt"))
         config["sha256"] = checksum(out / f"{WEIGHTS}.new")
@@ -133,27 +162,30 @@ class SDM(nn.Module):
             (out / f"{name}.new").replace(out / name)
 
     def encode(self, clip: VideoInput, window: int = 0, source_fps: float | None = None) -> Motion:
-        """Tokens [S, D], without gradients.
+        """Returns the motion tokens of one video, each [S, D], without gradients.
 
         Args:
             clip: A file, a folder of images, or uint8 RGB frames [T, H, W, 3] of any size.
-            window: The recurrence restarts for each run of this many frames; 0 for never.
-            source_fps: The rate of frames, of a folder of images, or of a file that states none.
-                Without it, frames are taken to be at the model's rate.
+            window: The recurrence restarts for each run of this many frames, or never if it is 0.
+            source_fps: The rate of the frames, of a folder of images, or of a file that states
+                none. Without it, frames are taken to be at the model's rate.
         """
         rows = [torch.stack(motion) for motion in self.stream(clip, window, source_fps)]
         token = self.dynamics.initial_primary
-        return Motion(*(torch.stack(rows, dim=1) if rows else token.new_zeros(2, 0, len(token))))
+        tokens = torch.stack(rows, dim=1) if rows else token.new_zeros(2, 0, len(token))
+        return Motion(*tokens)
 
     @torch.no_grad()
     def stream(
         self, clip: VideoInput, window: int = 0, source_fps: float | None = None
     ) -> Iterator[Motion]:
-        """The rows [D] of `encode` one by one, in constant memory."""
+        """Yields the rows [D] of `encode` one by one, in constant memory.
+
+        The arguments are those of `encode`.
+        """
         check_window(window)
-        frames, last = self._frames(clip, source_fps), None
-        batches = iter(lambda: list(itertools.islice(frames, FRAMES_PER_BATCH)), [])
-        maps = (h for x in batches for h in self.dynamics.maps(self.features(torch.stack(x))))
+        maps = self._maps(self._frames(clip, source_fps))
+        last = None
         for t, (source, target) in enumerate(itertools.pairwise(maps), 1):
             last = None if restarts_at(t, window) else last
             p, r, _ = self.dynamics(last, source[None], target[None])
@@ -162,11 +194,14 @@ class SDM(nn.Module):
             yield Motion(p[0], r[0])
 
     def preprocess(self, clip: VideoInput, source_fps: float | None = None) -> Tensor:
-        """uint8 [T, H, W, 3] at the model's rate and size, on its device."""
+        """Returns a video as uint8 [T, H, W, 3] at the model's rate and size, on its device.
+
+        The arguments are those of `encode`.
+        """
         return torch.stack(list(self._frames(clip, source_fps)))
 
     def features(self, frames: Tensor) -> Tensor:
-        """Preprocessed frames [..., H, W, 3] to [..., N, C]."""
+        """Returns the features [..., N, C] of frames [..., H, W, 3] that `preprocess` has made."""
         size = self.image_size
         if frames.dtype != torch.uint8 or frames.ndim < 4 or frames.shape[-3:] != (size, size, 3):
             raise UserError(
@@ -177,9 +212,12 @@ class SDM(nn.Module):
         return features.unflatten(0, frames.shape[:-3])
 
     def forward(self, clips: Tensor, last: tuple[Tensor, Tensor] | None = None) -> Explained:
-        """Explains preprocessed clips [B, T, H, W, 3], with gradients.
+        """Returns the tokens and the predictions for each transition of clips, with gradients.
 
-        `last` is the p and r [B, D] that led to the first frame, to continue longer videos.
+        Args:
+            clips: A batch [B, T, H, W, 3] of clips from `preprocess`, with at least two frames.
+            last: The primary and residual tokens [B, D] that led to the first frame, to continue
+                longer videos.
         """
         if clips.ndim != 5 or clips.shape[1] < 2:
             raise UserError(f"The clips are {list(clips.shape)}. Give [B, T, H, W, 3] with T >= 2.")
@@ -193,13 +231,29 @@ class SDM(nn.Module):
         return Explained(p, r, features, dynamics.head(once), dynamics.head(twice))
 
     def predict(self, features: Tensor, primary: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
-        """`once` and `twice` [B, N, C], from features [B, N, C] and any tokens [B, D]."""
+        """Moves one frame's features by the given tokens, which may be those of another clip.
+
+        Args:
+            features: The features [B, N, C] to move.
+            primary: The primary tokens [B, D].
+            residual: The residual tokens [B, D].
+
+        Returns:
+            The predicted features [B, N, C] after the primary token (`once`), and after both tokens
+                (`twice`).
+        """
         dynamics, source = self.dynamics, self.dynamics.maps(features)
         once = dynamics.once(source, primary)
         return dynamics.head(once), dynamics.head(dynamics.twice(source, once, primary, residual))
 
     def loss(self, explained: Explained, labels: Tensor | None = None) -> Tensor:
-        """The loss that the model was trained with. Without labels [B], clips are UNLABELLED."""
+        """Returns the batch's mean of the loss that the model was trained with.
+
+        Args:
+            explained: The result of calling the model on a batch.
+            labels: Each clip's label [B], which is STATIC_SCENE, STATIC_CAMERA or UNLABELLED. By
+                default, every clip is UNLABELLED.
+        """
         options = self.config["training"]["config"]["loss"]
 
         def error(prediction: Tensor, truth: Tensor) -> Tensor:
@@ -215,7 +269,13 @@ class SDM(nn.Module):
             losses = losses + (labels == STATIC_CAMERA) * still
         return losses.mean()
 
+    def _maps(self, frames: Iterator[Tensor]) -> Iterator[Tensor]:
+        """Yields each frame's map, running the backbone on a batch of frames at a time."""
+        while batch := list(itertools.islice(frames, FRAMES_PER_BATCH)):
+            yield from self.dynamics.maps(self.features(torch.stack(batch)))
+
     def _frames(self, clip: VideoInput, source_fps: float | None) -> Iterator[Tensor]:
+        """Yields each frame at the model's rate and size, on its device."""
         if isinstance(clip, str | os.PathLike):
             clip = iter_frames(clip, self.fps, self.image_size, source_fps=source_fps)
             source_fps = None

@@ -25,7 +25,7 @@ class ViTBlock(nn.Module):
         self.mlp_out = nn.Linear(vit.mlp_width, vit.width)
 
     def forward(self, x: Tensor, angles: Tensor | None) -> Tensor:
-        """[T, L, D] to the same."""
+        """Updates the tokens [T, L, D], using RoPE if `angles` are given."""
         q, k, v = self.qkv(self.attention_norm(x)).chunk(3, dim=-1)
         x = x + self.attention_out(attention(q, k, v, self.vit.heads, angles, angles))
         y = self.mlp_in(self.mlp_norm(x))
@@ -38,6 +38,8 @@ class ViTBlock(nn.Module):
 
 
 class ViT(nn.Module):
+    """A vision transformer that `vit`, the backbone's entry in config.json, describes."""
+
     def __init__(self, vit: SimpleNamespace) -> None:
         super().__init__()
         self.vit, self.prefix_length = vit, vit.cls_token + vit.registers
@@ -49,7 +51,10 @@ class ViT(nn.Module):
         self.blocks = nn.ModuleList(ViTBlock(vit) for _ in range(vit.blocks[-1] + 1))
 
     def forward(self, frames: Tensor) -> Tensor:
-        """Square uint8 [T, H, W, 3] to the chosen blocks' normalised patch tokens [T, N, F]."""
+        """Returns the chosen blocks' normalised patch tokens [T, N, F].
+
+        The frames are square, uint8 [T, H, W, 3].
+        """
         side = frames.shape[1] // self.vit.patch_size
         x = self._embed(frames, side)
         angles = self._angles(side, x.device) if self.vit.rope_base else None
@@ -64,7 +69,7 @@ class ViT(nn.Module):
         return torch.cat(chosen, dim=-1)
 
     def _brightness(self, frames: Tensor, side: int) -> Tensor:
-        """[T, N, brightness²], each the mean of a square of pixels."""
+        """Returns brightness samples [T, N, brightness²], each the mean of a square of pixels."""
         pixels, cells = frames / 255, self.vit.brightness
         grey = ((pixels * pixels.new_tensor(LUMA)).sum(dim=-1) - LUMA_MEAN) / LUMA_STD
         small = nn.functional.avg_pool2d(grey[:, None], self.vit.patch_size // cells)
@@ -84,7 +89,7 @@ class ViT(nn.Module):
         return x
 
     def _angles(self, side: int, device: torch.device) -> Tensor:
-        """As in DINOv3: a frame spans -1 to 1 at any size, and only patches turn."""
+        """Returns DINOv3's RoPE angles. A frame spans -1 to 1 at any size; only patches rotate."""
         index, pairs = torch.arange(side**2, device=device), self.vit.width // self.vit.heads // 4
         axes = [
             (2 * math.pi * ((2 * x + 1) / side - 1), pairs) for x in (index // side, index % side)

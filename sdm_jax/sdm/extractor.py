@@ -1,7 +1,9 @@
-"""The extractor: reads the change between two maps into motion tokens, one pair after another.
+"""The extractor reads the change between two maps into motion tokens, one pair after another.
 
-Axes are those of `sdm.py`, and: M motion tokens, Q queries (those and the registers), H heads,
-d head size. Work on whole maps is done before the scan, which then handles only the Q queries.
+Work on whole maps is done before the scan over time, which then handles only the Q queries.
+
+Axes are those of `model.py`, and: M motion tokens, Q queries (the motion tokens and the registers),
+H heads, d head size.
 """
 
 from typing import NamedTuple
@@ -17,20 +19,20 @@ from sdm_jax.layers.transformer import TOKEN_INIT, Dense, Mlp, SelfAttention
 
 
 class Memory(NamedTuple):
-    """A map as one block attends to it."""
+    """The keys and patches of one map, which one block attends to."""
 
-    keys: jax.Array  # [..., H, N, d], turned by their place and not by their time
+    keys: jax.Array  # [..., H, N, d], rotated by their position but not by their time
     patches: jax.Array  # [..., N, D]
 
 
 class HeadwiseDense(nn.Module):
-    """A dense layer whose every head has an input of its own."""
+    """A dense layer in which every head has an input of its own."""
 
     dtype: DTypeLike
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        """[B, H, Q, D] to [B, Q, D]."""
+        """Projects each head's input [B, H, Q, D] and joins the heads into [B, Q, D]."""
         clips, heads, queries, width = x.shape
         kernel = self.param("kernel", nn.initializers.lecun_normal(), (width, width))
         bias = self.param("bias", nn.initializers.zeros, (width,))
@@ -50,20 +52,20 @@ class PairAttention(nn.Module):
         self.v = HeadwiseDense(self.dtype)
 
     def keys(self, patches: jax.Array) -> jax.Array:
-        """[..., N, D] to [..., H, N, d]."""
+        """Returns the keys [..., H, N, d] of patches [..., N, D], rotated by their position."""
         k = self._split(self.k(patches))
-        place, _ = rope.angles_3d(patches.shape[-2], k.shape[-1] // 2)
-        return rope.rotate(k, place).swapaxes(-2, -3)
+        spatial_angles, _ = rope.angles_3d(patches.shape[-2], k.shape[-1] // 2)
+        return rope.rotate(k, spatial_angles).swapaxes(-2, -3)
 
     def __call__(self, x: jax.Array, source: Memory, target: Memory) -> jax.Array:
-        """[B, Q, D] to [B, Q, D]."""
+        """Lets queries [B, Q, D] attend to both maps, and returns [B, Q, D]."""
         q = self._split(self.q(x))
         patches, size = source.keys.shape[-2:]
-        _, step = rope.angles_3d(patches, size // 2)
-        # Turning a few queries back in time equals turning all of the target's keys forward.
+        _, time_angles = rope.angles_3d(patches, size // 2)
+        # Rotating a few queries back in time equals rotating all of the target's keys forward.
         logits = [
             matmul(keys, jnp.moveaxis(q, 1, -1), jnp.float32).mT  # [B, H, Q, N]
-            for q, keys in [(q, source.keys), (rope.rotate(q, -step), target.keys)]
+            for q, keys in [(q, source.keys), (rope.rotate(q, -time_angles), target.keys)]
         ]
         weights = nn.softmax(jnp.concatenate(logits, axis=-1) * size**-0.5).astype(self.dtype)
         # The weights sum to 1, so projecting their average equals averaging projected patches.
@@ -76,6 +78,8 @@ class PairAttention(nn.Module):
 
 
 class ExtractorBlock(nn.Module):
+    """A transformer decoder block whose queries attend to each other and then to two maps."""
+
     width: int
     heads: int
     dtype: DTypeLike
@@ -87,16 +91,29 @@ class ExtractorBlock(nn.Module):
         self.mlp = Mlp(4 * self.width, self.width, self.dtype)
 
     def __call__(self, x: jax.Array, source: Memory, target: Memory) -> jax.Array:
-        """float32 [B, Q, D] to the same."""
+        """Updates the float32 queries [B, Q, D]."""
         x += self.self_attention(self.self_norm(x))
         x += self.cross_attention(self.cross_norm(x), source, target)
         return x + self.mlp(self.mlp_norm(x))
 
 
-Prepared = tuple[list[jax.Array], jax.Array]  # every block's keys, and the patches they share
+# A prepared map holds every block's keys, and the patches that all blocks share.
+Prepared = tuple[list[jax.Array], jax.Array]
 
 
 class Extractor(nn.Module):
+    """A recurrent transformer that updates the motion tokens from each pair of maps.
+
+    Attributes:
+        width: The width D of the tokens and maps.
+        depth: The number of blocks.
+        heads: The number of attention heads.
+        register_count: The number of learned queries that join the motion tokens.
+        pair_mixing: Whether an MLP of each source patch and its change replaces the target map.
+        dtype: The type of the activations.
+        unroll: The number of transitions in each iteration of the scan.
+    """
+
     width: int
     depth: int
     heads: int
@@ -117,15 +134,21 @@ class Extractor(nn.Module):
         self.out_norm = nn.LayerNorm()
 
     def __call__(self, last: jax.Array, source: jax.Array, target: jax.Array) -> jax.Array:
-        """Tokens [B, S, M, D] from the ones before them [B, M, D] and maps [B, S, N, D]."""
+        """Returns the tokens [B, S, M, D] of every transition.
+
+        Args:
+            last: The tokens [B, M, D] from before the first transition.
+            source: The map that each transition starts from, [B, S, N, D].
+            target: The map that each transition ends at, [B, S, N, D].
+        """
         a, b = self.map_norm(source), self.map_norm(target)
         if self.pair_mixing:
             b = self.pair_norm(self.pair_mlp(jnp.concatenate([a, 2 * (b - a)], axis=-1)))
         return self.scan(last, self._prepare(a), self._prepare(b))
 
     def consecutive(self, last: jax.Array, maps: jax.Array) -> jax.Array:
-        """`self(last, maps[:, :-1], maps[:, 1:])`, with each frame's keys made only once."""
-        if self.pair_mixing:  # then a frame's keys differ between its two roles
+        """Returns `self(last, maps[:, :-1], maps[:, 1:])`, making each frame's keys only once."""
+        if self.pair_mixing:  # A frame then has different keys as a source and as a target.
             return self(last, maps[:, :-1], maps[:, 1:])
         prepared = self._prepare(self.map_norm(maps))
         source = jax.tree.map(lambda x: x[:, :-1], prepared)
@@ -133,6 +156,7 @@ class Extractor(nn.Module):
         return self.scan(last, source, target)
 
     def scan(self, last: jax.Array, source: Prepared, target: Prepared) -> jax.Array:
+        """Runs the blocks on each transition in order, and returns the tokens [B, S, M, D]."""
         over_time = nn.scan(
             Extractor._transition,
             variable_broadcast="params",
@@ -151,7 +175,11 @@ class Extractor(nn.Module):
     ) -> tuple[jax.Array, jax.Array]:
         registers = jnp.broadcast_to(self.registers, (len(last), *self.registers.shape))
         x = jnp.concatenate([last, registers], axis=1)
+        source_keys, source_patches = source
+        target_keys, target_patches = target
         for i, block in enumerate(self.blocks):
-            x = block(x, *(Memory(keys[i], patches) for keys, patches in (source, target)))
+            source_memory = Memory(source_keys[i], source_patches)
+            target_memory = Memory(target_keys[i], target_patches)
+            x = block(x, source_memory, target_memory)
         tokens = self.out_norm(x[:, : last.shape[1]])
         return tokens, tokens

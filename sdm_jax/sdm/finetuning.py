@@ -1,4 +1,4 @@
-"""Starting a run from a trained model, `config.init_from`, which brings its own features."""
+"""Starts a run from the trained model in `config.init_from`, and with that model's features."""
 
 import logging
 from pathlib import Path
@@ -18,9 +18,13 @@ log = logging.getLogger(__name__)
 
 
 def inherit(config: ConfigDict, workdir: Path | None = None) -> Encoder | None:
-    """Loads the model to start from, if any, and gives the config its shape and features.
+    """Loads the model to start from, if any, and copies its shape and features into the config.
 
-    A run that has a checkpoint stands in for that model, which may since have moved.
+    Once the run in `workdir` has a checkpoint, that is loaded in place of the original model, which
+    may since have moved.
+
+    Raises:
+        UserError: If the model cannot be loaded, or the user chose a setting that differs from it.
     """
     if not config.init_from:
         return None
@@ -29,7 +33,9 @@ def inherit(config: ConfigDict, workdir: Path | None = None) -> Encoder | None:
         parent = loading.load_run(resumed) if resumed else loading.load(config.init_from)
     except UserError as error:
         raise UserError(f"config.init_from: {error}") from error
-    given, defaults, taken = flatten(config), flatten(load_config("sdm")), {}
+    given = flatten(config)
+    defaults = flatten(load_config("sdm"))
+    inherited = {}
     for key, value in flatten(parent.config).items():
         if key.startswith(("model.", "features.")) and not key.endswith(".dtype"):
             value = tuple(value) if isinstance(value, list) else value
@@ -40,15 +46,20 @@ def inherit(config: ConfigDict, workdir: Path | None = None) -> Encoder | None:
                     f"{value!r}. Leave it out, and the model's is used."
                 )
             if given[key] != value:
-                taken[key] = value
-    config.update_from_flattened_dict(taken)
-    if taken:
-        log.info("config.init_from sets %s", ", ".join(f"{key}={x}" for key, x in taken.items()))
+                inherited[key] = value
+    config.update_from_flattened_dict(inherited)
+    if inherited:
+        log.info(
+            "config.init_from sets %s", ", ".join(f"{key}={x}" for key, x in inherited.items())
+        )
     return parent
 
 
 def features(config: ConfigDict, parent: Encoder | None) -> tuple[Backbone, Projection | None]:
-    """The backbone, and the projection that the store must have, if that is settled."""
+    """Returns the run's backbone, and the projection that its store must have.
+
+    Both are the parent's if there is one. Otherwise the projection is not settled yet, and is None.
+    """
     if not parent:
         return prepare.open_backbone(config), None
     return parent.backbone.with_dtype(config.features.dtype), parent.projection

@@ -1,4 +1,7 @@
-"""What a config asks of each device: SDM's weights, and the loss of a batch. It reads no data."""
+"""The part of SDM's training that runs on each device: its weights and the loss of a batch.
+
+This module reads no data.
+"""
 
 import dataclasses
 from collections.abc import Sequence
@@ -19,26 +22,31 @@ from sdm_jax.sdm.model import SDM, Params, init_params
 
 @dataclasses.dataclass(frozen=True)
 class Learner:
-    """With the frames feed, `frozen` is the backbone's weights."""
+    """Initialises SDM's weights and computes its losses.
+
+    The methods' `frozen` argument holds the backbone's weights, which only the frames feed needs.
+    """
 
     model: SDM
     objective: Objective
     vit: ViT
-    pattern: tuple[int, ...] | None  # the labels that every part of a batch repeats, if any
+    pattern: tuple[int, ...] | None  # Every microbatch repeats these labels, unless this is None.
 
     @classmethod
     def of(cls, config: ConfigDict, vit: ViT, labels: Sequence[int], mesh: Mesh) -> Self:
-        """For batches whose slots repeat `labels`."""
+        """Builds the learner that a config asks for, for batches whose slots repeat `labels`."""
         patches, channels = map_shape(config.features, vit)
         device, speed = mesh.devices.flat[0], config.speed
         model = SDM(channels, **config.model, remat=speed.remat, unroll=speed.unroll)
         model = model.clone(brightness=vit.brightness)
         if speed.flash_attention and not config.deterministic:
-            # Some versions of JAX refuse its gradient at odd lengths. The backbone needs none.
+            # Some versions of JAX refuse the gradient of cuDNN attention at odd sequence lengths.
+            # The backbone needs no gradient, so it can use cuDNN at any length.
             model = model.clone(flash=patches % 2 == 0 and _has_flash(device, model))
             vit = vit.clone(flash=_has_flash(device, vit))
-        whole_runs = config.batch_size // mesh.size // speed.accumulate % len(labels) == 0
-        return cls(model, Objective(**config.loss), vit, tuple(labels) if whole_runs else None)
+        microbatch_size = config.batch_size // mesh.size // speed.accumulate
+        pattern = tuple(labels) if microbatch_size % len(labels) == 0 else None
+        return cls(model, Objective(**config.loss), vit, pattern)
 
     def init(self, key: jax.Array) -> Params:
         return init_params(self.model, key)
@@ -49,14 +57,18 @@ class Learner:
         return self.objective.loss(self.model, params, features, labels, self.pattern)
 
     def diagnose(self, params: Params, batch: AnyBatch, frozen: Any = None) -> dict[str, jax.Array]:
-        """On a batch that XLA splits over the devices, which it cannot always do for cuDNN."""
+        """Returns each clip's loss and its baselines, as `Objective.diagnose` does.
+
+        XLA splits this batch over the devices, which it cannot always do for cuDNN attention, so
+        that is turned off here.
+        """
         model, vit = self.model.clone(flash=False), self.vit.clone(flash=False)
         features = _features(batch, vit, frozen, model.dtype)
         return self.objective.diagnose(model, params, features, jnp.asarray(batch.labels))
 
 
 def _features(batch: AnyBatch, vit: ViT, frozen: Any, dtype: DTypeLike) -> jax.Array:
-    """[B, T, N, C]."""
+    """Returns a batch's features [B, T, N, C], running the backbone if the batch holds frames."""
     if isinstance(batch, Batch):
         return batch.features(dtype)
     clips, frames, *image = batch.frames.shape
@@ -66,7 +78,10 @@ def _features(batch: AnyBatch, vit: ViT, frozen: Any, dtype: DTypeLike) -> jax.A
 
 
 def _has_flash(device: Any, module: SDM | ViT) -> bool:
-    """cuDNN needs Ampere or later, 16 bits, and heads of a multiple of 8 channels up to 128."""
+    """Returns whether the module can use cuDNN attention on the device.
+
+    cuDNN needs Ampere or later, 16-bit floats, and a head size that is a multiple of 8 up to 128.
+    """
     return (
         device.device_kind.startswith(("NVIDIA", "Tesla"))
         and float(device.compute_capability) >= 8

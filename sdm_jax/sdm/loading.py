@@ -25,10 +25,21 @@ BACKBONE, PROJECTION = "backbone.safetensors", "projection.safetensors"
 
 
 def load(model_dir: str | Path | None = None) -> Encoder:
-    """The built-in model, a work directory's newest checkpoint, or an export here or on the hub.
+    """Loads a trained SDM.
 
-    The built-in model, which is also named "builtin", downloads its backbone at first use. A work
-    directory or a whole export needs no network, store or config file.
+    The built-in model downloads its backbone at first use. A work directory, or an export that
+    holds its backbone, needs no network, store or config file.
+
+    Args:
+        model_dir: A work directory, whose newest checkpoint is loaded; an export's folder; or an
+            export's Hugging Face name, OWNER/NAME. None gives the built-in model, and so does
+            "builtin" unless a folder has that name.
+
+    Returns:
+        An `Encoder`, which turns videos into motion tokens.
+
+    Raises:
+        UserError: If the model cannot be found, is damaged, or needs a newer sdm-jax.
     """
     if model_dir is None or (model_dir == BUILTIN and not Path(BUILTIN).is_dir()):
         return exports.read(BUILTIN_FOLDER)
@@ -39,6 +50,7 @@ def load(model_dir: str | Path | None = None) -> Encoder:
 
 
 def load_run(folder: Path) -> Encoder:
+    """Loads a work directory's newest checkpoint, with its readouts and scores."""
     record = read_run(folder)
     config = ConfigDict(record["config"])
     backbone = Backbone.restore(folder / BACKBONE)
@@ -55,10 +67,16 @@ def load_run(folder: Path) -> Encoder:
     run = Encoder(config, step, backbone, projection, model, params, probes={}, history={})
     results = saved.restore_all(folder, step, run.digest)
     rows = [row for row in read_metrics(folder) if row["step"] == step]
+    held_out: dict[str, Any] = {}
+    for row in rows:
+        held_out.update({name: x for name, x in row.items() if name.startswith("held_out")})
+    scores: list[dict[str, Any]] = []
+    for result in results:
+        scores.extend(score._asdict() for score in result.scores if score.headline)
     history = dict(
         data={source: x["share"] for source, x in record["data"].items()},
-        held_out={k: x for row in rows for k, x in row.items() if k.startswith("held_out")},
-        scores=[x._asdict() for result in results for x in result.scores if x.headline],
+        held_out=held_out,
+        scores=scores,
         parent=record.get("parent"),
     )
     fitted_to, networks = saved_readouts.restore(folder)
@@ -67,7 +85,7 @@ def load_run(folder: Path) -> Encoder:
 
 
 def read_run(folder: Path) -> dict[str, Any]:
-    """The record of a run that has a checkpoint."""
+    """Returns a run's record. Raises UserError if the run has no checkpoint yet."""
     record = workdir.read_record(folder, MODEL)
     if not workdir.saved_step(folder):
         raise UserError(f"{folder}: has no checkpoint yet. Train until config.checkpoint_every.")
@@ -75,9 +93,10 @@ def read_run(folder: Path) -> dict[str, Any]:
 
 
 def read_projection(folder: Path, config: ConfigDict) -> Projection | None:
+    """Returns the projection saved in a work directory, or None if its config uses none."""
     return Projection.restore(folder / PROJECTION) if config.features.projection else None
 
 
 def digests(backbone: Backbone, projection: Projection | None) -> dict[str, str | None]:
-    """What turns frames into the features that a model was trained on."""
+    """Returns the digests of the backbone and projection that make a model's features."""
     return dict(backbone=backbone.digest, projection=projection.digest if projection else None)

@@ -1,8 +1,10 @@
-"""The three-case loss. Axes are those of `sdm.py`; f is a clip's features and e the distance.
+"""SDM's loss, which has one case for each label that a clip can have:
 
-unlabelled       e(twice_t, f_t)
-static scene     e(once_t, f_t)
-static camera    e(twice_t, f_t) + weight * e(once_t, f_{t-1})
+    unlabelled       e(twice_t, f_t)
+    static scene     e(once_t, f_t)
+    static camera    e(twice_t, f_t) + weight * e(once_t, f_{t-1})
+
+Here f is a clip's features and e is the distance. Axes are those of `model.py`.
 """
 
 import dataclasses
@@ -18,7 +20,7 @@ from sdm_jax.sdm.model import SDM, Params
 
 @dataclasses.dataclass(frozen=True)
 class Slots:
-    """Picks the clips from `start` to `stop` out of every `period`. By default, all."""
+    """Picks the clips from `start` to `stop` out of every `period`. By default, it picks all."""
 
     start: int = 0
     stop: int = 1
@@ -30,7 +32,12 @@ class Slots:
 
 
 def needed_slots(weights: np.ndarray, pattern: Sequence[int] | None) -> Slots:
-    """The shortest run of slots that holds every label with a weight other than 0."""
+    """Returns the shortest run of slots that holds every label whose weight is not 0.
+
+    Args:
+        weights: The weight of one term of the loss, for each label.
+        pattern: The labels that the batch repeats. If it is None, every slot is needed.
+    """
     if pattern is None:
         return Slots()
     needed = np.flatnonzero(weights[list(pattern)]).tolist()
@@ -39,7 +46,14 @@ def needed_slots(weights: np.ndarray, pattern: Sequence[int] | None) -> Slots:
 
 @dataclasses.dataclass(frozen=True)
 class Objective:
-    """Turning a label's loss off makes its clips count as unlabelled."""
+    """The loss and its settings. Turning a label's loss off makes its clips count as unlabelled.
+
+    Attributes:
+        static_scene: Whether the primary token alone must explain a static-scene clip.
+        static_camera: Whether the primary token must leave a static-camera clip unchanged.
+        static_camera_weight: The weight of that static-camera term.
+        distance: The distance between predicted and true features, "mse" or "l1".
+    """
 
     static_scene: bool = True
     static_camera: bool = True
@@ -54,26 +68,35 @@ class Objective:
         labels: jax.Array,
         pattern: Sequence[int] | None = None,
     ) -> jax.Array:
-        """The mean loss of features [B, T, N, C] with labels [B].
+        """Returns the mean loss of a batch.
 
-        If the labels are known to repeat `pattern`, work that has no weight is skipped.
+        Args:
+            model: The model to run.
+            params: Its weights.
+            features: The backbone's features [B, T, N, C].
+            labels: Each clip's `Label`, [B].
+            pattern: The labels that the batch is known to repeat, if any. Work whose weight in the
+                loss is 0 is then skipped.
         """
-        first, second = (needed_slots(weights, pattern) for weights in self._weights())
+        once_weights, twice_weights = self._weights()
+        keep_once = needed_slots(once_weights, pattern)
+        keep_twice = needed_slots(twice_weights, pattern)
         sdm = model.bind({"params": params})
-        _, once, twice = sdm(features, keep=second)
-        once, twice = sdm.head(first(once)), sdm.head(twice)
+        _, once, twice = sdm(features, keep=keep_twice)
+        once, twice = sdm.head(keep_once(once)), sdm.head(twice)
         with jax.named_scope("loss"):
-            total = self._once_term(once, first(features), first(labels)).sum()
-            total += self._twice_term(twice, second(features), second(labels)).sum()
+            total = self._once_term(once, keep_once(features), keep_once(labels)).sum()
+            total += self._twice_term(twice, keep_twice(features), keep_twice(labels)).sum()
         return total / len(labels)
 
     def diagnose(
         self, model: SDM, params: Params, features: jax.Array, labels: jax.Array
     ) -> dict[str, jax.Array]:
-        """Each clip's loss [B]: the model's, that of predicting no change, and `shuffled`.
+        """Returns each clip's `loss` [B], and its loss under two baselines.
 
-        `shuffled` gives each clip the tokens of the next. A model can beat `no_change` by
-        blurring; only its lead over `shuffled` shows that the tokens carry anything.
+        `no_change` predicts that the features stay as they are. `shuffled` gives each clip the
+        tokens of the next clip. A model can beat `no_change` by blurring, so only its lead over
+        `shuffled` shows that the tokens carry information.
         """
 
         def losses(once: jax.Array, twice: jax.Array) -> jax.Array:
@@ -91,7 +114,7 @@ class Objective:
         )
 
     def _weights(self) -> tuple[np.ndarray, np.ndarray]:
-        """The weights of the `once` term and of the `twice` term, by label."""
+        """Returns each label's weight in the `once` term, and in the `twice` term."""
         once, twice = np.zeros(len(Label), np.float32), np.ones(len(Label), np.float32)
         if self.static_scene:
             once[Label.STATIC_SCENE], twice[Label.STATIC_SCENE] = 1, 0
@@ -108,6 +131,6 @@ class Objective:
         return jnp.take(self._weights()[1], labels) * self._error(twice, features[:, 1:])
 
     def _error(self, prediction: jax.Array, truth: jax.Array) -> jax.Array:
-        """[B, S, N, C] twice, to float32 [B]."""
+        """Returns each clip's mean distance, float32 [B], between two arrays [B, S, N, C]."""
         distance = {"mse": jnp.square, "l1": jnp.abs}[self.distance]
         return distance(prediction.astype(jnp.float32) - truth).mean(axis=(1, 2, 3))

@@ -35,14 +35,17 @@ Params = dict[str, Any]
 
 
 class Tokens(NamedTuple):
-    """float32 [B, S, D] for a clip, or [B, D] for one transition."""
+    """The two motion tokens, each float32 [B, S, D] for a clip or [B, D] for one transition."""
 
     primary: jax.Array
     residual: jax.Array
 
 
 class Dynamics(NamedTuple):
-    """With `warping`, the maps are features, of width C."""
+    """The tokens of a clip and the maps that they predict.
+
+    With `warping`, the maps are features, so their width is C and not D.
+    """
 
     tokens: Tokens
     once: jax.Array  # [B, S, N, D]: the source map moved by the primary token
@@ -50,6 +53,30 @@ class Dynamics(NamedTuple):
 
 
 class SDM(nn.Module):
+    """Explains each transition of a clip by a primary and a residual motion token.
+
+    `pair_mixing`, `matching`, `warping` and `brightness` are our additions to the paper's model.
+
+    Attributes:
+        channels: The number of feature channels, C.
+        width: The width D of the tokens and of the fused maps.
+        heads: The number of attention heads.
+        extractor_depth: The number of blocks in each extractor.
+        predictor_depth: The number of blocks in each predictor.
+        registers: The number of register tokens in each extractor.
+        joint: Whether one extractor gives both tokens at once.
+        pair_mixing: Whether the extractors mix each source patch with its change by an MLP, and
+            attend to the result in place of the target map.
+        dtype: The type of the activations. The weights and the tokens are always float32.
+        flash: Whether the predictors use cuDNN attention.
+        remat: Whether the predictors' activations are computed again for the gradient.
+        unroll: The number of transitions in each iteration of a scan.
+        matching: Whether the extractors fit the tokens to matches between patches.
+        warping: Whether the predictors warp the features by the tokens' displacements.
+        brightness: The number of brightness samples along a patch's side. The last `brightness`²
+            channels of the features hold them.
+    """
+
     channels: int
     width: int = 768
     heads: int = 12
@@ -59,14 +86,14 @@ class SDM(nn.Module):
     joint: bool = False
     pair_mixing: bool = False
     dtype: DTypeLike = jnp.bfloat16
-    # These change how it runs, and not what it computes.
-    flash: bool = False  # cuDNN attention in the predictors
-    remat: bool = False  # the predictors' activations are computed again for the gradient
-    unroll: int = 1  # transitions per iteration of a scan
-    # Ours, like `pair_mixing`.
+    # The next three change how the model runs, and not what it computes.
+    flash: bool = False
+    remat: bool = False
+    unroll: int = 1
+
     matching: bool = False
     warping: bool = False
-    brightness: int = 0  # The features' last channels are this many squared samples of it.
+    brightness: int = 0
 
     def setup(self) -> None:
         def extractor() -> Extractor:
@@ -78,7 +105,8 @@ class SDM(nn.Module):
 
         self.initial_primary = self.param("initial_primary", TOKEN_INIT, (self.width,))
         self.initial_residual = self.param("initial_residual", TOKEN_INIT, (self.width,))
-        self.fusion = Mlp(self.width, self.width, self.dtype)  # unused by matching with warping
+        # The fusion is unused when both `matching` and `warping` are on.
+        self.fusion = Mlp(self.width, self.width, self.dtype)
         if self.matching:
             size = (self.width, self.extractor_depth, self.dtype, self.unroll)
             self.primary_fit, self.residual_fit = PrimaryFit(*size), ResidualFit(*size)
@@ -99,12 +127,14 @@ class SDM(nn.Module):
         last: Tokens | None = None,
         keep: Callable[[jax.Array], jax.Array] = lambda clips: clips,
     ) -> Dynamics:
-        """Explains each transition of features [B, T, N, C].
+        """Returns the tokens and the predicted maps for each transition of a batch of clips.
 
         Args:
-            last: The tokens [B, D] that led to the first frame, to continue a longer video.
-            keep: Picks the clips that go through the residual stage. `residual` and `twice`
-                hold only those.
+            features: The backbone's features [B, T, N, C].
+            last: The tokens [B, D] that led to the first frame, to continue a longer video. By
+                default, the model starts from its learned initial tokens.
+            keep: A function that picks the clips that go through the residual stage. The `residual`
+                tokens and `twice` in the result hold only those clips.
         """
         chex.assert_shape(features, (None, None, None, self.channels))
         last = last or self.initial_tokens(len(features))
@@ -132,16 +162,24 @@ class SDM(nn.Module):
         return Dynamics(Tokens(p, r), once, self._twice(keep(source), keep(once), keep(p), r))
 
     def maps(self, features: jax.Array) -> jax.Array:
-        """What the predictors move, and `head` turns back: [..., N, C] to [..., N, D or C]."""
+        """Turns features [..., N, C] into the maps [..., N, D] that the predictors move.
+
+        `head` turns maps back into features. With `warping`, both leave their input as it is.
+        """
         return features if self.warping else self.fusion(features)
 
     def initial_tokens(self, clips: int) -> Tokens:
-        """p_0 and r_0, [B, D]."""
+        """Returns the learned tokens p_0 and r_0, each [B, D], for a batch of B = `clips`."""
         initial = (self.initial_primary, self.initial_residual)
         return Tokens(*(jnp.tile(token, (clips, 1)) for token in initial))
 
     def predict(self, source: jax.Array, tokens: Tokens) -> Dynamics:
-        """Moves `maps` [B, S, N, D] by any tokens [B, S, D], such as another clip's."""
+        """Moves maps by the given tokens, which may be those of another clip.
+
+        Args:
+            source: The maps to move, [B, S, N, D], as `maps` returns them.
+            tokens: The primary and residual tokens, each [B, S, D].
+        """
         once = self._once(source, tokens.primary)
         return Dynamics(tokens, once, self._twice(source, once, *tokens))
 
@@ -153,14 +191,14 @@ class SDM(nn.Module):
     def _twice(self, source: jax.Array, once: jax.Array, p: jax.Array, r: jax.Array) -> jax.Array:
         if not self.warping:
             return self.residual_predictor(once, r)
-        # One warp by the sum, as each would blur the map.
+        # Every warp blurs the map, so the source is warped once, by the sum of the displacements.
         patches = source.shape[2]
         both = self.primary_displacement(p, patches) + self.residual_displacement(r, patches)
         return warp(source, both, self.brightness)
 
 
 def init_params(model: SDM, key: jax.Array) -> Params:
-    """Fresh float32 weights. They suit any number of frames and patches."""
+    """Returns freshly initialised float32 weights, which suit any number of frames and patches."""
     features = jax.ShapeDtypeStruct((1, 2, 1, model.channels), jnp.float32)
     plain = model.clone(flash=False, remat=False)
     return plain.lazy_init(key, features, method=lambda m, f: m.head(m(f).twice))["params"]

@@ -1,4 +1,4 @@
-"""The predictor: moves a map by one motion token. Axes are those of `sdm.py`."""
+"""The predictor moves a map by one motion token. Axes are those of `model.py`."""
 
 import functools
 
@@ -17,19 +17,21 @@ class TokenAttention(nn.Module):
 
     @nn.compact
     def __call__(self, token: jax.Array) -> jax.Array:
-        """[..., D] to [..., 1, D], which every patch receives."""
+        """Turns a token [..., D] into the update [..., 1, D] that every patch receives."""
         dense = functools.partial(Dense, token.shape[-1], dtype=self.dtype)
         return dense(name="out")(dense(name="v")(token))[..., None, :]
 
 
 class PredictorBlock(nn.Module):
+    """A transformer decoder block whose patches attend to each other and then to one token."""
+
     heads: int
     dtype: DTypeLike
     flash: bool
 
     @nn.compact
     def __call__(self, x: jax.Array, token: jax.Array) -> jax.Array:
-        """A map [..., N, D] and a token [..., D] to a map."""
+        """Updates a map [..., N, D], given a token [..., D]."""
         patches, width = x.shape[-2:]
         angles = rope.angles_2d(patches, width // self.heads // 2)
         norm = functools.partial(nn.LayerNorm, dtype=self.dtype)
@@ -40,6 +42,16 @@ class PredictorBlock(nn.Module):
 
 
 class Predictor(nn.Module):
+    """A transformer that predicts the next map from a map and a motion token.
+
+    Attributes:
+        depth: The number of blocks.
+        heads: The number of attention heads.
+        dtype: The type of the activations.
+        flash: Whether to use cuDNN attention.
+        remat: Whether each block's activations are computed again for the gradient.
+    """
+
     depth: int
     heads: int
     dtype: DTypeLike
@@ -48,7 +60,7 @@ class Predictor(nn.Module):
 
     @nn.compact
     def __call__(self, maps: jax.Array, tokens: jax.Array) -> jax.Array:
-        """Maps [B, S, N, D] and tokens [B, S, D] to the next maps, all transitions at once."""
+        """Moves maps [B, S, N, D] by tokens [B, S, D], for all transitions at once."""
         block = nn.remat(PredictorBlock) if self.remat else PredictorBlock
         for i in range(self.depth):
             maps = block(self.heads, self.dtype, self.flash, name=f"blocks_{i}")(maps, tokens)

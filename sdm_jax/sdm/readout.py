@@ -1,4 +1,6 @@
-"""Motion in plain terms, read from tokens by a linear probe or a network. It needs only NumPy.
+"""Reads translation and rotation from motion tokens, with a linear probe or a small network.
+
+This module needs only NumPy.
 
 Axes: S transitions, D width, K components, G bands, H hidden channels, L layers.
 """
@@ -11,24 +13,43 @@ import numpy as np
 from sdm_jax.errors import UserError
 
 PROBED_TOKENS = dict(camera="primary", object="residual")
-NEAR_CHANCE = 0.8  # A column with a test MSE above this is little better than its mean.
-STILL_ODDS = 10  # A network reports no motion at all where that is this much likelier than some.
+NEAR_CHANCE = 0.8  # A column with a test MSE above this is little better than predicting its mean.
+STILL_ODDS = 10  # A network reports exactly no motion where the odds of that are above this.
 
-Network = dict[str, Any]  # arrays by name; see `outputs`
+Network = dict[str, Any]  # A network is its arrays by name, which `outputs` applies.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Readout:
-    weight: np.ndarray  # float32 [D, K], or a network's last layer
-    bias: np.ndarray  # float32 [K], or that layer's
-    # JSON: `of` (camera or object), `task`, `fitted_on`, `axes`, `unit`, `validated_mse`, and
-    # `columns`, each with its `name`, `deviation` and `mse` over the test clips. That of a network
-    # also has `network`, with the shape of each of its `tensors`.
+    """Turns motion tokens into the motion of the camera or of an object.
+
+    A model keeps its readouts in `probes`. The "camera" readout takes primary tokens, and the
+    "object" readout takes residual tokens.
+
+    Attributes:
+        weight: The float32 weights [D, K] of a linear probe, or those of a network's last layer.
+        bias: The float32 bias [K] of a linear probe, or that of a network's last layer.
+        about: A JSON description with the keys `of` ("camera" or "object"), `task`, `fitted_on`,
+            `axes`, `unit`, `validated_mse` and `columns`. Each column has a `name`, and its
+            standard deviation (`deviation`) and `mse` over the test clips. A network also has the
+            key `network`, with the shape of each of its `tensors`.
+        network: A network's other arrays, or None for a linear probe.
+    """
+
+    weight: np.ndarray
+    bias: np.ndarray
     about: dict[str, Any]
-    network: Network | None = None  # its other arrays
+    network: Network | None = None
 
     def __call__(self, tokens: Any) -> np.ndarray:
-        """An array or tensor [..., D] to each transition's motion [..., K], angles in degrees."""
+        """Reads the motion of each transition from its token.
+
+        Args:
+            tokens: An array or a PyTorch tensor [..., D].
+
+        Returns:
+            The motion [..., K], whose columns `about["columns"]` names. Angles are in degrees.
+        """
         tokens = tokens.detach().float().cpu().numpy() if hasattr(tokens, "detach") else tokens
         tokens = np.asarray(tokens, np.float64)
         if self.network:
@@ -43,17 +64,27 @@ class Readout:
 
     @property
     def tensors(self) -> Network:
+        """All of the readout's arrays by name, including `weight` and `bias`."""
         return (self.network or {}) | dict(weight=self.weight, bias=self.bias)
 
     @classmethod
     def take(cls, tensors: Network, prefix: str, about: dict[str, Any]) -> "Readout":
-        """Removes a network's `tensors` from among others. Raises KeyError if one is missing."""
+        """Builds a network readout from its arrays in `tensors`, and removes them from there.
+
+        Args:
+            tensors: Arrays by name, which may include those of other things.
+            prefix: The text that the names of this readout's arrays start with.
+            about: The readout's description, whose `network` key lists its arrays.
+
+        Raises:
+            KeyError: If one of the arrays is missing.
+        """
         network = {name: np.asarray(tensors.pop(prefix + name)) for name in about["network"]}
         return cls(network.pop("weight"), network.pop("bias"), about, network)
 
 
 def check_finite(values: np.ndarray) -> None:
-    """Refuses tokens or motion that hold a NaN or an infinity, which no video can cause."""
+    """Raises UserError if tokens or motion hold a NaN or an infinity, which no video can cause."""
     if not np.isfinite(values).all():
         raise UserError(
             "The model gives numbers that are not finite, so its weights are damaged. Copy or "
@@ -62,14 +93,19 @@ def check_finite(values: np.ndarray) -> None:
 
 
 def outputs(network: Network, tokens: Any, xp: Any) -> tuple[Any, Any, Any]:
-    """Directions [..., K / 3, 3], lengths [..., K / 3] and the logit of there being no motion.
+    """Runs a readout's network on tokens.
 
-    Each row of `bands` [G, D] picks and scales some of the numbers of tokens [..., D]. The network
-    sees the direction and the size of each such part, and so works alike at all speeds. Lengths are
-    multiples of the first part's size, so a token of no motion reads as none.
+    Each row of the network's `bands` [G, D] picks and scales some of a token's numbers. The network
+    sees the direction and the size of each band, and so works alike at all speeds. Lengths are
+    multiples of the first band's size, so a token of no motion reads as none.
 
     Args:
-        xp: `numpy` or `jax.numpy`.
+        network: The network's arrays by name.
+        tokens: The tokens [..., D].
+        xp: The array module, `numpy` or `jax.numpy`.
+
+    Returns:
+        Directions [..., K / 3, 3], lengths [..., K / 3], and the logit [...] that nothing moves.
     """
 
     def normalised(x: Any) -> Any:
@@ -90,21 +126,23 @@ def outputs(network: Network, tokens: Any, xp: Any) -> tuple[Any, Any, Any]:
 
 
 def own_motion(scene: np.ndarray) -> np.ndarray:
-    """The camera's motion [S, 6] in the earlier frame's axes, from a probe's target [S, 6].
+    """Returns the camera's motion [S, 6] in the earlier frame's axes, from a probe's target.
 
-    The target is how the scene moves as the camera sees it, so this is its inverse.
+    The target [S, 6] is how the scene moves as the camera sees it, so the result is its inverse.
     """
-    turn = _turn(scene[:, 3], 2, 0) @ _turn(scene[:, 4], 1, 2) @ _turn(scene[:, 5], 0, 1)
-    back = turn.swapaxes(1, 2)
-    yaw = np.arctan2(back[:, 0, 2], back[:, 2, 2])
-    pitch = np.arctan2(-back[:, 1, 2], np.hypot(back[:, 1, 0], back[:, 1, 1]))
-    roll = np.arctan2(back[:, 1, 0], back[:, 1, 1])
-    step = -np.einsum("sij,sj->si", back, scene[:, :3])
-    return np.column_stack([step, *np.degrees([yaw, pitch, roll])])
+    about_y = _plane_rotation(scene[:, 3], 2, 0)
+    about_x = _plane_rotation(scene[:, 4], 1, 2)
+    about_z = _plane_rotation(scene[:, 5], 0, 1)
+    inverse = (about_y @ about_x @ about_z).swapaxes(1, 2)
+    yaw = np.arctan2(inverse[:, 0, 2], inverse[:, 2, 2])
+    pitch = np.arctan2(-inverse[:, 1, 2], np.hypot(inverse[:, 1, 0], inverse[:, 1, 1]))
+    roll = np.arctan2(inverse[:, 1, 0], inverse[:, 1, 1])
+    translation = -np.einsum("sij,sj->si", inverse, scene[:, :3])
+    return np.column_stack([translation, *np.degrees([yaw, pitch, roll])])
 
 
-def _turn(angles: np.ndarray, i: int, j: int) -> np.ndarray:
-    """Rotations [S, 3, 3] that turn axis i towards axis j."""
+def _plane_rotation(angles: np.ndarray, i: int, j: int) -> np.ndarray:
+    """Returns the matrices [S, 3, 3] that rotate axis i towards axis j by the angles [S]."""
     matrices = np.tile(np.eye(3), (len(angles), 1, 1))
     matrices[:, i, i] = matrices[:, j, j] = np.cos(angles)
     matrices[:, j, i], matrices[:, i, j] = np.sin(angles), -np.sin(angles)

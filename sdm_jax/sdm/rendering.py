@@ -14,7 +14,10 @@ log = logging.getLogger(__name__)
 
 
 def render(config: ConfigDict, worker: int, workers: int) -> int:
-    """Renders one worker's share and counts it. No other source is opened, or downloaded."""
+    """Renders the clips that fall to one of several workers, and returns how many it rendered.
+
+    Sources that are not rendered are neither opened nor downloaded.
+    """
     mix, count = shares(config), 0
     if config.data.tfds.export:
         count += _export(config, workers)
@@ -29,8 +32,8 @@ def render(config: ConfigDict, worker: int, workers: int) -> int:
 
 
 def _export(config: ConfigDict, workers: int) -> int:
-    """Writes the ray-cast clips as a TFDS dataset, and counts those that it rendered first."""
-    from sdm_jax.data.tfds.builder import export  # needs an optional extra
+    """Writes the ray-cast clips as a TFDS dataset, and returns how many it had to render first."""
+    from sdm_jax.data.tfds.builder import export  # This needs an optional extra.
 
     if workers != 1:
         raise UserError(

@@ -1,4 +1,4 @@
-"""What a trained model predicts: stage by stage, further ahead, and for another clip.
+"""Computes what a trained model predicts: after each stage, further ahead, and for another clip.
 
 Axes: T frames, S = T - 1 transitions, K steps, N patches, C channels, D width.
 """
@@ -14,6 +14,8 @@ from sdm_jax.sdm.trained import Encoder
 
 
 class Explained(NamedTuple):
+    """A clip, with its features, its tokens and the model's prediction after each stage."""
+
     frames: np.ndarray  # uint8 [T, H, W, 3]
     features: np.ndarray  # [T, N, C]
     tokens: np.ndarray  # [S, 2, D]: primary, then residual
@@ -22,22 +24,25 @@ class Explained(NamedTuple):
 
 
 def explain(encoder: Encoder, frames: np.ndarray) -> Explained:
-    """From frames of the model's size."""
+    """Runs the model over frames [T, H, W, 3], which must already have the model's size."""
     features = encoder.backbone(frames)
     features = np.asarray(encoder.projection(features)) if encoder.projection else features
     tokens = np.empty((len(frames) - 1, 2, encoder.model.width), np.float32)
     once, twice = np.empty((2, *features[1:].shape), np.float32)
     last = encoder.model.bind({"params": encoder.params}).initial_tokens(1)
     for t in range(len(tokens)):
-        last, once[t], twice[t] = _follow(encoder.model, encoder.params, features[t : t + 2], last)
+        last, once[t], twice[t] = _explain_transition(
+            encoder.model, encoder.params, features[t : t + 2], last
+        )
         tokens[t] = np.concatenate(last)
     return Explained(frames, features, tokens, once, twice)
 
 
 def roll_out(encoder: Encoder, features: np.ndarray, tokens: np.ndarray) -> np.ndarray:
-    """Moves one map [N, C] by each of tokens [K, 2, D] in turn, giving [K, N, C].
+    """Moves features [N, C] by each of the token pairs [K, 2, D] in order, and returns [K, N, C].
 
-    Each step goes through the head and the fusion: no loss makes a predictor's output a fused map.
+    Each step goes through the head and the fusion again, because no loss trains a predictor's
+    output to be a fused map.
     """
     predictions = []
     for pair in tokens:
@@ -48,10 +53,10 @@ def roll_out(encoder: Encoder, features: np.ndarray, tokens: np.ndarray) -> np.n
 
 @functools.partial(jax.jit, static_argnums=0)
 @jax.default_matmul_precision("highest")
-def _follow(
+def _explain_transition(
     model: SDM, params: Any, pair: jax.Array, last: Tokens
 ) -> tuple[Tokens, jax.Array, jax.Array]:
-    """One transition's tokens [1, D], `once` and `twice` [N, C], from features [2, N, C]."""
+    """Returns the tokens [1, D], `once` and `twice` [N, C] of two frames' features [2, N, C]."""
     sdm = model.bind({"params": params})
     (p, r), once, twice = sdm(pair[None], last)
     return Tokens(p[0], r[0]), sdm.head(once[0, 0]), sdm.head(twice[0, 0])
@@ -59,7 +64,7 @@ def _follow(
 
 @functools.partial(jax.jit, static_argnums=0)
 def _predict(model: SDM, params: Any, features: jax.Array, tokens: jax.Array) -> jax.Array:
-    """`twice` [N, C], from features [N, C] and tokens [2, D]."""
+    """Returns the prediction `twice` [N, C], given features [N, C] and a pair of tokens [2, D]."""
     sdm = model.bind({"params": params})
     moved = sdm.predict(sdm.maps(features)[None, None], Tokens(*tokens[:, None, None]))
     return sdm.head(moved.twice[0, 0])

@@ -5,11 +5,17 @@ from typing import Any
 
 from sdm_jax.config.rules import MAX_SCENE_FRAMES, Rule, Schema, at_least, one_of
 
-MATCHING_WIDTHS = range(12, 133)  # up to degree 10: wider fits follow noise, and cost the cube
-# Added since the first release. Their values in `sdm.py` change nothing.
+# These widths hold polynomials up to degree 10. Wider fits follow noise, and their cost is cubic.
+MATCHING_WIDTHS = range(12, 133)
+# These keys were added after the first release. Their defaults in configs/sdm.py change nothing.
 LATER_KEYS = (
-    *("model.matching", "model.warping", "features.brightness", "data.world", "data.photos"),
-    *("probe.world", "readouts"),
+    "model.matching",
+    "model.warping",
+    "features.brightness",
+    "data.world",
+    "data.photos",
+    "probe.world",
+    "readouts",
 )
 
 _SCENE_LENGTH: Rule = (lambda x: 2 <= x <= MAX_SCENE_FRAMES, f"2 to {MAX_SCENE_FRAMES}")
@@ -57,6 +63,7 @@ _RULES: dict[str, Rule] = {
 
 
 def _conflicts(values: Mapping[str, Any]) -> Iterator[str]:
+    """Yields a message for each combination of values that cannot work together."""
     cells, kept = values["features.brightness"], values["features.projection"]
     if 0 < kept <= cells**2:
         yield (

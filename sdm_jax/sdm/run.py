@@ -24,14 +24,27 @@ from sdm_jax.training.workdir import ANOTHER, saved_step
 
 # A change to any of these makes another run. The backbone and the videos are compared by content.
 FIXED = (
-    *("init_from", "seed", "batch_size", "model", "loss", "optimizer.name"),
-    *("features.image_size", "features.fps", "features.projection", "features.brightness"),
-    *("data.frames", "data.kinds"),
+    "init_from",
+    "seed",
+    "batch_size",
+    "model",
+    "loss",
+    "optimizer.name",
+    "features.image_size",
+    "features.fps",
+    "features.projection",
+    "features.brightness",
+    "data.frames",
+    "data.kinds",
 )
 
 
 class SdmRun(Run):
-    """Making one gives the config the shape and the features of the model in `init_from`."""
+    """A training run of SDM.
+
+    If the config names a model in `init_from`, creating the run changes the config to that model's
+    shape and features.
+    """
 
     FIXED = FIXED
 
@@ -47,10 +60,10 @@ class SdmRun(Run):
         if not (earlier and self.workdir):
             return self._backbone, projection
         if earlier["features"]["backbone"] != self._backbone.digest:
-            was = earlier["config"]["features"]
+            before = earlier["config"]["features"]
             raise UserError(
-                f"{self.workdir}: holds a run on other features, from {was['backbone']} with "
-                f"blocks {was['blocks'] or 'all'}. Change config.features back, or {ANOTHER}."
+                f"{self.workdir}: holds a run on other features, from {before['backbone']} with "
+                f"blocks {before['blocks'] or 'all'}. Change config.features back, or {ANOTHER}."
             )
         return self._backbone, loading.read_projection(self.workdir, self.config)
 

@@ -1,4 +1,4 @@
-"""SDM as a task for the training loop: its weights, loss, batches and held-out figures."""
+"""SDM as a task for the training loop: its weights, loss, batches and held-out metrics."""
 
 import collections
 import functools
@@ -22,6 +22,8 @@ from sdm_jax.training import held_out, sharding
 
 
 class SdmTask:
+    """Gives the training loop SDM's initial weights, its loss, its batches and its evaluation."""
+
     def __init__(
         self, config: ConfigDict, streams: Sequence[Stream], mesh: Mesh, backbone: Backbone
     ) -> None:
@@ -29,8 +31,8 @@ class SdmTask:
         self.sampler = pipeline.Sampler(streams, config.batch_size, config.data.frames, config.seed)
         self.learner = Learner.of(config, backbone.vit, self.sampler.labels, mesh)
         self._diagnose = jax.jit(self.learner.diagnose)
-        in_step = config.data.feed == "frames"
-        self.constants = (sharding.replicate(backbone.params, mesh),) if in_step else ()
+        backbone_in_step = config.data.feed == "frames"
+        self.constants = (sharding.replicate(backbone.params, mesh),) if backbone_in_step else ()
 
     def init(self, key: jax.Array) -> Params:
         return self.learner.init(key)
@@ -42,25 +44,35 @@ class SdmTask:
         return self._read(self.sampler.window, steps, self._config.batch_size)
 
     def evaluate(self, params: Params) -> dict[str, float]:
-        """Means weighted as the mix is, over all sources and, if there are several, for each."""
-        by_stream = {s: x for s in self._streams if (x := self._evaluate_stream(params, s))}
+        """Returns the held-out losses, averaged with the weights of the data mix.
+
+        There is a mean over all sources and, if there are several, a mean for each source.
+        """
+        by_stream = {}
+        for stream in self._streams:
+            if losses := self._evaluate_stream(params, stream):
+                by_stream[stream] = losses
         groups = collections.defaultdict(list)
         for stream in by_stream:
             groups[""].append(stream)
             if len({s.table.source for s in self._streams}) > 1:
                 groups[f"/{stream.table.source}"].append(stream)
-        return {
-            f"held_out_{name}{suffix}": statistics.fmean(
-                [by_stream[s][name] for s in group], weights=[s.share for s in group]
-            )
-            for suffix, group in groups.items()
-            for name in by_stream[group[0]]
-        }
+        metrics = {}
+        for suffix, group in groups.items():
+            weights = [stream.share for stream in group]
+            for name in by_stream[group[0]]:
+                values = [by_stream[stream][name] for stream in group]
+                metrics[f"held_out_{name}{suffix}"] = statistics.fmean(values, weights=weights)
+        return metrics
 
     def _evaluate_stream(self, params: Params, stream: Stream) -> dict[str, float]:
-        """Tokens are shuffled within a stream, so that knowing a clip's kind earns nothing."""
-        of_source = sum(s.share for s in self._streams if s.table is stream.table)
-        limit = max(math.ceil(self._config.eval_clips * stream.share / of_source), 2)
+        """Returns the mean losses of one stream's held-out clips.
+
+        Tokens are shuffled only within the stream, so knowing a clip's kind gives the model no lead
+        over the shuffled baseline.
+        """
+        source_weight = sum(s.share for s in self._streams if s.table is stream.table)
+        limit = max(math.ceil(self._config.eval_clips * stream.share / source_weight), 2)
         windows = pipeline.held_out_windows(stream, self._config.data.frames, limit)
         size = max(self._config.batch_size // self._config.speed.accumulate, 2)
         return held_out.mean_losses(

@@ -1,4 +1,4 @@
-"""A trained model, from frames to motion tokens.
+"""A trained SDM, which turns frames into motion tokens.
 
 Axes: T frames, H and W pixels, N patches, C channels, D width.
 """
@@ -25,14 +25,18 @@ from sdm_jax.sdm.model import SDM, Params, Tokens, init_params
 from sdm_jax.sdm.readout import Readout, check_finite
 from sdm_jax.sdm.windows import check_window, restarts_at
 
-CPU_BATCH, ACCELERATOR_BATCH = 8, 64  # frames per compiled call
+CPU_BATCH, ACCELERATOR_BATCH = 8, 64  # Each compiled call takes this many frames.
 
 Key = TypeVar("Key")
-Carry = tuple[jax.Array, Tokens]  # the last frame's features [N, C], and the tokens that led to it
+# The recurrence carries the last frame's features [N, C], and the tokens that led to that frame.
+Carry = tuple[jax.Array, Tokens]
 
 
 class Motion(NamedTuple):
-    """float32 [T - 1, D], whose row t describes the change from frame t to t + 1; or one row."""
+    """The motion tokens of a video, each float32 [T - 1, D], or those of one transition, each [D].
+
+    Row t describes the change from frame t to frame t + 1.
+    """
 
     primary: np.ndarray
     residual: np.ndarray
@@ -40,7 +44,21 @@ class Motion(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Encoder:
-    """Made by `load`. It computes in float32, whatever it was trained in."""
+    """A trained SDM with its backbone, as `sdm_jax.load` returns it.
+
+    It computes in float32, whatever precision it was trained in.
+
+    Attributes:
+        config: The config that the model was trained with.
+        step: The training step that its weights are from.
+        backbone: The frozen image model that turns frames into features.
+        projection: The projection of those features to fewer channels, if there is one.
+        model: The Flax module.
+        params: The module's weights.
+        probes: The "camera" and "object" readouts, if they have been fitted.
+        history: A JSON record of the training `data`, the `held_out` metrics, the probes' `scores`
+            and the `parent` model that training started from.
+    """
 
     config: ConfigDict
     step: int
@@ -48,8 +66,8 @@ class Encoder:
     projection: Projection | None
     model: SDM
     params: Params
-    probes: dict[str, Readout]  # "camera" and "object", if they have been fitted
-    history: dict[str, Any]  # JSON: its `data`, `held_out` figures, probe `scores` and `parent`
+    probes: dict[str, Readout]
+    history: dict[str, Any]
 
     def encode(
         self,
@@ -57,56 +75,73 @@ class Encoder:
         window: int = 0,
         source_fps: float | None = None,
     ) -> Motion:
-        """The tokens of one video.
+        """Returns the motion tokens of one video.
 
         Args:
             frames: A video file, a folder of images, or uint8 RGB [T, H, W, 3] of any size.
-            window: The recurrence restarts for each run of this many frames; 0 for never.
+            window: The recurrence restarts for each run of this many frames, or never if it is 0.
                 Neighbouring windows share a frame, so every transition still has its tokens.
-            source_fps: The rate of an array, of a folder of images, or of a file that states none.
+            source_fps: The frame rate of an array, a folder of images, or a file that states none.
                 Without it, an array is taken to be at `config.features.fps`.
+
+        Returns:
+            The primary and residual tokens, each [T - 1, D] for T frames at the model's rate.
         """
         if isinstance(frames, str | os.PathLike):
             fps, size = self.config.features.fps, self.config.features.image_size
             rows = list(self.stream(iter_frames(frames, fps, size, source_fps=source_fps), window))
         else:
             rows = list(self.stream(checked_frames(frames), window, source_fps))
-        return Motion(*np.array(rows, np.float32).reshape(-1, 2, self.model.width).swapaxes(0, 1))
+        tokens = np.array(rows, np.float32).reshape(-1, 2, self.model.width)
+        return Motion(primary=tokens[:, 0], residual=tokens[:, 1])
 
     def stream(
         self, frames: Iterable[np.ndarray], window: int = 0, source_fps: float | None = None
     ) -> Iterator[Motion]:
-        """The rows of `encode` one by one, from frames [H, W, 3], in constant memory."""
-        if source_fps is not None:  # A camera may fill one buffer again while a frame is held.
+        """Yields the rows of `encode` one by one, in constant memory.
+
+        Args:
+            frames: The video's frames, each uint8 RGB [H, W, 3] of any size.
+            window: The recurrence restarts for each run of this many frames, or never if it is 0.
+            source_fps: The rate of the frames. Without it, they are taken to be at the model's.
+        """
+        if source_fps is not None:
+            # Each frame is copied, because a camera may refill its buffer while the frame is held.
             frames = at_rate(map(np.array, frames), self.config.features.fps, source_fps)
         return (motion for _, motion in self.stream_many([(None, frames)], window))
 
     def stream_many(
         self, videos: Iterable[tuple[Key, Iterable[np.ndarray]]], window: int = 0
     ) -> Iterator[tuple[Key, Motion]]:
-        """Each transition of each video, with its key. Videos share batches, so few are padded."""
+        """Yields the tokens of each transition of each video, together with the video's key.
+
+        Videos share batches, so few batches need padding.
+
+        Args:
+            videos: Pairs of any key and a video's uint8 RGB frames [H, W, 3] at the model's rate.
+            window: The recurrence restarts for each run of this many frames, or never if it is 0.
+        """
         check_window(window)
         size = self.config.features.image_size
-        items = (
-            (key, t, resize(checked_frames([frame]), size)[0])
-            for key, frames in videos
-            for t, frame in enumerate(frames)
-        )
+        items = _numbered_frames(videos, size)
         batch = CPU_BATCH if jax.default_backend() == "cpu" else ACCELERATOR_BATCH
         zeros = jnp.zeros(((size // self.backbone.patch_size) ** 2, self.model.channels))
         carry = (zeros, self.model.bind({"params": self.params}).initial_tokens(1))
-        carry = jax.device_put(carry, jax.local_devices()[0])  # or the second call compiles again
+        # Unless the first carry is committed to a device, the second call compiles again.
+        carry = jax.device_put(carry, jax.local_devices()[0])
         waiting: list[tuple[Key, int, np.ndarray]] = []
         tokens: Any = []
         while True:
             # The device works on one batch while the next is decoded.
             chunk = list(itertools.islice(items, batch))
-            check_finite(tokens := np.asarray(tokens))
+            tokens = np.asarray(tokens)
+            check_finite(tokens)
             for (key, t, _), row in zip(waiting, tokens, strict=False):
                 if t:  # Frame 0 ends no transition.
                     yield key, Motion(*row)
-            if not (waiting := chunk):
+            if not chunk:
                 return
+            waiting = chunk
             padded = chunk + chunk[-1:] * (batch - len(chunk))  # One compilation serves every T.
             restarts = [restarts_at(t, window) for _, t, _ in padded]
             frames = np.stack([frame for *_, frame in padded])
@@ -114,18 +149,29 @@ class Encoder:
 
     @property
     def weights(self) -> tuple[Any, Projection | None, Params]:
-        """To pass through a jitted function's arguments, and not into its program."""
+        """The backbone's weights, the projection and the model's weights.
+
+        Pass these to a jitted function as an argument, so that they are not compiled into it.
+        """
         return self.backbone.params, self.projection, self.params
 
     def features(self, weights: Any, frames: jax.Array) -> jax.Array:
-        """uint8 [T, H, W, 3] to what the model reads and predicts, [T, N, C]. Pure."""
+        """Returns the features that the model reads and predicts. It is a pure function.
+
+        Args:
+            weights: The value of the `weights` property.
+            frames: The frames at the model's size, uint8 [T, H, W, 3].
+
+        Returns:
+            The features [T, N, C].
+        """
         frozen, projection, _ = weights
         patches, _ = self.backbone.apply(frozen, frames)
         return projection(patches) if projection else patches
 
     @functools.cached_property
     def digest(self) -> str:
-        """A hash of all that decides the tokens. It is the same for a run and for its export."""
+        """A hash of everything that decides the tokens. A run and its export have the same one."""
         # Settings that are off are left out, so that adding an option changes no model's digest.
         settings = {key: x for key, x in self.config.model.items() if x and key != "dtype"}
         facts = [self.weights_digest, sorted(settings.items()), float(self.config.features.fps)]
@@ -141,19 +187,23 @@ class Encoder:
 
     @functools.cached_property
     def _advance(self) -> jax.stages.Wrapped:
+        """The jitted function that takes the recurrence through one batch of frames."""
+
         @jax.default_matmul_precision("highest")
         def advance(
             weights: Any, carry: Carry, frames: jax.Array, restarts: jax.Array
         ) -> tuple[Carry, jax.Array]:
-            """The tokens [T, 2, D] that lead to each frame."""
+            """Returns the new carry, and the tokens [T, 2, D] that lead to each frame."""
 
             def transition(carry: Carry, inputs: Any) -> tuple[Carry, jax.Array]:
-                (source, last), (target, restart) = carry, inputs
+                source, last = carry
+                target, restart = inputs
                 sdm = self.model.bind({"params": weights[-1]})
                 last = jax.tree.map(
                     functools.partial(jnp.where, restart), sdm.initial_tokens(1), last
                 )
-                p, r = (x[0] for x in sdm(jnp.stack([source, target])[None], last).tokens)
+                tokens = sdm(jnp.stack([source, target])[None], last).tokens
+                p, r = tokens.primary[0], tokens.residual[0]
                 return (target, Tokens(p, r)), jnp.concatenate([p, r])
 
             return jax.lax.scan(transition, carry, (self.features(weights, frames), restarts))
@@ -161,10 +211,18 @@ class Encoder:
         return jax.jit(advance)
 
 
+def _numbered_frames(
+    videos: Iterable[tuple[Key, Iterable[np.ndarray]]], size: int
+) -> Iterator[tuple[Key, int, np.ndarray]]:
+    """Yields each frame, checked and resized, after its video's key and its index in that video."""
+    for key, frames in videos:
+        for t, frame in enumerate(frames):
+            yield key, t, resize(checked_frames([frame]), size)[0]
+
+
 def untrained(config: ConfigDict, backbone: Backbone) -> tuple[SDM, Params]:
-    """The float32 model of a config, and the shapes of its weights."""
+    """Returns the float32 model that a config describes, and the shapes of its weights."""
     channels = config.features.projection or backbone.channels
-    model = SDM(channels, **config.model, brightness=backbone.vit.brightness).clone(
-        dtype=jnp.float32
-    )
+    model = SDM(channels, **config.model, brightness=backbone.vit.brightness)
+    model = model.clone(dtype=jnp.float32)
     return model, jax.eval_shape(functools.partial(init_params, model), jax.random.key(0))

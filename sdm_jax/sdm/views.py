@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -11,8 +12,8 @@ from sdm_jax.reporting.movie import movie
 from sdm_jax.sdm.rollouts import Explained, explain, roll_out
 from sdm_jax.sdm.trained import Encoder
 
-COLUMNS = 6  # frames in a figure
-AHEAD = 3  # steps of extrapolation
+COLUMNS = 6  # A figure shows this many frames.
+AHEAD = 3  # The extrapolation runs this many steps ahead.
 CAPTIONS = dict(
     pca="PCA of the true features, and of each frame's prediction from the one before",
     stage_errors="Distance to the true features in the PCA's space; brighter is worse",
@@ -25,7 +26,14 @@ STAGES = ("no change", "after primary", "after residual")
 def figures(
     encoder: Encoder, frames: np.ndarray, other: np.ndarray | None = None, start: float = 0
 ) -> dict[str, Image.Image]:
-    """By the names of CAPTIONS, from the first of frames [T, H, W, 3] and another clip's first."""
+    """Draws the paper's figures, and returns them under the keys of CAPTIONS.
+
+    Args:
+        encoder: The trained model.
+        frames: A clip [T, H, W, 3] at the model's size, of which the first COLUMNS frames are used.
+        other: The first frame of another clip. Without it, the "swapping" figure is left out.
+        start: The time of the clip's first frame in seconds, for the labels.
+    """
     clip = explain(encoder, frames[:COLUMNS])
     times = [f"{start + t / encoder.config.features.fps:g} s" for t in range(COLUMNS + AHEAD)]
     views = dict(pca=_pca(clip), stage_errors=_errors(clip))
@@ -39,16 +47,17 @@ def figures(
 
 
 def video(encoder: Encoder, frames: np.ndarray, start: float = 0) -> bytes:
-    """An MP4 with a picture for each transition, at the model's rate."""
+    """Returns an MP4 with a picture for each transition, at the model's frame rate."""
     clip, fps = explain(encoder, frames), encoder.config.features.fps
-    with movie(buffer := io.BytesIO(), fps) as show:
+    buffer = io.BytesIO()
+    with movie(buffer, fps) as show:
         for page in _pages(clip, start, fps):
             show(page)
     return buffer.getvalue()
 
 
 def stage_errors(clip: Explained) -> np.ndarray:
-    """[STAGES, S, N]: each patch's distance to its target, in the three principal components."""
+    """Returns each patch's error [STAGES, S, N], as a distance in three principal components."""
     true, once, twice = maps.principal(clip.features, clip.once, clip.twice)
     return np.linalg.norm(np.stack([true[:-1], once, twice]) - true[1:], axis=-1)
 
@@ -62,14 +71,15 @@ def _pca(clip: Explained) -> maps.Rows:
 def _errors(clip: Explained) -> maps.Rows:
     errors = stage_errors(clip)
     scale = max(np.percentile(errors, 99), 1e-12)
-    return {"frame": list(clip.frames)} | {
-        f"{stage}\nmean {x.mean():.3f}": [None, *map(maps.heat, x / scale, clip.frames[1:])]
-        for stage, x in zip(STAGES, errors, strict=True)
-    }
+    rows: dict[str, list[Any]] = {"frame": list(clip.frames)}
+    for stage, error in zip(STAGES, errors, strict=True):
+        heat_maps = map(maps.heat, error / scale, clip.frames[1:])
+        rows[f"{stage}\nmean {error.mean():.3f}"] = [None, *heat_maps]
+    return rows
 
 
 def _extrapolation(encoder: Encoder, clip: Explained) -> maps.Rows:
-    """The model sees only the first frames, so that the later ones can check it."""
+    """Rolls out from the first frames only, so that the later frames can check the prediction."""
     seen = max(len(clip.frames) - AHEAD, 2)
     tokens = clip.tokens[seen - 2][None].repeat(AHEAD + 1, axis=0)
     true, ahead = maps.colours(clip.features, roll_out(encoder, clip.features[seen - 2], tokens))
@@ -78,10 +88,13 @@ def _extrapolation(encoder: Encoder, clip: Explained) -> maps.Rows:
 
 
 def _swapping(encoder: Encoder, clip: Explained, other: np.ndarray) -> maps.Rows:
-    firsts = (clip.features[0], explain(encoder, other[None]).features[0])
-    own, swapped = maps.colours(
-        *(np.array([x, *roll_out(encoder, x, clip.tokens)]) for x in firsts)
-    )
+    """Applies the clip's tokens to its own first frame, and to the first frame of another clip."""
+
+    def rolled_out(first: np.ndarray) -> np.ndarray:
+        return np.array([first, *roll_out(encoder, first, clip.tokens)])
+
+    other_features = explain(encoder, other[None]).features[0]
+    own, swapped = maps.colours(rolled_out(clip.features[0]), rolled_out(other_features))
     return {
         "motion from": list(clip.frames),
         "on its own\nfirst frame": own,
@@ -91,6 +104,7 @@ def _swapping(encoder: Encoder, clip: Explained, other: np.ndarray) -> maps.Rows
 
 
 def _pages(clip: Explained, start: float, fps: float) -> Iterator[Image.Image]:
+    """Yields the video's picture for each transition."""
     frames, true, once, twice = _pca(clip).values()
     _, *errors = _errors(clip).values()
     for t in range(1, len(frames)):

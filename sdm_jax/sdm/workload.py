@@ -24,9 +24,10 @@ from sdm_jax.training.workload import Workload
 
 
 class SdmWorkload(Workload):
-    """Its batches hold the labels that the config's mix would give."""
+    """SDM's training step on random batches, with the labels that the config's mix would give."""
 
-    # For counting. In bfloat16, the trace holds a gradient for the features, which is then dropped.
+    # These settings apply when operations are counted. They include float32 because a bfloat16
+    # trace holds a gradient for the features, which is then dropped.
     PLAIN: ClassVar[dict[str, Any]] = {
         "speed.flash_attention": False,
         "speed.remat": False,
@@ -44,17 +45,17 @@ class SdmWorkload(Workload):
 
     @property
     def fields(self) -> Sequence[jax.ShapeDtypeStruct]:
-        """Of one frame."""
+        """The shapes and types of the arrays that hold one frame in a batch."""
         if self.config.data.feed == "frames":
             return frame_fields(self.config.features.image_size)
         return feature_fields(*map_shape(self.config.features, self.learner.vit))
 
     @property
     def feeds(self) -> dict[str, tuple[int, int]]:
-        """The bytes of a frame that each possible feed reads, and that it stores."""
+        """For each possible feed, the bytes per frame that are read and that are stored."""
         features = count_bytes(feature_fields(*map_shape(self.config.features, self.learner.vit)))
         images = count_bytes(frame_fields(self.config.features.image_size))
-        pooled = 2 * 4 * self.learner.vit.channels
+        pooled = 2 * 4 * self.learner.vit.channels  # The store also keeps two float32 vectors.
         return dict(features=(features, features + pooled), frames=(images, images))
 
     @property
@@ -62,14 +63,15 @@ class SdmWorkload(Workload):
         return self.learner.pattern is not None
 
     def random_batch(self) -> AnyBatch:
-        """On the host. Features have a variance near 1."""
-        rng, (*arrays, _) = np.random.default_rng(0), self.shapes[1]
-        values = [
-            np.full(x.shape, 1 / 74, x.dtype)
-            if x.dtype == np.float32
-            else np.frombuffer(bytearray(rng.bytes(x.size)), x.dtype).reshape(x.shape)
-            for x in arrays
-        ]
+        """Returns a random batch on the host, whose features have a variance near 1."""
+        rng = np.random.default_rng(0)
+        *arrays, _ = self.shapes[1]
+        values = []
+        for x in arrays:
+            if x.dtype == np.float32:  # These scale random bytes, whose standard deviation is 74.
+                values.append(np.full(x.shape, 1 / 74, x.dtype))
+            else:
+                values.append(np.frombuffer(bytearray(rng.bytes(x.size)), x.dtype).reshape(x.shape))
         labels = np.resize(np.array(self.labels, np.int32), self.config.batch_size)
         return self.shapes[1]._make([*values, labels])
 

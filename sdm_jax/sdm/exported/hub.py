@@ -1,4 +1,4 @@
-"""Where an export is, and what its config.json says."""
+"""Finds an export on disk or on the Hugging Face hub, and reads and checks its files."""
 
 import contextlib
 import functools
@@ -11,16 +11,18 @@ from typing import Any
 
 from sdm_jax.errors import UserError
 
-EXPORT_FORMAT = 2  # 2 adds matching, warping, readouts that are networks, and a backbone by name
+# Format 2 adds matching, warping, network readouts, and a backbone that is given only by its name.
+EXPORT_FORMAT = 2
 CONFIG, WEIGHTS, MODULE, CARD = "config.json", "model.safetensors", "modeling_sdm.py", "README.md"
 
 
 def is_hub_name(name: str) -> bool:
+    """Returns whether the name has the form OWNER/NAME and is not under runs/ or models/."""
     return bool(re.fullmatch(r"(?!runs/|models/)\w[\w.-]*/[\w.-]+", name))
 
 
 def fetch(name: str | os.PathLike[str]) -> Path:
-    """A folder as it is, or a download of the Hugging Face model OWNER/NAME."""
+    """Returns the folder `name`, or else downloads the Hugging Face model OWNER/NAME."""
     path = Path(name).expanduser()
     if path.is_dir():
         return path
@@ -38,7 +40,7 @@ def fetch(name: str | os.PathLike[str]) -> Path:
     )
     try:
         return Path(download())
-    except Exception as error:  # The HTTP client's errors, such as a proxy's, pass through as is.
+    except Exception as error:  # The hub does not wrap its HTTP client's errors, such as a proxy's.
         with contextlib.suppress(OSError, ValueError):
             return Path(download(local_files_only=True))
         raise UserError(
@@ -48,6 +50,7 @@ def fetch(name: str | os.PathLike[str]) -> Path:
 
 
 def read_config(folder: Path) -> dict[str, Any]:
+    """Returns an export's config.json. Raises UserError if it is missing, damaged or too new."""
     path = folder / CONFIG
     try:
         config = json.loads(path.read_bytes())
@@ -65,29 +68,30 @@ def read_config(folder: Path) -> dict[str, Any]:
 
 
 def check_replaceable(folder: Path) -> None:
-    """An export replaces an earlier one, and no other files."""
-    if taken := [x for x in (CONFIG, WEIGHTS, MODULE, CARD) if (folder / x).exists()]:
+    """Raises UserError if an export would overwrite files that are not an earlier export's."""
+    if existing := [x for x in (CONFIG, WEIGHTS, MODULE, CARD) if (folder / x).exists()]:
         try:
             read_config(folder)
         except UserError as error:
             raise UserError(
-                f"{folder}: has a {taken[0]} that is not from an export. Give another folder."
+                f"{folder}: has a {existing[0]} that is not from an export. Give another folder."
             ) from error
 
 
 def checksum(path: Path) -> str:
-    """The SHA-256 of a file, as `sha256sum` prints it."""
+    """Returns the SHA-256 of a file, as `sha256sum` prints it."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def check_weights(path: Path, config: dict[str, Any]) -> None:
-    """Raises ValueError unless the file has its config's checksum. Format 1 has none."""
+    """Raises ValueError unless the file has the checksum in its config. Format 1 stores none."""
     if "sha256" in config and checksum(path) != config["sha256"]:
         raise ValueError(f"{path} fails its checksum")
 
 
 def damaged_weights(folder: Path) -> UserError:
+    """Returns the error to raise when an export's weights cannot be used."""
     return UserError(
         f"{folder / WEIGHTS}: is missing, cut short, damaged, or does not match {CONFIG}. Copy "
         "both again from the same export."

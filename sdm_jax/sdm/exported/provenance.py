@@ -4,9 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from sdm_jax.sdm.exported.hub import (
-    is_hub_name,
-)
+from sdm_jax.sdm.exported.hub import is_hub_name
 from sdm_jax.sdm.trained import Encoder
 
 # An export is made to be shared, so it holds none of the config's paths.
@@ -14,9 +12,10 @@ SHARED = ("seed", "steps", "batch_size", "learning_rate", "optimizer", "model", 
 
 
 def describe(model: Encoder) -> dict[str, Any]:
-    """How a model was made, in JSON."""
+    """Returns the model's step, shareable settings and history, as values that JSON can hold."""
     config = json.loads(model.config.to_json())
-    shared = {key: config[key] for key in SHARED} | dict(data=dict(frames=config["data"]["frames"]))
+    shared = {key: config[key] for key in SHARED}
+    shared["data"] = dict(frames=config["data"]["frames"])
     if not is_hub_name(name := shared["features"]["backbone"]):
         shared["features"]["backbone"] = Path(name).name
     return dict(step=model.step, config=shared, **model.history)

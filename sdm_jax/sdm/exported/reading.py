@@ -28,6 +28,7 @@ from sdm_jax.sdm.trained import Encoder, untrained
 
 
 def read(folder: Path) -> Encoder:
+    """Loads the export in a folder, and fetches its backbone if the export does not hold it."""
     about = read_config(folder)
     try:
         history = about["training"]
@@ -43,12 +44,14 @@ def read(folder: Path) -> Encoder:
         tree = tensors.from_torch(stored, _shapes(about, config, backbone, shapes))
     except (OSError, *MALFORMED, safetensors.SafetensorError) as error:
         raise damaged_weights(folder) from error
+    if "backbone_digest" in about:
+        backbone = _fetch_backbone(backbone, about["backbone_digest"])
+    else:
+        backbone = dataclasses.replace(backbone, params=jax.device_put(tree["backbone"]))
     return Encoder(
         config,
         step,
-        _fetch_backbone(backbone, about["backbone_digest"])
-        if "backbone_digest" in about
-        else dataclasses.replace(backbone, params=jax.device_put(tree["backbone"])),
+        backbone,
         Projection(**tree["projection"]) if config.features.projection else None,
         model,
         jax.device_put(tree["dynamics"]),
@@ -64,7 +67,7 @@ def _readout(arrays: dict[str, np.ndarray], about: dict[str, Any]) -> Readout:
 
 
 def _fetch_backbone(wanted: Backbone, digest: str) -> Backbone:
-    """By its name, from the hub or its cache."""
+    """Loads the backbone by its name from the hub or the hub's cache, and checks its digest."""
     name = wanted.name
     fetch = f"`hf download {name} config.json model.safetensors`"
     try:
@@ -86,15 +89,19 @@ def _fetch_backbone(wanted: Backbone, digest: str) -> Backbone:
 def _shapes(
     about: dict[str, Any], config: ConfigDict, backbone: Backbone, dynamics: Any
 ) -> dict[str, Any]:
-    def shape(*sides: int) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(sides, np.float32)
+    """Returns the shapes of all the arrays that the export's weights file must hold."""
 
-    def of_probe(probe: dict[str, Any]) -> dict[str, jax.ShapeDtypeStruct]:
+    def shape(*dims: int) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(dims, np.float32)
+
+    def probe_shapes(probe: dict[str, Any]) -> dict[str, jax.ShapeDtypeStruct]:
         columns = len(probe["columns"])
         linear = dict(kernel=(config.model.width, columns), bias=(columns,))
-        return {name: shape(*sides) for name, sides in probe.get("network", linear).items()}
+        return {name: shape(*dims) for name, dims in probe.get("network", linear).items()}
 
-    shapes = dict(dynamics=dynamics, probes={of: of_probe(x) for of, x in about["probes"].items()})
+    shapes = dict(
+        dynamics=dynamics, probes={of: probe_shapes(x) for of, x in about["probes"].items()}
+    )
     if "backbone_digest" not in about:
         shapes["backbone"] = param_shapes(backbone.vit)
     if kept := config.features.projection:

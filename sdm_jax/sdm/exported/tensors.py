@@ -1,4 +1,4 @@
-"""Flax parameters under PyTorch's names and layout, and back."""
+"""Converts Flax parameters to PyTorch's names and layout, and back."""
 
 import re
 from collections.abc import Mapping
@@ -11,6 +11,7 @@ Tensors = dict[str, np.ndarray]
 
 
 def to_torch(tree: Mapping[str, Any]) -> Tensors:
+    """Flattens a tree of Flax parameters into arrays with PyTorch's names and layout."""
     return {
         _name(path): np.ascontiguousarray(_transposed(path, np.asarray(leaf)))
         for path, leaf in traverse_util.flatten_dict(dict(tree)).items()
@@ -18,7 +19,12 @@ def to_torch(tree: Mapping[str, Any]) -> Tensors:
 
 
 def from_torch(tensors: Tensors, shapes: Mapping[str, Any]) -> dict[str, Any]:
-    """The float32 tree of `shapes`. Raises KeyError or ValueError if the tensors do not fit it."""
+    """Rebuilds the tree that `shapes` describes from PyTorch's tensors, in float32.
+
+    Raises:
+        KeyError: If a tensor is missing.
+        ValueError: If a tensor has the wrong shape, or has no place in the tree.
+    """
     flat = {}
     for path, shape in traverse_util.flatten_dict(dict(shapes)).items():
         flat[path] = _transposed(path, tensors[_name(path)]).astype(np.float32, order="C")

@@ -1,10 +1,11 @@
 """The extractors that go with matching. They are ours and not the paper's.
 
-A token is the weighted least-squares fit of a field (see `fields.py`) to the patches' matches. What
-is learned is the weights: which matches are sound, and which of those belong to the camera or to
-the object. Each block looks at what the fit before it left unexplained, and weighs them again.
+A token is the weighted least-squares fit of a field (see `fields.py`) to the patches' matches. The
+model learns the weights: which matches are sound, and which of those belong to the camera or to the
+object. Each block looks at the gap, which is the displacement that the previous fit left
+unexplained, and weighs the matches again.
 
-Axes are those of `sdm.py`, and: K functions of a place, H hidden channels.
+Axes are those of `model.py`, and: K basis functions, H hidden channels.
 """
 
 import math
@@ -33,11 +34,12 @@ from sdm_jax.sdm.matching.matches import Matches
 
 
 def least_squares(displacement: jax.Array, precision: jax.Array, stiffness: jax.Array) -> jax.Array:
-    """The polynomials' coefficients [B, 2 K] that best explain displacements [B, N, 2].
+    """Returns the polynomial coefficients [B, 2 K] that best explain the displacements.
 
     Args:
-        precision: [B, N, 3], xx, xy and yy of the matrix that weighs each displacement's error.
-        stiffness: [K], the penalty on each squared coefficient.
+        displacement: Each patch's displacement, [B, N, 2].
+        precision: The xx, xy and yy entries [B, N, 3] of the matrix that weighs each patch's error.
+        stiffness: The penalty [K] on each squared coefficient.
     """
     clips, patches, _ = displacement.shape
     basis, count = polynomials(patches, len(stiffness)), len(stiffness)
@@ -47,31 +49,31 @@ def least_squares(displacement: jax.Array, precision: jax.Array, stiffness: jax.
     with jax.default_matmul_precision("highest"):
         a, b, c = (jnp.concatenate([xx, xy, yy]) @ products).reshape(3, clips, count, count)
         normal = jnp.block([[a, b], [b, c]]) + jnp.diag(jnp.tile(stiffness, 2))
-        pull = jnp.hstack([(xx * right + xy * down) @ basis, (xy * right + yy * down) @ basis])
-    return jnp.linalg.solve(normal, pull[..., None])[..., 0]
+        rhs = jnp.hstack([(xx * right + xy * down) @ basis, (xy * right + yy * down) @ basis])
+    return jnp.linalg.solve(normal, rhs[..., None])[..., 0]
 
 
 def _agreement(gap: jax.Array, scale: float) -> jax.Array:
-    """[B, N, 1]: the logarithm of a Cauchy weight of gaps [B, N, 2], at `scale` tolerances."""
+    """Returns the log Cauchy weight [B, N, 1] of gaps [B, N, 2], at `scale` times TOLERANCE."""
     return -jnp.log1p(jnp.square(gap / (scale * TOLERANCE)).sum(axis=-1, keepdims=True))
 
 
 def _precision(matches: Matches) -> jax.Array:
-    """[B, N, 3]: how well each match is placed along each direction. This is not learned."""
+    """Returns how precise each match is along each direction, [B, N, 3]. This is not learned."""
     strength = matches.structure[..., :1] + matches.structure[..., 2:]
     shape = (matches.structure + 0.01 * strength * np.array([1, 0, 1])) / (strength + 0.05)
     return shape * (0.05 / (matches.error[..., None] + 0.05))
 
 
 def _gap_cues(gap: jax.Array) -> jax.Array:
-    """[B, N, 2] to [B, N, 3], on a scale that is linear near 0 and logarithmic far from it."""
+    """Encodes gaps [B, N, 2] as [B, N, 3], on a scale that is linear near 0, then logarithmic."""
     squared = jnp.square(gap / TOLERANCE).sum(axis=-1, keepdims=True)
     size = jnp.log1p(squared) / 4
     return jnp.concatenate([gap / TOLERANCE * jax.lax.rsqrt(1 + squared), size], axis=-1)
 
 
 def _neighbours(x: jax.Array) -> list[jax.Array]:
-    """[B, N, any] as it is to the left of, right of, above and below each patch."""
+    """Returns the values of x [B, N, any] to the left of, right of, above and below each patch."""
     side = math.isqrt(x.shape[1])
     grid = x.reshape(len(x), side, side, -1)
     padded = jnp.pad(grid, [(0, 0), (1, 1), (1, 1), (0, 0)], "edge")
@@ -80,46 +82,61 @@ def _neighbours(x: jax.Array) -> list[jax.Array]:
 
 
 def _match_cues(matches: Matches, gap: jax.Array) -> jax.Array:
-    """[B, N, any]: each patch's place, how good its match is, and how its neighbours' differ.
+    """Encodes each patch's position, its match's quality and how its neighbours' gaps differ.
 
-    Its displacement itself is left out. Or the static-camera clips would teach that whatever stands
-    still in the frame is the background, which is wrong when the camera follows an object.
+    The result is [B, N, any]. It leaves out the displacement itself. Otherwise static-camera clips
+    would teach that whatever stands still in the frame is the background, which is wrong when the
+    camera follows an object.
     """
     place = jnp.broadcast_to(2 * places(gap.shape[1]) - 1, gap.shape)
     strength = matches.structure[..., 0] + matches.structure[..., 2]
     quality = [jnp.log(matches.error + 0.02) / 2 + 1, 2 * strength - 1, 2 * matches.cosine - 1]
-    steps = [_gap_cues(other - gap) for other in _neighbours(gap)]
-    return jnp.concatenate([2 * place, 3 * place**2 - 1, jnp.stack(quality, -1), *steps], -1)
+    differences = [_gap_cues(other - gap) for other in _neighbours(gap)]
+    return jnp.concatenate([2 * place, 3 * place**2 - 1, jnp.stack(quality, -1), *differences], -1)
 
 
-def _alike(gap: jax.Array, trust: jax.Array) -> jax.Array:
-    """[B, N, N]: how alike two patches move, times the second's share of all `trust` [B, N]."""
+def _motion_affinity(gap: jax.Array, trust: jax.Array) -> jax.Array:
+    """Returns how alike each two patches move, [B, N, N].
+
+    Each entry is weighted by the second patch's fraction of the total `trust` [B, N].
+    """
     right, down = jnp.moveaxis(jax.lax.stop_gradient(gap) / (2 * TOLERANCE), -1, 0)
     distance = (right[:, :, None] - right[:, None]) ** 2 + (down[:, :, None] - down[:, None]) ** 2
     return (trust / (trust.sum(axis=1, keepdims=True) + 1e-3))[:, None] / (1 + distance) ** 2
 
 
 class WeighingBlock(nn.Module):
-    """Lets each patch hear from its neighbours, from those that move alike, and from all."""
+    """Mixes each patch's state with its neighbours', those of patches that move alike, and all."""
 
     dtype: DTypeLike
 
     @nn.compact
     def __call__(self, x: jax.Array, gap: jax.Array, precision: jax.Array) -> jax.Array:
-        """[B, N, H] to the same, given what the last fit left [B, N, 2] and `_precision`."""
+        """Updates states [B, N, H], given the last fit's gap [B, N, 2] and precision [B, N, 3]."""
         trust = precision[..., 0] + precision[..., 2]
         x += Mlp(HIDDEN, HIDDEN, self.dtype, name="gap")(_gap_cues(gap))
         y = nn.LayerNorm(name="norm")(x)
         near, alike, overall = jnp.split(y, [HIDDEN // 2, 3 * HIDDEN // 4], axis=-1)
-        group = _alike(gap, trust) @ jnp.pad(alike, [(0, 0), (0, 0), (0, 1)], constant_values=1)
+        affinity = _motion_affinity(gap, trust)
+        # An extra channel of ones makes the same product sum the affinities.
+        group = affinity @ jnp.pad(alike, [(0, 0), (0, 0), (0, 1)], constant_values=1)
         size = group[..., -1:] + 1e-3
         overall = jnp.broadcast_to(overall.mean(axis=1, keepdims=True), overall.shape)
-        heard = [sum(_neighbours(near)) / 4, group[..., :-1] / size, jnp.log(size) / 2 + 1, overall]
-        return x + Mlp(2 * HIDDEN, HIDDEN, self.dtype, name="mlp")(jnp.concatenate([y, *heard], -1))
+        near_mean = sum(_neighbours(near)) / 4
+        alike_mean = group[..., :-1] / size
+        context = jnp.concatenate([y, near_mean, alike_mean, jnp.log(size) / 2 + 1, overall], -1)
+        return x + Mlp(2 * HIDDEN, HIDDEN, self.dtype, name="mlp")(context)
 
 
 class FittingExtractor(nn.Module):
-    """A scan over the transitions. A subclass gives `fit`, which makes one transition's tokens."""
+    """Fits a token to each transition in order. A subclass defines `fit` for one transition.
+
+    Attributes:
+        width: The width D of a token.
+        depth: The number of weighing blocks. The residual fit has one fewer, but at least one.
+        dtype: The type of the blocks' activations.
+        unroll: The number of transitions in each iteration of the scan.
+    """
 
     width: int
     depth: int
@@ -127,10 +144,17 @@ class FittingExtractor(nn.Module):
     unroll: int = 1
 
     def __call__(self, last: jax.Array, matches: Matches, gap: jax.Array) -> jax.Array:
-        """Tokens [B, S, D], from the one before [B, D] and what they must explain [B, S, N, 2]."""
+        """Returns the tokens [B, S, D] of every transition.
+
+        Args:
+            last: The token [B, D] from before the first transition.
+            matches: Each transition's matches, [B, S, N, ...].
+            gap: The displacements [B, S, N, 2] that the tokens must explain.
+        """
         return self.scan(last, matches, gap)
 
     def scan(self, last: jax.Array, matches: Matches, gap: jax.Array) -> jax.Array:
+        """Runs `fit` on each transition in order, passing each token on to the next."""
         over_time = nn.scan(
             lambda extractor, *inputs: (extractor.fit(*inputs),) * 2,
             variable_broadcast="params",
@@ -142,11 +166,12 @@ class FittingExtractor(nn.Module):
         return over_time(self, last, matches, gap)[1]
 
     def fit(self, last: jax.Array, matches: Matches, gap: jax.Array) -> jax.Array:
+        """Returns one transition's token [B, D], given the previous one and the gap [B, N, 2]."""
         raise NotImplementedError
 
 
 class PrimaryFit(FittingExtractor):
-    """Starts from a robust affine fit, and lets each later one bend more."""
+    """Fits the primary token. It starts from a robust affine fit, and lets later fits bend more."""
 
     @nn.compact
     def fit(self, last: jax.Array, matches: Matches, displacement: jax.Array) -> jax.Array:
@@ -172,20 +197,23 @@ class PrimaryFit(FittingExtractor):
 
 
 class ResidualFit(FittingExtractor):
-    """Starts from the patches that the primary fit left furthest behind."""
+    """Fits the residual token, starting from the patches that the primary fit explained worst."""
 
     @nn.compact
     def fit(self, last: jax.Array, matches: Matches, gap: jax.Array) -> jax.Array:
         patches, precision = gap.shape[1], _precision(matches)
         was_masked = jnp.tanh(fields.mask_logits(last, patches) / 4)[..., None]
-        since = _gap_cues(gap - fields.residual_field(last, patches))
-        cues = jnp.concatenate([_match_cues(matches, gap), _gap_cues(gap), was_masked, since], -1)
+        change_cues = _gap_cues(gap - fields.residual_field(last, patches))
+        cues = jnp.concatenate(
+            [_match_cues(matches, gap), _gap_cues(gap), was_masked, change_cues], -1
+        )
         x = Dense(HIDDEN, self.dtype, name="cues")(cues)
-        left, prior = gap, jnp.minimum(-_agreement(gap, 1) - 3, 1)
+        unexplained = gap
+        prior = jnp.minimum(-_agreement(gap, 1) - 3, 1)
         for i in range(max(self.depth - 1, 1)):
-            x = WeighingBlock(self.dtype, name=f"blocks_{i}")(x, left, precision)
+            x = WeighingBlock(self.dtype, name=f"blocks_{i}")(x, unexplained, precision)
             logits = 2 * Dense(2, jnp.float32, 0.01, name=f"logits_{i}")(x) + prior
             weights = nn.sigmoid(logits[..., :1])
             affine = least_squares(gap, precision * weights, jnp.array(AFFINE_STIFFNESS))
-            left = gap - fields.polynomial_field(affine, patches)
+            unexplained = gap - fields.polynomial_field(affine, patches)
         return fields.residual_token(affine, logits[..., 1], self.width)

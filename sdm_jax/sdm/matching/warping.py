@@ -1,6 +1,6 @@
-"""Warping, which is ours and not the paper's: a predictor that moves features and changes none.
+"""Warping is a predictor that moves features without changing them. It is ours, not the paper's.
 
-Axes: N patches, C channels.
+Axes: N patches, C channels, D width.
 """
 
 import math
@@ -17,14 +17,20 @@ from sdm_jax.sdm.matching.matches import brightness, sample
 
 
 class Displacement(nn.Module):
-    """The field that a token stands for."""
+    """Turns a token into the displacement of every patch.
 
-    field: Callable[[jax.Array, int], jax.Array]  # one of `fields.py`
-    fitted: bool  # whether the tokens come from the extractors of `fitting.py`
+    Attributes:
+        field: The function of `fields.py` that turns coefficients into displacements.
+        fitted: Whether the tokens come from the extractors of `fitting.py`, and so are coefficients
+            already. If not, a dense layer projects them to coefficients.
+    """
+
+    field: Callable[[jax.Array, int], jax.Array]
+    fitted: bool
 
     @nn.compact
     def __call__(self, tokens: jax.Array, patches: int) -> jax.Array:
-        """[..., D] to [..., N, 2]."""
+        """Returns the displacements [..., N, 2] of tokens [..., D]."""
         if not self.fitted:
             tokens = Dense(COEFFICIENTS, jnp.float32, gain=1e-4, name="coefficients")(tokens)
         return self.field(tokens, patches)
@@ -32,12 +38,16 @@ class Displacement(nn.Module):
 
 @jax.named_scope("warping")
 def warp(features: jax.Array, displacement: jax.Array, cells: int) -> jax.Array:
-    """Features [..., N, C] after they have moved by [..., N, 2], given where they arrive.
+    """Returns the features after they have moved.
 
-    Their last `cells`² channels are brightness, which moves sample by sample.
+    Args:
+        features: The features [..., N, C] before the move.
+        displacement: How far the content that arrives at each patch has moved, [..., N, 2].
+        cells: The number of brightness samples along a patch's side. The last `cells`² channels are
+            brightness, which moves sample by sample.
     """
-    one = jnp.vectorize(lambda f, u: _warp(f, u, cells), signature="(n,c),(n,2)->(n,c)")
-    return one(features.astype(jnp.float32), displacement)
+    warp_maps = jnp.vectorize(lambda f, u: _warp(f, u, cells), signature="(n,c),(n,2)->(n,c)")
+    return warp_maps(features.astype(jnp.float32), displacement)
 
 
 def _warp(features: jax.Array, displacement: jax.Array, cells: int) -> jax.Array:
@@ -52,11 +62,13 @@ def _warp(features: jax.Array, displacement: jax.Array, cells: int) -> jax.Array
 
     size = side * cells
     dense = jax.image.resize(displacement.T.reshape(2, side, side), (2, size, size), "linear")
-    image = sample(brightness(features, cells), *places(size**2).T.reshape(2, size, size) - dense)
+    source = brightness(features, cells)
+    x, y = places(size**2).T.reshape(2, size, size) - dense
+    image = sample(source, x, y)
     samples = einops.rearrange(image, "(h y) (w x) -> (h w) (y x)", h=side, w=side)
     return jnp.concatenate([moved, samples], axis=1)
 
 
 def _linear_weights(position: jax.Array, side: int) -> jax.Array:
-    """[N, side]: the share that each of positions [N] takes of each whole position."""
+    """Returns the weights [N, side] that interpolate linearly at each of the positions [N]."""
     return jnp.maximum(1 - jnp.abs(position[:, None] - jnp.arange(side)), 0)

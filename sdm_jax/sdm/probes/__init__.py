@@ -1,1 +1,1 @@
-"""The probes and readouts that travel with a trained model, and their files."""
+"""The probes and readouts that are kept with a trained model, and their files."""

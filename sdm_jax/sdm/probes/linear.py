@@ -1,4 +1,4 @@
-"""The probes that travel with a model, and what their numbers mean."""
+"""Chooses the linear probes that are kept with a model, and describes their outputs."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +10,8 @@ from sdm_jax.sdm.readout import Readout, own_motion
 
 KUBRIC, RAY_CAST = "Kubric scenes", "ray-cast scenes of one solid on a patterned ground"
 WORLD = "rendered rooms, streets and fields"
-# What each task's probe reads and was fitted on. Of those that were probed, the first is used.
+# This gives the motion that each task's probe reads, and the data that it was fitted on. For each
+# kind of motion, the first task here that has been probed is used.
 SOURCES = dict(
     dl3dv=("camera", "DL3DV videos of static scenes"),
     kubric_camera=("camera", KUBRIC),
@@ -23,7 +24,7 @@ TURNS = ("yaw_right_deg", "pitch_up_deg", "roll_clockwise_deg")
 
 
 def choose(results: Sequence[TaskResult]) -> dict[str, Readout]:
-    """By what they read: "camera" or "object"."""
+    """Returns a readout for "camera" motion and one for "object" motion, where each was probed."""
     probed, readouts = {result.name: result for result in results}, {}
     for task, (of, fitted_on) in SOURCES.items():
         if task in probed and of not in readouts:
@@ -34,12 +35,12 @@ def choose(results: Sequence[TaskResult]) -> dict[str, Readout]:
 def describe_columns(
     names: Sequence[str], truth: np.ndarray, predicted: np.ndarray
 ) -> list[dict[str, Any]]:
-    """Each column's standard deviation and standardised MSE, from test examples [M, K]."""
-    deviations = np.maximum(truth.std(axis=0), 1e-9)
-    errors = np.square((predicted - truth) / deviations).mean(axis=0)
+    """Returns each column's standard deviation and standardised MSE on test examples [M, K]."""
+    stds = np.maximum(truth.std(axis=0), 1e-9)
+    errors = np.square((predicted - truth) / stds).mean(axis=0)
     return [
-        dict(name=name, deviation=float(deviation), mse=float(error))
-        for name, deviation, error in zip(names, deviations, errors, strict=True)
+        dict(name=name, deviation=float(std), mse=float(error))
+        for name, std, error in zip(names, stds, errors, strict=True)
     ]
 
 

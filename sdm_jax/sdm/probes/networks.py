@@ -1,4 +1,7 @@
-"""A run's readouts, in its work directory. They hold only for the weights they were fitted to."""
+"""Keeps a run's network readouts in its work directory.
+
+A readout is valid only for the weights that it was fitted to, so the file holds their digest.
+"""
 
 import json
 from collections.abc import Mapping
@@ -17,8 +20,11 @@ READOUTS = "readouts.safetensors"
 
 
 def save(workdir: Path, model: str, readouts: Mapping[str, Readout]) -> None:
-    """For the model with this digest."""
-    tensors = {f"{of}.{name}": y for of, x in readouts.items() for name, y in x.tensors.items()}
+    """Saves the readouts that were fitted to the model whose digest is `model`."""
+    tensors = {}
+    for of, readout in readouts.items():
+        for name, tensor in readout.tensors.items():
+            tensors[f"{of}.{name}"] = tensor
     about = json.dumps({of: readout.about for of, readout in readouts.items()})
     metadata = dict(readouts_format=str(FORMAT_VERSION), model=model, about=about)
     metadata["checksum"] = _checksum(tensors)
@@ -26,7 +32,7 @@ def save(workdir: Path, model: str, readouts: Mapping[str, Readout]) -> None:
 
 
 def restore(workdir: Path) -> tuple[str | None, dict[str, Readout]]:
-    """The digest of the model that they are for, and the readouts. There may be none."""
+    """Returns the digest of the readouts' model and the readouts, or (None, {}) without a file."""
     if not (path := workdir / READOUTS).exists():
         return None, {}
     try:

@@ -1,4 +1,4 @@
-"""What probing one run gives, and the mean over several."""
+"""The results of probing one run, and their mean over several runs."""
 
 import collections
 import dataclasses
@@ -11,22 +11,35 @@ HEADLINE_BASELINES = ("cls_concat", "mean_diff")
 
 
 class Score(NamedTuple):
-    """A row of probes.json."""
+    """The score of one descriptor on one task, which is a row of probes.json.
+
+    Attributes:
+        task: The task's name.
+        descriptor: The name of the descriptor that the probe read.
+        frames: The length of the clips.
+        headline: Whether `frames` is the task's standard clip length.
+        metric: Either "mse", where lower is better and 1 is about chance, or "accuracy" in percent.
+        best: The best test score of any learning rate and epoch, which is what the paper reports.
+        validated: The test score of the learning rate and epoch that did best on validation.
+        low: The lower end of the 95% bootstrap interval of `validated`.
+        high: The upper end of that interval.
+        validation: The validation score of that learning rate and epoch. Tune by this one.
+    """
 
     task: str
     descriptor: str
     frames: int
-    headline: bool  # whether `frames` is the task's standard clip length
-    metric: str  # "mse", where 1 is about chance and lower is better, or "accuracy", in percent
-    best: float  # the paper's: the best test score of any rate and epoch
-    validated: float  # the test score of the rate and epoch that did best on validation
-    low: float  # the 95% bootstrap interval of `validated`
+    headline: bool
+    metric: str
+    best: float
+    validated: float
+    low: float
     high: float
-    validation: float  # the score on validation of that choice: the one to tune by
+    validation: float
 
 
 class Summary(NamedTuple):
-    """One score over several runs. Deviations are those of a sample."""
+    """The mean of one score over several runs, with its sample standard deviation."""
 
     task: str
     descriptor: str
@@ -41,7 +54,7 @@ class Summary(NamedTuple):
 
 
 class Sample(NamedTuple):
-    """A test clip."""
+    """A test clip, with its true and predicted targets."""
 
     name: str
     frames: np.ndarray  # uint8 [T, H, W, 3]
@@ -51,6 +64,8 @@ class Sample(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class TaskResult:
+    """The scores, predictions and example clips from probing one task."""
+
     name: str
     token: str
     components: Sequence[str]
@@ -58,20 +73,22 @@ class TaskResult:
     train_clips: int
     test_clips: int
     scores: Sequence[Score]
-    # Test targets and the validated probe's predictions from `token` at the standard length, in
-    # the targets' own units, [M, K]. None for a classification task.
+    # These are the test targets [M, K] and the validated probe's predictions from `token` at the
+    # standard clip length, in the targets' own units. Both are None for a classification task.
     truth: np.ndarray | None
     predicted: np.ndarray | None
     samples: Sequence[Sample]
-    probe: np.ndarray | None = None  # the one that gave `predicted`: [D + 1, K], with the bias last
-    axes: str = "camera"  # of the targets, or "world"
-    unit: str = ""  # of their lengths
+    probe: np.ndarray | None = None  # The weights [D + 1, K] behind `predicted` end in the bias.
+    axes: str = "camera"  # The targets are in "camera" or "world" axes.
+    unit: str = ""  # The targets' lengths are in this unit.
 
 
 @dataclasses.dataclass(frozen=True)
 class Results:
+    """The results of every task that was probed on one run."""
+
     tasks: Sequence[TaskResult]
-    skipped: dict[str, str]  # why, by task
+    skipped: dict[str, str]  # This maps each skipped task to the reason.
 
     @property
     def scores(self) -> list[Score]:
@@ -79,13 +96,16 @@ class Results:
 
 
 def summarise(runs: Sequence[Results]) -> list[Summary]:
-    """The scores that all of two or more runs have."""
+    """Summarises each score that all the runs have. Fewer than two runs give no summaries."""
     groups = collections.defaultdict(list)
-    for score in (score for run in runs for score in run.scores):
-        groups[score[:5]].append((score.best, score.validated))
+    for run in runs:
+        for score in run.scores:
+            key = (score.task, score.descriptor, score.frames, score.headline, score.metric)
+            groups[key].append((score.best, score.validated))
     summaries = []
     for key, values in groups.items():
         if len(values) == len(runs) > 1:
-            spread = np.stack([np.mean(values, axis=0), np.std(values, axis=0, ddof=1)], axis=1)
-            summaries.append(Summary._make([*key, len(runs), *spread.ravel().tolist()]))
+            best, validated = np.mean(values, axis=0).tolist()
+            best_std, validated_std = np.std(values, axis=0, ddof=1).tolist()
+            summaries.append(Summary(*key, len(runs), best, best_std, validated, validated_std))
     return summaries

@@ -32,21 +32,28 @@ def save(workdir: Path, step: int, result: TaskResult, model: str | None = None)
     fields["samples"] = [(x.name, x.truth, x.predicted) for x in result.samples]
     about = dict(format=FORMAT_VERSION, step=step, model=model, result=fields)
     text = json.dumps(about, default=np.ndarray.tolist).encode()
-    np.savez_compressed(buffer := io.BytesIO(), about=np.frombuffer(text, np.uint8), frames=frames)
+    buffer = io.BytesIO()
+    np.savez_compressed(buffer, about=np.frombuffer(text, np.uint8), frames=frames)
     write_atomically(workdir / FOLDER / f"{result.name}.npz", buffer.getvalue())
 
 
 def restore_all(workdir: Path, step: int, model: str | None = None) -> list[TaskResult]:
-    """Returns what `restore` does for each task that has a file, in the order of their names."""
+    """Returns the result of every task that `restore` accepts, in the order of their names."""
     return [result for task in _tasks(workdir) if (result := restore(workdir, step, task, model))]
 
 
 def restore(workdir: Path, step: int, task: str, model: str | None = None) -> TaskResult | None:
-    """The task's last result, if it is whole, and is of this step and of the digest `model`."""
-    if not (found := _read(workdir, task)) or found[0] != step:
+    """Returns the task's saved result, or None if it is missing, damaged or for other weights.
+
+    The result must be from `step`, and must have the digest `model` if both digests are known.
+    """
+    found = _read(workdir, task)
+    if not found:
         return None
-    _, probed, result = found
-    if model and probed and probed != model:
+    probed_step, digest, result = found
+    if probed_step != step:
+        return None
+    if model and digest and digest != model:
         log.info("%s: %s was probed on other weights, so that is left out.", workdir, task)
         return None
     return result
@@ -58,8 +65,10 @@ def outdate_after(workdir: Path, step: int) -> None:
     Training from `step` makes new weights for the later steps, which those results would match.
     """
     for task in _tasks(workdir):
-        if (found := _read(workdir, task)) and found[0] > step and not found[1]:
-            save(workdir, found[0], found[2], model="replaced")
+        if found := _read(workdir, task):
+            probed_step, digest, result = found
+            if probed_step > step and not digest:
+                save(workdir, probed_step, result, model="replaced")
 
 
 def _tasks(workdir: Path) -> list[str]:
@@ -67,7 +76,7 @@ def _tasks(workdir: Path) -> list[str]:
 
 
 def _read(workdir: Path, task: str) -> tuple[int, str | None, TaskResult] | None:
-    """The step, the model's digest and the result, or None if there is no whole file."""
+    """Returns the step, model digest and result, or None if the file is missing or damaged."""
     if not (path := workdir / FOLDER / f"{task}.npz").exists():
         return None
     try:
@@ -85,6 +94,7 @@ def _read(workdir: Path, task: str) -> tuple[int, str | None, TaskResult] | None
 
 
 def _result(fields: dict[str, Any], clips: np.ndarray) -> TaskResult:
+    """Rebuilds a result from its JSON fields and the frames of its sample clips."""
     fields["scores"] = list(map(Score._make, fields["scores"]))
     fields["samples"] = [
         Sample(name, frames, *map(np.array, motion))
