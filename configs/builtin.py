@@ -2,7 +2,8 @@
 
     make builtin
 
-Its extractors, predictors, scenes and readouts are ours; its loss is the paper's L1 variant.
+Its extractors, predictors, scenes and readouts are our additions to the paper. Its loss is the
+paper's L1 variant.
 docs/builtin.md gives the method, and docs/evaluation.md what it reaches on real footage.
 """
 
@@ -18,7 +19,7 @@ def get_config() -> ConfigDict:
     config.optimizer.update(name="muon", warmup_steps=50, hold=0.4, beta2=0.95)
     config.model.update(matching=True, warping=True, width=72, extractor_depth=3)
     config.model.dtype = "float32"
-    config.loss.distance = "l1"  # With MSE, movers leak into the primary token more.
+    config.loss.distance = "l1"  # With MSE, more object motion leaks into the primary token.
     config.features.update(backbone="facebook/dinov2-small", blocks=(3,), dtype="bfloat16")
     config.features.update(fps=3.0, brightness=7, projection=64 + 7**2)
     config.data.update(root="data/builtin", frames=3, mix="world", kinds=(3, 2, 3), threads=1)

@@ -1,10 +1,10 @@
-"""Goes on from a trained model, on a folder of your own videos.
+"""Fine-tunes a trained model on a folder of your own videos.
 
     sdm train --config finetune --config.data.videos=FOLDER --config.init_from=builtin
 
 The model's shape and features come from `init_from`. If it has readouts, they are fitted again at
 the end. With `--config.data.mix=videos:3,world:1` (or `synthetic:1`), a quarter of each batch is
-labelled rendered clips, which hold the two tokens to their roles.
+labelled rendered clips, which keep the primary and residual tokens in their roles.
 """
 
 from ml_collections import ConfigDict
@@ -14,7 +14,7 @@ from sdm_jax.config import load_config
 
 def get_config() -> ConfigDict:
     config = load_config("sdm")
-    config.init_from = "models/quick"  # which `make model` builds
+    config.init_from = "models/quick"  # `make model` builds this.
     config.update(steps=300, batch_size=16, learning_rate=3e-4)
     config.update(log_every=10, eval_every=50, eval_clips=256, checkpoint_every=100)
     config.optimizer.update(warmup_steps=20, beta2=0.95)

@@ -1,8 +1,8 @@
-"""`quick.py` with twice the clips and a longer schedule.
+"""Trains the model of `quick.py` with twice the clips and a longer schedule.
 
     sdm train --config long && sdm probe --config long
 
-docs/results.md gives what it reaches.
+docs/results.md gives its results.
 """
 
 from ml_collections import ConfigDict

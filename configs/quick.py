@@ -3,7 +3,7 @@
     make demo
 
 It uses three things that the paper does not: the projection, pair mixing and Muon. docs/results.md
-gives what it reaches.
+gives its results.
 """
 
 from ml_collections import ConfigDict

@@ -2,7 +2,7 @@
 
     python -m sdm_jax.main --config configs/scr4tch.py --config.data.videos=FOLDER
 
-It has never been trained. docs/scr4tch.md tells the authors' statements from our choices.
+It has never been trained. docs/scr4tch.md separates what the authors state from what we chose.
 """
 
 import dataclasses
@@ -16,7 +16,7 @@ def get_config() -> ConfigDict:
     config = ConfigDict()
     config.architecture = "scr4tch"
     config.seed = 0
-    config.steps = 300_000  # of both stages
+    config.steps = 300_000  # in both stages together
     config.batch_size = 192
     config.learning_rate = 4e-4
     config.log_every = 100
@@ -26,7 +26,7 @@ def get_config() -> ConfigDict:
     config.keep_checkpoints = 3
     config.deterministic = False
     config.fast_compile = False
-    config.plain_reductions = True  # on a CPU, XLA's own loops in place of YNNPACK's
+    config.plain_reductions = True  # On a CPU, reductions use XLA's own loops, not YNNPACK's.
     config.profile_steps = ()
 
     config.speed = dict(accumulate=1, remat=True)
@@ -37,11 +37,11 @@ def get_config() -> ConfigDict:
         beta2=0.95,
         weight_decay=0.05,
         clip_norm=1.0,
-        skip_norm=2.0,  # A larger gradient makes no update; 0 never skips.
+        skip_norm=2.0,  # A step with a larger gradient norm makes no update; 0 never skips.
     )
     config.stages = dict(
-        first=0.5,  # stage 1's share of the steps
-        unrendered=0.0,  # the share of stage 2, at its start, that draws no Gaussians
+        first=0.5,  # the fraction of the steps that stage 1 takes
+        unrendered=0.0,  # the fraction of stage 2, at its start, that renders no Gaussians
         spacing=(1, 12),  # the widest gap between a clip's frames, at a stage's start and end
     )
     config.model = dict(
@@ -51,13 +51,13 @@ def get_config() -> ConfigDict:
         heads=12,
         motion_tokens=64,
         deformation_depth=2,
-        contexts=3,  # of a clip's frames; the others are targets
-        flow_cues=False,  # helps a small model: see docs/scr4tch-method.md
-        turn_scale=0.1,  # radians for each unit of the camera head's output
-        dtype="bfloat16",  # of the transformers' matmuls
+        contexts=3,  # This many of a clip's frames are context, and the others are targets.
+        flow_cues=False,  # True helps a small model: see docs/scr4tch-method.md.
+        turn_scale=0.1,  # radians of rotation for each unit of the camera head's output
+        dtype="bfloat16",  # for the transformers' matmuls
     )
-    config.parts = dataclasses.asdict(Parts())  # a switch for each, such as parts.routing
-    config.augment = dict(jitter=0.9, gray=0.8, blur=0.3, per_frame=True)  # chances
+    config.parts = dataclasses.asdict(Parts())  # a switch for each part, such as parts.routing
+    config.augment = dict(jitter=0.9, gray=0.8, blur=0.3, per_frame=True)  # probabilities
     config.loss = dict(
         mask_teacher="latent",  # or "reprojection"
         mask_margin=0.002,
@@ -66,11 +66,11 @@ def get_config() -> ConfigDict:
         depth_weight=0.02,
         smoothness_weight=0.001,
         reprojection_scales=1,
-        reprojection_fades=True,  # linearly to 0 over stage 2
-        noise_backdrop=True,  # behind the Gaussians; or the contexts' mean colour
+        reprojection_fades=True,  # The reprojection loss fades linearly to 0 over stage 2.
+        noise_backdrop=True,  # Behind the Gaussians is noise, or else the contexts' mean colour.
     )
     config.rasteriser = dict(tile=8, capacity=1024)
-    config.features = dict(image_size=256, fps=8.0)  # of the stored frames
+    config.features = dict(image_size=256, fps=8.0)  # the size and rate of the stored frames
     config.data = dict(
         root="data/scr4tch",
         store="square",
@@ -78,7 +78,7 @@ def get_config() -> ConfigDict:
         frames=9,  # per clip
         mix="videos",  # or synthetic, or both with weights
         videos="",  # a folder of video files or image folders
-        source_fps=0.0,  # the rate of image folders, and of files that state none
+        source_fps=0.0,  # the frame rate of image folders, and of files that state none
         synthetic=dict(clips=10_000, validation_clips=192, frames=16),
         threads=8,
         allow_changes=False,
@@ -87,9 +87,9 @@ def get_config() -> ConfigDict:
     config.evaluation = dict(  # for `sdm probe`
         clips=512,  # ray-cast test clips
         posed="",  # a posed sequence, or a folder of them
-        davis="",  # DAVIS 2017
-        probe_steps=400,  # of the mask probe
-        adapt_steps=0,  # also scores each posed sequence after this much test-time training
+        davis="",  # the folder of DAVIS 2017
+        probe_steps=400,  # training steps of the mask probe
+        adapt_steps=0,  # Posed sequences are also scored after this many test-time training steps.
     )
     config.mesh = dict(fsdp=1)
     return config

@@ -1,7 +1,7 @@
-"""`sdm.py` for hosts without terabytes of fast disk.
+"""Trains the model of `sdm.py` on hosts without terabytes of fast disk.
 
-It stores frames, which take a sixteenth of the features' room, and runs the frozen backbone inside
-the step, which costs 1.8 times the FLOPs. `sdm plan` says which feed suits a disk.
+It stores frames, which take a sixteenth of the space of features, and runs the frozen backbone
+inside the training step, which costs 1.8 times the FLOPs. `sdm plan` says which feed suits a disk.
 
     python -m sdm_jax.main --config configs/sdm_frames.py
 """

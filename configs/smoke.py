@@ -1,6 +1,8 @@
-"""Checks an installation: a tiny random backbone, float32, no network. It learns nothing useful.
+"""Checks an installation, with a tiny random backbone, in float32 and without the network.
 
-python -m sdm_jax.main --config configs/smoke.py
+    python -m sdm_jax.main --config configs/smoke.py
+
+It learns nothing useful.
 """
 
 from ml_collections import ConfigDict

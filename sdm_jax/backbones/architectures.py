@@ -1,4 +1,4 @@
-"""A backbone's shape, without its weights. Those of the shipped configs need no network."""
+"""Describes a backbone without its weights. Those of the shipped configs need no network."""
 
 from collections.abc import Sequence
 
@@ -7,17 +7,40 @@ from ml_collections import ConfigDict
 from sdm_jax.backbones.vit import ViT
 from sdm_jax.errors import UserError
 
-KNOWN = {
-    f"facebook/dinov2{variant}-{size}": ViT(
-        tuple(range(12)), width, width // 64, 4 * width, 14, 37, registers, antialias=registers > 0
+
+def _dinov2(width: int, registers: int) -> ViT:
+    return ViT(
+        blocks=tuple(range(12)),
+        width=width,
+        heads=width // 64,
+        mlp_width=4 * width,
+        patch_size=14,
+        grid=37,
+        registers=registers,
+        antialias=registers > 0,
     )
-    for variant, registers in [("", 0), ("-with-registers", 4)]
-    for size, width in [("small", 384), ("base", 768)]
+
+
+KNOWN = {
+    "facebook/dinov2-small": _dinov2(width=384, registers=0),
+    "facebook/dinov2-base": _dinov2(width=768, registers=0),
+    "facebook/dinov2-with-registers-small": _dinov2(width=384, registers=4),
+    "facebook/dinov2-with-registers-base": _dinov2(width=768, registers=4),
+    "random": ViT((0, 1), width=32, heads=2, mlp_width=128, patch_size=8, grid=4, registers=4),
 }
-KNOWN["random"] = ViT((0, 1), width=32, heads=2, mlp_width=128, patch_size=8, grid=4, registers=4)
 
 
 def with_blocks(name: str, whole: ViT, blocks: Sequence[int] | None) -> ViT:
+    """Returns a ViT that outputs only the chosen blocks, in the model's order.
+
+    Args:
+        name: The backbone's name, for error messages.
+        whole: The ViT with all of its blocks.
+        blocks: The blocks to keep. Negative indices count from the end; None or empty means all.
+
+    Raises:
+        UserError: If a block is out of range or repeated.
+    """
     if blocks is None or len(blocks) == 0:
         return whole
     depth = len(whole.blocks)
@@ -34,6 +57,7 @@ def with_blocks(name: str, whole: ViT, blocks: Sequence[int] | None) -> ViT:
 
 
 def with_brightness(vit: ViT, cells: int) -> ViT:
+    """Returns a ViT that appends `cells`² brightness samples to each patch's features."""
     if cells and vit.patch_size % cells:
         raise UserError(
             f"config.features.brightness: {cells} does not divide the backbone's patch size, "
@@ -43,9 +67,9 @@ def with_brightness(vit: ViT, cells: int) -> ViT:
 
 
 def map_shape(features: ConfigDict, vit: ViT) -> tuple[int, int]:
-    """The patches and channels of a frame's features, after any projection."""
-    side, rest = divmod(features.image_size, vit.patch_size)
-    if rest:
+    """Returns the numbers of patches and channels in a frame's features, after any projection."""
+    side, remainder = divmod(features.image_size, vit.patch_size)
+    if remainder:
         raise UserError(
             f"config.features.image_size: {features.image_size} is not a multiple of the "
             f"backbone's patch size. Give {(side + 1) * vit.patch_size}, for example."

@@ -1,4 +1,4 @@
-"""A frozen ViT with its weights: frames in, features out.
+"""A frozen ViT with its weights, which maps frames to features.
 
 Axes: T frames, H and W pixels, N patches, C channels.
 """
@@ -23,14 +23,14 @@ from sdm_jax.files import as_path, on_disk, write_atomically
 
 FORMAT_VERSION = 1
 CHUNK = 8  # frames per compiled call
-# Recorded only when they differ from their defaults, so that a field that one family needs does
-# not change the digests of the others, which stores and runs depend on.
+# These are recorded only when they differ from their defaults. A field that one family needs then
+# does not change the digests of the others, which stores and runs depend on.
 OPTIONAL_FIELDS = ("cls_token", "tanh_gelu", "rope_base", "brightness")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Backbone:
-    """Made by `load_backbone` or `Backbone.restore`."""
+    """A frozen ViT with its weights. Get one from `load_backbone` or `Backbone.restore`."""
 
     name: str
     vit: ViT = dataclasses.field(repr=False)
@@ -57,15 +57,22 @@ class Backbone:
         return state.hexdigest()
 
     def __call__(self, frames: np.ndarray) -> np.ndarray:
-        """uint8 [T, H, W, 3] to float32 patch features [T, N, C], with patches row by row."""
+        """Computes the patch features of any number of frames.
+
+        Args:
+            frames: RGB frames, uint8 [T, H, W, 3]. H and W must be multiples of the patch size.
+
+        Returns:
+            The features, float32 [T, N, C], with the patches in row-major order.
+        """
         frames = np.asarray(frames)
-        self._check(frames)
+        self._check_frames(frames)
         count, height, width, _ = frames.shape
         patches = height * width // self.patch_size**2
         features = np.empty((count, patches, self.channels), np.float32)
         for start in range(0, count, CHUNK):
             chunk = frames[start : start + CHUNK]
-            # Padded, so that one compilation serves every T.
+            # A short chunk is padded, so that one compilation serves every T.
             padded = np.pad(chunk, [(0, CHUNK - len(chunk)), (0, 0), (0, 0), (0, 0)])
             result = np.asarray(self._patch_features(self.params, padded))
             features[start : start + CHUNK] = result[: len(chunk)]
@@ -74,20 +81,25 @@ class Backbone:
     def apply(
         self, params: dict[str, Any], frames: jax.Array | np.ndarray
     ) -> tuple[jax.Array, jax.Array]:
-        """uint8 [T, H, W, 3] to patch features [T, N, C] and CLS features [T, C].
+        """Computes features as a pure function, which can be jitted together with later steps.
 
-        Pure, to be jitted with later steps. Pass `self.params` through the jitted function's
-        arguments: weights that it closes over are copied into the compiled program.
+        Args:
+            params: The weights. Pass `self.params` through the jitted function's arguments, because
+                weights that it closes over are copied into the compiled program.
+            frames: RGB frames, uint8 [T, H, W, 3].
+
+        Returns:
+            The patch features [T, N, C] and the CLS features [T, C].
         """
-        self._check(frames)
+        self._check_frames(frames)
         return cast(tuple[jax.Array, jax.Array], self.vit.apply({"params": params}, frames))
 
     def with_dtype(self, dtype: str) -> Self:
-        """The same weights, with matmuls in `dtype`."""
+        """Returns a backbone with the same weights, whose matmuls run in `dtype`."""
         return dataclasses.replace(self, vit=self.vit.clone(dtype=jnp.dtype(dtype)))
 
     def with_brightness(self, cells: int) -> Self:
-        """The same weights, with `cells`² samples of its brightness after each patch's features."""
+        """Returns a backbone that appends `cells`² brightness samples to each patch's features."""
         return dataclasses.replace(self, vit=with_brightness(self.vit, cells))
 
     def save(self, path: str | Path) -> None:
@@ -102,14 +114,14 @@ class Backbone:
     @classmethod
     def restore(cls, path: str | Path) -> Self:
         """Reads a file written by `save`."""
-        cure = "copy it again from where the model was trained or exported"
+        advice = "copy it again from where the model was trained or exported"
         if not as_path(path).is_file():
-            raise UserError(f"{path}: the backbone file is missing; {cure}.")
+            raise UserError(f"{path}: the backbone file is missing; {advice}.")
         try:
             with on_disk(path) as local, safetensors.safe_open(local, framework="numpy") as file:
                 metadata, tensors = file.metadata() or {}, safetensors.numpy.load_file(local)
         except safetensors.SafetensorError as error:
-            raise UserError(f"{path}: the file is cut short or damaged; {cure}.") from error
+            raise UserError(f"{path}: the file is cut short or damaged; {advice}.") from error
         if "backbone_format" not in metadata:
             raise UserError(f"{path}: not a saved backbone; give a file written by Backbone.save.")
         if int(metadata["backbone_format"]) > FORMAT_VERSION:
@@ -127,7 +139,7 @@ class Backbone:
 
     @property
     def architecture(self) -> dict[str, Any]:
-        """The ViT's fields, less Flax's own and those that are a choice per run."""
+        """The ViT's fields, apart from Flax's own and those that each run may choose."""
         unused = [x for x in OPTIONAL_FIELDS if getattr(self.vit, x) == getattr(ViT, x)]
         left_out = ("parent", "name", "dtype", "flash", *unused)
         names = (field.name for field in dataclasses.fields(self.vit))
@@ -137,7 +149,7 @@ class Backbone:
         flat = traverse_util.flatten_dict(self.params, sep="/")
         return {key: np.ascontiguousarray(value) for key, value in flat.items()}
 
-    def _check(self, frames: jax.Array | np.ndarray) -> None:
+    def _check_frames(self, frames: jax.Array | np.ndarray) -> None:
         if frames.dtype != np.uint8 or frames.ndim != 4 or frames.shape[-1] != 3:
             raise UserError(
                 f"{self.name}: the frames are {frames.dtype} {list(frames.shape)}; give uint8 RGB "
@@ -154,6 +166,9 @@ class Backbone:
 
 
 def vit_of(architecture: dict[str, Any]) -> ViT:
-    """From `Backbone.architecture` as JSON gives it back: with lists, which are not hashable."""
+    """Rebuilds a ViT from a `Backbone.architecture` that has been through JSON.
+
+    JSON gives tuples back as lists, which are not hashable, so they are converted again.
+    """
     fields: Any = {k: tuple(x) if isinstance(x, list) else x for k, x in architecture.items()}
     return ViT(**fields)

@@ -1,4 +1,4 @@
-"""DINOv2, with or without registers, from its Hugging Face config and weights."""
+"""Loads DINOv2, with or without registers, from its Hugging Face config and weights."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -13,7 +13,7 @@ PREFIXES = ("dinov2.", "dinov2_with_registers.")
 
 
 def architecture(config: Mapping[str, Any]) -> ViT:
-    """The whole ViT that a config.json describes."""
+    """Returns the ViT that a config.json describes, with all of its blocks."""
     if config["hidden_act"] != "gelu":
         raise ValueError(f"hidden_act is {config['hidden_act']!r}, not 'gelu'")
     with_registers = config["model_type"] == "dinov2_with_registers"
@@ -35,6 +35,7 @@ def architecture(config: Mapping[str, Any]) -> ViT:
 
 
 def embeddings(vit: ViT, weights: Weights) -> dict[str, Any]:
+    """Returns the parameters of the patch embedding, positions, CLS token and any registers."""
     positions = weights["embeddings.position_embeddings"][0]
     prefix = weights["embeddings.cls_token"][0] + positions[:1]
     if vit.registers:
@@ -47,14 +48,15 @@ def embeddings(vit: ViT, weights: Weights) -> dict[str, Any]:
 
 
 def block(vit: ViT, weights: Weights, index: int) -> dict[str, Any]:
-    at = f"encoder.layer.{index}"
+    """Returns the parameters of block `index`, with LayerScale folded into the linear layers."""
+    layer = f"encoder.layer.{index}"
     mlp_in, mlp_out = ("weights_in", "weights_out") if vit.swiglu else ("fc1", "fc2")
-    attention_scale, mlp_scale = (weights[f"{at}.layer_scale{i}.lambda1"] for i in (1, 2))
+    attention_scale, mlp_scale = (weights[f"{layer}.layer_scale{i}.lambda1"] for i in (1, 2))
     return dict(
-        attention_norm=weights.norm(f"{at}.norm1"),
-        qkv=weights.dense(*(f"{at}.attention.attention.{x}" for x in ("query", "key", "value"))),
-        attention_out=weights.dense(f"{at}.attention.output.dense", scale=attention_scale),
-        mlp_norm=weights.norm(f"{at}.norm2"),
-        mlp_in=weights.dense(f"{at}.mlp.{mlp_in}"),
-        mlp_out=weights.dense(f"{at}.mlp.{mlp_out}", scale=mlp_scale),
+        attention_norm=weights.norm(f"{layer}.norm1"),
+        qkv=weights.dense(*(f"{layer}.attention.attention.{x}" for x in ("query", "key", "value"))),
+        attention_out=weights.dense(f"{layer}.attention.output.dense", scale=attention_scale),
+        mlp_norm=weights.norm(f"{layer}.norm2"),
+        mlp_in=weights.dense(f"{layer}.mlp.{mlp_in}"),
+        mlp_out=weights.dense(f"{layer}.mlp.{mlp_out}", scale=mlp_scale),
     )

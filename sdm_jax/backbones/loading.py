@@ -1,4 +1,4 @@
-"""Finds a backbone by its Hugging Face name or folder. Reads only JSON and safetensors."""
+"""Loads a backbone by its Hugging Face name or folder. It reads only JSON and safetensors."""
 
 import contextlib
 import json
@@ -21,10 +21,11 @@ from sdm_jax.backbones.weights import Weights
 from sdm_jax.errors import UserError
 
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
-# A family gives a config's `architecture`, and the parameters of its `embeddings` and of a `block`.
+# A family is a module with three functions. `architecture` builds the ViT from a config.json, and
+# `embeddings` and `block` convert the weights to its parameters.
 FAMILIES = {name: family for family in (dinov2, dinov3, mae, siglip) for name in family.MODEL_TYPES}
 
-_CURES = {
+_ADVICE_IF_MISSING = {
     CONFIG: f"give a Hugging Face model, or a folder with {CONFIG} and {WEIGHTS}",
     WEIGHTS: "pickled weights such as pytorch_model.bin are never read, so download that file, "
     "or write it with save_pretrained in transformers",
@@ -32,7 +33,7 @@ _CURES = {
 
 
 class UnreachableError(UserError):
-    """Neither the hub nor its cache gave a backbone's file."""
+    """Raised when a backbone's file can be had neither from the hub nor from its cache."""
 
 
 def load_backbone(name: str | Path, blocks: Sequence[int] | None = None) -> Backbone:
@@ -43,6 +44,9 @@ def load_backbone(name: str | Path, blocks: Sequence[int] | None = None) -> Back
             a tiny ViT with fixed random weights that needs no network.
         blocks: The blocks whose outputs are concatenated, always in the model's order. Negative
             indices count from the end; None or empty means all.
+
+    Raises:
+        UserError: If the model cannot be fetched, is damaged or unsupported, or lacks a block.
     """
     name = str(name)
     if name == "random":
@@ -81,7 +85,7 @@ def _random_backbone(blocks: Sequence[int] | None) -> Backbone:
         std = leaf.shape[0] ** -0.5 if key[-1] == "kernel" else 0.02
         mean = 1.0 if key[-1] == "scale" else 0.0
         weights[key] = rng.normal(mean, std, leaf.shape).astype(np.float32)
-    # Drawn for the whole model, so that a block's weights do not depend on which are chosen.
+    # The whole model was drawn, so that a block's weights do not depend on which blocks are chosen.
     kept = {key: weights[key] for key in traverse_util.flatten_dict(param_shapes(vit))}
     return Backbone("random", vit, jax.device_put(traverse_util.unflatten_dict(kept)))
 
@@ -113,8 +117,8 @@ def _open_weights(name: str) -> Any:
 
 
 def _find(name: str, filename: str) -> Path:
-    """The local path of one of a model's files, downloaded if `name` is not a folder."""
-    missing = UserError(f"{name}: there is no {filename}; {_CURES[filename]}.")
+    """Returns the local path of a model's file, downloading it if `name` is not a folder."""
+    missing = UserError(f"{name}: there is no {filename}; {_ADVICE_IF_MISSING[filename]}.")
     if Path(name).is_dir():
         if not Path(name, filename).is_file():
             raise missing

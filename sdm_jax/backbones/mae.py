@@ -1,6 +1,6 @@
-"""MAE's encoder from its Hugging Face config and weights.
+"""Loads MAE's encoder from its Hugging Face config and weights.
 
-The config's `mask_ratio` belongs to pre-training: here every patch is seen, in its own place.
+The config's `mask_ratio` belongs to pre-training. Here no patch is masked or shuffled.
 """
 
 from collections.abc import Mapping
@@ -10,11 +10,11 @@ from sdm_jax.backbones.vit import ViT
 from sdm_jax.backbones.weights import Weights
 
 MODEL_TYPES = ("vit_mae",)
-PREFIXES = ("vit.",)  # The published checkpoints are of pre-training, and also hold a decoder.
+PREFIXES = ("vit.",)  # The published checkpoints are from pre-training, and also hold a decoder.
 
 
 def architecture(config: Mapping[str, Any]) -> ViT:
-    """The whole ViT that a config.json describes."""
+    """Returns the ViT that a config.json describes, with all of its blocks."""
     if config["hidden_act"] != "gelu":
         raise ValueError(f"hidden_act is {config['hidden_act']!r}, not 'gelu'")
     return ViT(
@@ -29,6 +29,7 @@ def architecture(config: Mapping[str, Any]) -> ViT:
 
 
 def embeddings(vit: ViT, weights: Weights) -> dict[str, Any]:
+    """Returns the parameters of the patch embedding, the positions and the CLS token."""
     positions = weights["embeddings.position_embeddings"][0]
     return dict(
         prefix=weights["embeddings.cls_token"][0] + positions[:1],
@@ -38,12 +39,13 @@ def embeddings(vit: ViT, weights: Weights) -> dict[str, Any]:
 
 
 def block(vit: ViT, weights: Weights, index: int) -> dict[str, Any]:
-    at = f"encoder.layer.{index}"
+    """Returns the parameters of block `index`."""
+    layer = f"encoder.layer.{index}"
     return dict(
-        attention_norm=weights.norm(f"{at}.layernorm_before"),
-        qkv=weights.dense(*(f"{at}.attention.attention.{x}" for x in ("query", "key", "value"))),
-        attention_out=weights.dense(f"{at}.attention.output.dense"),
-        mlp_norm=weights.norm(f"{at}.layernorm_after"),
-        mlp_in=weights.dense(f"{at}.intermediate.dense"),
-        mlp_out=weights.dense(f"{at}.output.dense"),
+        attention_norm=weights.norm(f"{layer}.layernorm_before"),
+        qkv=weights.dense(*(f"{layer}.attention.attention.{x}" for x in ("query", "key", "value"))),
+        attention_out=weights.dense(f"{layer}.attention.output.dense"),
+        mlp_norm=weights.norm(f"{layer}.layernorm_after"),
+        mlp_in=weights.dense(f"{layer}.intermediate.dense"),
+        mlp_out=weights.dense(f"{layer}.output.dense"),
     )

@@ -1,4 +1,4 @@
-"""The backbone that a config asks for, without its weights where its name is a known one."""
+"""Finds the architecture of the backbone that a config asks for."""
 
 import jax.numpy as jnp
 from ml_collections import ConfigDict
@@ -8,6 +8,10 @@ from sdm_jax.backbones.vit import ViT
 
 
 def architecture(features: ConfigDict) -> ViT:
+    """Returns the ViT that `config.features` describes.
+
+    The weights are loaded only if the backbone's name is not in `KNOWN`.
+    """
     name = features.backbone
     if name in KNOWN:
         vit = with_blocks(name, KNOWN[name], features.blocks)
@@ -15,6 +19,5 @@ def architecture(features: ConfigDict) -> ViT:
         from sdm_jax.backbones.loading import load_backbone
 
         vit = load_backbone(name, features.blocks).vit
-    return with_brightness(vit, features.get("brightness", 0)).clone(
-        dtype=jnp.dtype(features.dtype)
-    )
+    vit = with_brightness(vit, features.get("brightness", 0))
+    return vit.clone(dtype=jnp.dtype(features.dtype))

@@ -1,4 +1,7 @@
-"""SigLIP's image tower from its Hugging Face config and weights, without its pooling head."""
+"""Loads SigLIP's image tower from its Hugging Face config and weights.
+
+Its pooling head is left out.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,7 +12,7 @@ from sdm_jax.backbones.weights import Weights
 MODEL_TYPES = ("siglip", "siglip_vision_model")
 PREFIXES = ("vision_model.",)
 
-# The published configs leave out whatever equals these defaults of transformers.
+# The published configs leave out whatever equals these defaults of the transformers library.
 DEFAULTS: dict[str, Any] = dict(
     num_hidden_layers=12,
     hidden_size=768,
@@ -23,7 +26,7 @@ DEFAULTS: dict[str, Any] = dict(
 
 
 def architecture(config: Mapping[str, Any]) -> ViT:
-    """The whole ViT that a config.json describes."""
+    """Returns the ViT that a config.json describes, with all of its blocks."""
     tower = config["vision_config"] if config["model_type"] == "siglip" else config
     config = {**DEFAULTS, **tower}
     if config["hidden_act"] != "gelu_pytorch_tanh":
@@ -44,6 +47,7 @@ def architecture(config: Mapping[str, Any]) -> ViT:
 
 
 def embeddings(vit: ViT, weights: Weights) -> dict[str, Any]:
+    """Returns the parameters of the patch embedding and the positions. SigLIP has no CLS token."""
     positions = weights["embeddings.position_embedding.weight"]
     return dict(
         positions=positions.reshape(vit.grid, vit.grid, vit.width),
@@ -52,12 +56,13 @@ def embeddings(vit: ViT, weights: Weights) -> dict[str, Any]:
 
 
 def block(vit: ViT, weights: Weights, index: int) -> dict[str, Any]:
-    at = f"encoder.layers.{index}"
+    """Returns the parameters of block `index`."""
+    layer = f"encoder.layers.{index}"
     return dict(
-        attention_norm=weights.norm(f"{at}.layer_norm1"),
-        qkv=weights.dense(*(f"{at}.self_attn.{x}_proj" for x in "qkv")),
-        attention_out=weights.dense(f"{at}.self_attn.out_proj"),
-        mlp_norm=weights.norm(f"{at}.layer_norm2"),
-        mlp_in=weights.dense(f"{at}.mlp.fc1"),
-        mlp_out=weights.dense(f"{at}.mlp.fc2"),
+        attention_norm=weights.norm(f"{layer}.layer_norm1"),
+        qkv=weights.dense(*(f"{layer}.self_attn.{x}_proj" for x in "qkv")),
+        attention_out=weights.dense(f"{layer}.self_attn.out_proj"),
+        mlp_norm=weights.norm(f"{layer}.layer_norm2"),
+        mlp_in=weights.dense(f"{layer}.mlp.fc1"),
+        mlp_out=weights.dense(f"{layer}.mlp.fc2"),
     )

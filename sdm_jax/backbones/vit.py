@@ -23,7 +23,7 @@ LayerNorm = functools.partial(nn.LayerNorm, use_fast_variance=False)
 
 
 class Block(nn.Module):
-    """Pre-norm self-attention and MLP."""
+    """A pre-norm transformer block: self-attention, then an MLP."""
 
     heads: int
     mlp_width: int
@@ -35,7 +35,7 @@ class Block(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array, angles: np.ndarray | None) -> jax.Array:
-        """[T, L, D] to [T, L, D], with RoPE's angles [L, P] if the model has it."""
+        """Maps tokens [T, L, D] to [T, L, D]. `angles` [L, P] are RoPE's, or None without RoPE."""
         frames, length, width = x.shape
         dense = functools.partial(Dense, dtype=self.dtype)
         norm = functools.partial(LayerNorm, epsilon=self.norm_eps, dtype=self.dtype)
@@ -59,16 +59,19 @@ class Block(nn.Module):
 
 
 class ViT(nn.Module):
-    """Holds and runs the blocks up to the last chosen one."""
+    """A ViT whose output is the chosen blocks' outputs, each normalised, side by side.
 
-    blocks: tuple[int, ...]  # the chosen ones, ascending
+    It holds and runs only the blocks up to the last chosen one.
+    """
+
+    blocks: tuple[int, ...]  # the indices of the chosen blocks, in ascending order
     width: int
     heads: int
     mlp_width: int
     patch_size: int
-    grid: int  # side of the learned table of positions; 0 if there is none
+    grid: int  # the side of the learned table of positions; 0 if there is none
     registers: int = 0
-    antialias: bool = False  # when that table is resized to the frames' patch grid
+    antialias: bool = False  # It applies when that table is resized to the frames' patch grid.
     swiglu: bool = False
     norm_eps: float = 1e-6
     pixel_mean: tuple[float, ...] = (0.485, 0.456, 0.406)  # ImageNet's
@@ -76,16 +79,17 @@ class ViT(nn.Module):
     cls_token: bool = True  # Without one, the mean of the patch tokens stands in for it.
     tanh_gelu: bool = False
     rope_base: float = 0.0  # 0 for no RoPE
-    brightness: int = 0  # ours: each patch ends with this many squared samples of its brightness
-    dtype: DTypeLike = jnp.float32  # of matmuls and outputs; the residual stream is float32
-    flash: bool = False  # cuDNN attention
+    brightness: int = 0  # Our addition: each patch ends with brightness² samples of its grey level.
+    dtype: DTypeLike = jnp.float32  # for matmuls and outputs; the residual stream is float32
+    flash: bool = False  # whether to use cuDNN's attention
 
     @nn.compact
     def __call__(self, frames: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """uint8 [T, H, W, 3] to patch tokens [T, N, C] and CLS tokens [T, C]."""
+        """Maps frames uint8 [T, H, W, 3] to patch tokens [T, N, C] and CLS tokens [T, C]."""
         chex.assert_shape(frames, (None, None, None, 3))
         chex.assert_type(frames, jnp.uint8)
-        # Raw outputs differ thirty-fold in scale: unnormalised, a loss would see only late blocks.
+        # The blocks' raw outputs differ thirty-fold in scale. Without this normalisation, a loss
+        # would see only the late blocks.
         normalise = LayerNorm(epsilon=1e-6, use_scale=False, use_bias=False, dtype=self.dtype)
 
         rows, columns = (side // self.patch_size for side in frames.shape[1:3])
@@ -114,7 +118,7 @@ class ViT(nn.Module):
         return self.cls_token + self.registers
 
     def _embed(self, frames: jax.Array, rows: int, columns: int) -> jax.Array:
-        """uint8 [T, H, W, 3] to float32 [T, L, D]."""
+        """Embeds frames uint8 [T, H, W, 3] as tokens float32 [T, L, D]."""
         init, count, size = nn.initializers.normal(0.02), len(frames), self.patch_size
         pixels = (frames / 255 - jnp.array(self.pixel_mean)) / jnp.array(self.pixel_std)
         patches = einops.rearrange(pixels, "t (h y) (w x) c -> (t h w) (y x c)", y=size, x=size)
@@ -126,20 +130,27 @@ class ViT(nn.Module):
             table = jax.image.resize(table, shape, "cubic-pytorch", antialias=self.antialias)
             x += table.reshape(-1, self.width)
         if self._prefix_length:
-            # CLS, then the registers. Any position embedding of theirs is constant, so is included.
+            # The prefix is CLS and then the registers. Any position embedding of theirs is
+            # constant, so it is already included.
             prefix = self.param("prefix", init, (self._prefix_length, self.width))
             x = jnp.concatenate([einops.repeat(prefix, "l d -> t l d", t=count), x], axis=1)
         return x
 
     def _brightness(self, frames: jax.Array, rows: int, columns: int) -> jax.Array:
-        """uint8 [T, H, W, 3] to float32 [T, N, brightness²], each the mean of some pixels."""
+        """Returns each patch's standardised brightness, averaged over a square grid of cells.
+
+        It maps uint8 [T, H, W, 3] to float32 [T, N, brightness²].
+        """
         red, green, blue = (x * frames[..., i] for i, x in enumerate(LUMA))
         grey = ((red + green + blue) / 255 - LUMA_MEAN) / LUMA_STD
         sides = dict(h=rows, w=columns, y=self.brightness, x=self.brightness)
         return einops.reduce(grey, "t (h y i) (w x j) -> t (h w) (y x)", "mean", **sides)
 
     def _angles(self, rows: int, columns: int) -> np.ndarray:
-        """[L, P], as in DINOv3: a frame spans -1 to 1 at any size, and only patches turn."""
+        """Returns RoPE's angles [L, P] as in DINOv3.
+
+        A frame spans -1 to 1 at any size, and only the patch tokens are rotated.
+        """
         centres = (np.indices((rows, columns)).reshape(2, -1).T + 0.5) / (rows, columns) * 2 - 1
         exponents = np.linspace(0, 1, self.width // self.heads // 4, endpoint=False)
         angles = 2 * np.pi * centres[:, :, None] / self.rope_base**exponents
@@ -147,6 +158,6 @@ class ViT(nn.Module):
 
 
 def param_shapes(vit: ViT) -> chex.ArrayTree:
-    """The tree of parameters that `vit` needs, as shapes and dtypes."""
+    """Returns the tree of parameters that `vit` needs, as shapes and dtypes."""
     frames = jax.ShapeDtypeStruct((1, vit.patch_size, vit.patch_size, 3), jnp.uint8)
     return jax.eval_shape(vit.init, jax.random.key(0), frames)["params"]

@@ -1,4 +1,4 @@
-"""The tensors of a PyTorch model, handed out as float32 Flax parameters."""
+"""Converts the tensors of a PyTorch model to float32 Flax parameters."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,10 +10,18 @@ Layer = dict[str, np.ndarray]
 
 
 class Weights:
-    """Reads from an open safetensors file only what is asked for: no decoder or text tower."""
+    """Reads tensors from an open safetensors file on demand.
+
+    Parts that nobody asks for, such as a decoder or a text tower, are never read.
+    """
 
     def __init__(self, file: Any, prefixes: Sequence[str]) -> None:
-        """`prefixes` are what a larger model, such as a classifier, puts before the ViT's names."""
+        """Indexes the file's tensors by their names within the ViT.
+
+        Args:
+            file: An open safetensors file.
+            prefixes: What a larger model, such as a classifier, puts before the ViT's names.
+        """
         self._file, self._keys = file, {}
         for key in file.keys():  # noqa: SIM118 (not a dict)
             name = key
@@ -25,10 +33,14 @@ class Weights:
         return np.asarray(self._file.get_tensor(self._keys[name]), np.float32)
 
     def norm(self, name: str) -> Layer:
+        """Returns the parameters of a LayerNorm."""
         return dict(scale=self[f"{name}.weight"], bias=self[f"{name}.bias"])
 
     def dense(self, *names: str, scale: np.ndarray | float = 1.0) -> Layer:
-        """Linear layers side by side. A frozen LayerScale folds into the layer before it."""
+        """Returns the named linear layers as one, with their outputs side by side.
+
+        `scale` multiplies the outputs, which folds a frozen LayerScale into the layer before it.
+        """
         kernels = [self[f"{name}.weight"] for name in names]
         biases = [
             self[f"{name}.bias"] if f"{name}.bias" in self._keys else np.zeros_like(kernel[:, 0])
@@ -37,6 +49,6 @@ class Weights:
         return dict(kernel=np.concatenate(kernels).T * scale, bias=np.concatenate(biases) * scale)
 
     def patches(self, name: str) -> Layer:
-        """The convolution that embeds patches, as a linear layer."""
+        """Returns the convolution that embeds patches, as a linear layer."""
         kernel = einops.rearrange(self[f"{name}.weight"], "d c y x -> (y x c) d")
         return dict(kernel=kernel, bias=self[f"{name}.bias"])

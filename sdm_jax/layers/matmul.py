@@ -1,8 +1,8 @@
-"""A matmul that reaches a CPU's bfloat16 instructions, forwards and backwards.
+"""A matmul that uses a CPU's bfloat16 instructions, in the forward and the backward pass.
 
-XLA uses them only for a float32 result from matrices that are stored row by row. Any other
-bfloat16 product it widens to float32 first, at less than half the speed. Accelerators, and float32,
-get the plain product.
+XLA uses them only for a float32 result from matrices that are stored row by row. It widens any
+other bfloat16 product to float32 first, which runs at less than half the speed. Accelerators, and
+float32 inputs, get the plain product.
 """
 
 import functools
@@ -13,7 +13,10 @@ from jax.typing import DTypeLike
 
 
 def matmul(a: jax.Array, b: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
-    """[..., M, K] and [..., K, N], alike in dtype and leading axes, to [..., M, N] of `dtype`."""
+    """Multiplies `a` [..., M, K] by `b` [..., K, N], giving [..., M, N].
+
+    Both must have the same dtype and leading axes. The result has `dtype`, or by default theirs.
+    """
     if a.dtype != jnp.bfloat16:
         return jnp.matmul(a, b, preferred_element_type=dtype)
     return _matmul(a, b, dtype or a.dtype)
@@ -21,8 +24,8 @@ def matmul(a: jax.Array, b: jax.Array, dtype: DTypeLike | None = None) -> jax.Ar
 
 def _product(a: jax.Array, b: jax.Array, dtype: DTypeLike) -> jax.Array:
     def cpu(a: jax.Array, b: jax.Array) -> jax.Array:
-        product = jnp.matmul(_rows(a), _rows(b), preferred_element_type=jnp.float32)
-        return _rows(product).astype(dtype)
+        product = jnp.matmul(_row_major(a), _row_major(b), preferred_element_type=jnp.float32)
+        return _row_major(product).astype(dtype)
 
     plain = functools.partial(jnp.matmul, preferred_element_type=dtype)
     return jax.lax.platform_dependent(a, b, cpu=cpu, default=plain)
@@ -33,18 +36,21 @@ def _backward(
 ) -> tuple[jax.Array, jax.Array]:
     a, b = inputs
     gradient = gradient.astype(a.dtype)
-    # Each can be had in two ways. Take the one that transposes less.
+    # Each gradient can be computed in two ways. Take the one that transposes fewer elements.
     if b.size <= gradient.size + a.size:
-        to_a = _product(gradient, b.mT, a.dtype)
+        grad_a = _product(gradient, b.mT, a.dtype)
     else:
-        to_a = _product(b, gradient.mT, a.dtype).mT
+        grad_a = _product(b, gradient.mT, a.dtype).mT
     if a.size <= gradient.size + b.size:
-        return to_a, _product(a.mT, gradient, b.dtype)
-    return to_a, _product(gradient.mT, a, b.dtype).mT
+        return grad_a, _product(a.mT, gradient, b.dtype)
+    return grad_a, _product(gradient.mT, a, b.dtype).mT
 
 
-def _rows(x: jax.Array) -> jax.Array:
-    """Keeps XLA from folding a transpose into a product, which it may then be unable to run."""
+def _row_major(x: jax.Array) -> jax.Array:
+    """Returns `x` unchanged, but stored row by row.
+
+    This keeps XLA from folding a transpose into a product, which it may then be unable to run.
+    """
     return jax.lax.optimization_barrier(x.ravel()).reshape(x.shape)
 
 

@@ -13,15 +13,16 @@ BASE = 100.0
 
 
 def angles_2d(patches: int, pairs: int) -> np.ndarray:
-    """[N, P]: half of the pairs turn with the row and half with the column."""
+    """Returns angles [N, P]. Half of the pairs rotate with the row, and half with the column."""
     row, column = _grid(patches)
     return np.hstack([_angles(row, pairs // 2), _angles(column, pairs - pairs // 2)])
 
 
 def angles_3d(patches: int, pairs: int) -> tuple[np.ndarray, np.ndarray]:
-    """The angles of each place [N, P] and those of one step in time [1, P], which add up.
+    """Returns the angles of each position [N, P] and those of one time step [1, P].
 
-    A quarter of the pairs turn with time, and three eighths each with the row and the column.
+    A patch's angles at time t are those of its position plus t times those of the time step. A
+    quarter of the pairs rotate with time, and three eighths each with the row and the column.
     """
     row, column = _grid(patches)
     spatial = 3 * pairs // 8
@@ -32,7 +33,7 @@ def angles_3d(patches: int, pairs: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def rotate(x: jax.Array, angles: np.ndarray) -> jax.Array:
-    """Turns heads [..., N, H, d] by angles [N, P] or [1, P]."""
+    """Rotates the channel pairs of heads [..., N, H, d] by angles [N, P] or [1, P]."""
     cos, sin = (f(angles)[:, None].astype(np.float32) for f in (np.cos, np.sin))
     a, b = jnp.split(x, 2, axis=-1)
     return jnp.concatenate([a * cos - b * sin, a * sin + b * cos], axis=-1).astype(x.dtype)

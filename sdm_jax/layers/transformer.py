@@ -17,9 +17,15 @@ TOKEN_INIT = nn.initializers.normal(0.02)
 def attend(
     q: jax.Array, k: jax.Array, v: jax.Array, flash: bool, visible: jax.Array | None = None
 ) -> jax.Array:
-    """Softmax attention on [B, L, H, d]. `flash` is cuDNN's kernel, for NVIDIA GPUs only.
+    """Computes softmax attention, and returns [B, L, H, d].
 
-    `visible` is bool [B, 1, L, L], by query and key. Every query must see some key.
+    Args:
+        q: The queries, [B, L, H, d].
+        k: The keys, [B, L, H, d].
+        v: The values, [B, L, H, d].
+        flash: Whether to use cuDNN's kernel, which runs on NVIDIA GPUs only.
+        visible: A mask bool [B, 1, L, L], indexed by query and then key. Every query must see at
+            least one key.
     """
     if flash:
         return jax.nn.dot_product_attention(q, k, v, mask=visible, implementation="cudnn")
@@ -33,43 +39,49 @@ def attend(
 
 
 class Dense(nn.Module):
+    """A linear layer with float32 parameters, whose matmul and output are in `dtype`."""
+
     features: int
     dtype: DTypeLike
-    gain: float = 1.0  # on the variance of fresh weights
+    gain: float = 1.0  # It multiplies the variance of the initial weights.
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        """[..., any] to [..., features]."""
-        fresh = nn.initializers.variance_scaling(self.gain, "fan_in", "truncated_normal")
-        kernel = self.param("kernel", fresh, (x.shape[-1], self.features))
+        """Maps the last axis, of any size, to `features` channels."""
+        init = nn.initializers.variance_scaling(self.gain, "fan_in", "truncated_normal")
+        kernel = self.param("kernel", init, (x.shape[-1], self.features))
         bias = self.param("bias", nn.initializers.zeros, (self.features,))
         rows = x.reshape(-1, len(kernel))  # XLA's CPU weight gradients are slower with more axes.
         y = matmul(rows.astype(self.dtype), kernel.astype(self.dtype))
-        # Added in float32, so that the bias's gradient is summed in it too.
+        # The bias is added in float32, so that its gradient is summed in float32 too.
         return (y + bias).astype(self.dtype).reshape(*x.shape[:-1], self.features)
 
 
 class Mlp(nn.Module):
+    """Two linear layers with an exact GELU between them."""
+
     hidden: int
     width: int
     dtype: DTypeLike
-    gain: float = 1.0  # of the second layer
+    gain: float = 1.0  # It multiplies the variance of the second layer's initial weights.
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        """[..., any] to [..., D]."""
+        """Maps the last axis, of any size, to `width` channels."""
         x = Dense(self.hidden, dtype=self.dtype, name="fc1")(x)
         return Dense(self.width, self.dtype, self.gain, name="fc2")(nn.gelu(x, approximate=False))
 
 
 class SelfAttention(nn.Module):
+    """Multi-head self-attention, with optional rotary position embeddings."""
+
     heads: int
     dtype: DTypeLike
     flash: bool = False
 
     @nn.compact
     def __call__(self, x: jax.Array, angles: np.ndarray | None = None) -> jax.Array:
-        """[..., L, D] to [..., L, D], with queries and keys turned by angles [L, P]."""
+        """Maps [..., L, D] to [..., L, D]. Queries and keys are rotated by any `angles` [L, P]."""
         length, width = x.shape[-2:]
         dense = functools.partial(Dense, width, dtype=self.dtype)
         heads = (-1, length, self.heads, width // self.heads)

@@ -22,16 +22,21 @@ WORKER = Path(__file__).with_name("worker.py")
 
 @dataclasses.dataclass(frozen=True)
 class Blender:
-    python: Path
+    """The settings with which Blender renders, and the means to start it."""
+
+    python: Path  # the interpreter of Kubric's environment
     size: int
     fps: float
-    samples: int
+    samples: int  # rays per pixel
     denoise: bool
-    threads: int  # 0 is one per core
+    threads: int  # 0 means one per core.
 
     @contextlib.contextmanager
     def start(self) -> Iterator[Callable[[KubricScene, Path], None]]:
-        """Gives a function that renders a scene into a folder, and returns when it is written."""
+        """Starts the worker process, and yields a function that renders a scene into a folder.
+
+        That function returns once the scene is written.
+        """
         if not shutil.which(self.python):
             raise UserError(
                 f"{self.python}: Kubric's environment is not there. Run `make kubric` and then "
@@ -39,7 +44,7 @@ class Blender:
             )
         with (
             tempfile.TemporaryFile("w+", errors="replace") as log,
-            # Isolated, or our modules beside the worker would hide any of the same name.
+            # Without -I, our modules beside the worker would shadow any of the same name.
             subprocess.Popen(
                 [self.python, "-I", WORKER],
                 stdin=subprocess.PIPE,
@@ -52,21 +57,24 @@ class Blender:
             def render(scene: KubricScene, folder: Path) -> None:
                 assert process.stdin and process.stdout
                 job = json.dumps(self.job(scene, folder), default=np.ndarray.tolist)
-                with contextlib.suppress(BrokenPipeError):  # The missing answer tells of it.
+                # If the worker has died, the missing answer below reports it.
+                with contextlib.suppress(BrokenPipeError):
                     process.stdin.write(f"{job}\n".encode())
-                if not (answer := process.stdout.readline().decode(errors="replace")):
+                answer = process.stdout.readline().decode(errors="replace")
+                if not answer:
                     status = process.wait()
                     log.seek(0)
                     last = log.read().strip().rpartition("\n")[2]
                     answer = f"it stopped with status {status} after {last!r}"
                 if answer.strip():
-                    raise UserError(_failure(self.python, scene, answer.strip()))
+                    raise UserError(_failure_message(self.python, scene, answer.strip()))
 
             yield render
 
     def job(self, scene: KubricScene, folder: Path) -> dict[str, Any]:
-        """What the worker needs to know, in Kubric's conventions."""
-        side, body = "test" if scene.split == "test" else "train", scene.body
+        """Returns what the worker needs to render a scene, in Kubric's conventions."""
+        asset_split = "test" if scene.split == "test" else "train"
+        body = scene.body
         return dict(
             folder=str(folder),
             threads=self.threads,
@@ -74,8 +82,8 @@ class Blender:
             fps=self.fps,
             flags=dict(
                 split=scene.split,
-                objects_split=side,
-                backgrounds_split=side,
+                objects_split=asset_split,
+                backgrounds_split=asset_split,
                 seed=scene.seed,
                 samples=self.samples,
                 denoise=self.denoise,
@@ -92,7 +100,7 @@ class Blender:
         )
 
 
-def _failure(python: Path, scene: KubricScene, cause: str) -> str:
+def _failure_message(python: Path, scene: KubricScene, cause: str) -> str:
     used = (scene.background, scene.body and scene.body.mesh)
     files = " and ".join(str(path) for path in used if isinstance(path, Path))
     return (

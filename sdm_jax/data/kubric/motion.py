@@ -1,4 +1,4 @@
-"""A scene's true motion, between Kubric's conventions and ours.
+"""Converts a scene's true motion between Kubric's conventions and ours.
 
 Kubric's cameras have OpenGL axes, and its quaternions are (w, x, y, z). Axes: T frames, K objects.
 """
@@ -11,13 +11,17 @@ from scipy.spatial.transform import Rotation
 
 from sdm_jax.data.labels import Label
 
-STILL = 1e-3  # units, or about radians; objects at rest in a simulation still tremble
+# A pose that varies by less than this, in world units or roughly in radians, counts as still. It is
+# not 0, because objects at rest in a simulation tremble.
+STILL = 1e-3
 
-_FLIP = np.array([1.0, -1.0, -1.0])  # between OpenGL's axes and OpenCV's, either way
+_FLIP = np.array([1.0, -1.0, -1.0])  # It converts OpenGL's axes to OpenCV's, and back.
 
 
 @dataclasses.dataclass(frozen=True)
 class Motion:
+    """The poses of a scene's camera and objects in every frame, in our conventions."""
+
     fps: float
     camera_to_world: np.ndarray  # [T, 4, 4]; camera x right, y down, z forward; world z up
     object_positions: np.ndarray  # [K, T, 3] in the world
@@ -32,7 +36,18 @@ class Motion:
         object_positions: ArrayLike,
         object_quaternions: ArrayLike,
     ) -> "Motion":
-        """The arrays may be flat. Raises ValueError if they do not fit together."""
+        """Converts poses from Kubric's conventions. Any of the arrays may be flattened.
+
+        Args:
+            fps: The scene's frame rate.
+            camera_positions: The camera's positions, [T, 3].
+            camera_quaternions: The camera's rotations, [T, 4].
+            object_positions: The objects' positions, [K, T, 3].
+            object_quaternions: The objects' rotations, [K, T, 4].
+
+        Raises:
+            ValueError: If the arrays do not fit together, or the rate or a position is invalid.
+        """
         places = np.asarray(camera_positions, float).reshape(-1, 3)
         positions = np.asarray(object_positions, float).reshape(-1, len(places), 3)
         if not 0 < fps < np.inf:
@@ -47,24 +62,25 @@ class Motion:
 
     @property
     def times(self) -> np.ndarray:
-        """[T], in seconds."""
+        """The time of each frame [T], in seconds."""
         return np.arange(len(self.camera_to_world)) / self.fps
 
     @property
     def label(self) -> Label:
+        """The kind of clip, judged from which poses change. If none does, it is a static scene."""
         if _is_still(self.object_positions, 1) and _is_still(self.object_rotations, 1):
             return Label.STATIC_SCENE
         return Label.STATIC_CAMERA if _is_still(self.camera_to_world, 0) else Label.UNLABELLED
 
 
 def camera_to_kubric(camera_to_world: np.ndarray) -> dict[str, np.ndarray]:
-    """Kubric's `positions` [T, 3] and `quaternions` [T, 4] for cameras [T, 4, 4]."""
-    turns = to_quaternions(camera_to_world[:, :3, :3] * _FLIP)
-    return dict(positions=camera_to_world[:, :3, 3], quaternions=turns)
+    """Returns Kubric's `positions` [T, 3] and `quaternions` [T, 4] for cameras [T, 4, 4]."""
+    quaternions = to_quaternions(camera_to_world[:, :3, :3] * _FLIP)
+    return dict(positions=camera_to_world[:, :3, 3], quaternions=quaternions)
 
 
 def to_quaternions(rotations: np.ndarray) -> np.ndarray:
-    """[..., 3, 3] -> [..., 4]."""
+    """Converts rotation matrices [..., 3, 3] to quaternions [..., 4] in Kubric's order."""
     return Rotation.from_matrix(rotations).as_quat(scalar_first=True)
 
 

@@ -20,37 +20,52 @@ VERSION = 1  # Raise it with any change that alters a scene, here or in the work
 SHAPES = ("cube", "uv_sphere", "cylinder", "cone")  # Blender's primitives
 
 CAMERA_DISTANCE = (8.0, 12.0)  # from the origin
-CAMERA_HEIGHT = 0.1  # at least
-TRAVEL = (0.5, 4.0)  # over a whole clip, of a moving camera and of the object
+CAMERA_HEIGHT = 0.1  # the minimum
+TRAVEL = (0.5, 4.0)  # the distance that the object, or a moving camera, covers in a whole clip
 OBJECT_LONGEST_SIDE = (0.75, 3.0)
-OBJECT_SHORTEST_SIDE = 1.0  # at least
+OBJECT_SHORTEST_SIDE = 1.0  # the minimum
 OBJECT_REGION = ((-1.5, -1.5, 2.0), (1.5, 1.5, 3.5))  # Its centre is here at one moment.
 
-OBJECT_DRAWS = 100
-SEEDS = 100
+OBJECT_DRAWS = 100  # attempts to sample an object that is thick enough
+SEEDS = 100  # attempts to sample a scene that passes the checks
 
 
 @dataclasses.dataclass(frozen=True)
 class Body:
+    """The foreground object: a mesh that is scaled to fill a box, and the path of that box."""
+
     mesh: Path | str  # an .obj file, or one of SHAPES
-    sides: np.ndarray  # [3], of its own box
+    sides: np.ndarray  # [3], the sides of its bounding box
     rotation: np.ndarray  # [3, 3], from its own axes to the world's
-    positions: np.ndarray  # [T, 3], of its box's centre
+    positions: np.ndarray  # [T, 3], the path of the box's centre
 
 
 @dataclasses.dataclass(frozen=True)
 class KubricScene:
+    """Everything that Blender needs to know of one scene of T frames."""
+
     split: str
     camera_to_world: np.ndarray  # [T, 4, 4]
     body: Body | None  # A static scene has none.
     background: Path | None  # a panorama; None for a pattern
-    seed: int  # of patterns and their light
+    seed: int  # It seeds the generated patterns and their light.
 
 
 def draw_scene(
     split: str, index: int, frames: int, objects: Sequence[Path], backgrounds: Sequence[Path]
 ) -> KubricScene:
-    """Scene `index` of a split, from that split's assets: a pure function of the arguments."""
+    """Samples one scene. The result is a pure function of the arguments.
+
+    Args:
+        split: The split that the scene belongs to.
+        index: The scene's number within the split.
+        frames: The number of frames.
+        objects: That split's .obj files. Without any, the object is one of `SHAPES`.
+        backgrounds: That split's panoramas. Without any, the background is a pattern.
+
+    Raises:
+        UserError: If no object passes the checks in `SEEDS` attempts.
+    """
     label = shared.label_of(split, index)
     for attempt in range(SEEDS):
         rng = np.random.default_rng([shared.SPLITS.index(split), index, attempt])
@@ -66,8 +81,8 @@ def draw_scene(
 
 
 def passes(body: Body, camera_to_world: np.ndarray) -> bool:
-    """Whether the body is thick enough, and its box stays above the ground and in view."""
-    axes = body.rotation * body.sides / 2  # Maps the cube from -1 to 1 onto the box.
+    """Returns whether the body is thick enough, and its box stays above the ground and in view."""
+    axes = body.rotation * body.sides / 2  # This maps the cube from -1 to 1 onto the box.
     box = shared.Body(shared.Shape.CUBE, 1.0, axes, np.zeros(3), body.positions)
     return bool(
         body.sides.min() >= OBJECT_SHORTEST_SIDE
@@ -106,7 +121,7 @@ def _draw_body(rng: np.random.Generator, frames: int, objects: Sequence[Path]) -
 def _draw_line(
     rng: np.random.Generator, frames: int, place: np.ndarray, length: float
 ) -> np.ndarray:
-    """Evenly spaced points [T, 3] on a line that passes `place` [3] at a random moment."""
+    """Samples evenly spaced points [T, 3] on a line that passes `place` [3] at a random moment."""
     heading = rng.normal(size=3)
     progress = np.linspace(0, 1, frames) - rng.uniform()
     return place + progress[:, None] * length * heading / np.linalg.norm(heading)

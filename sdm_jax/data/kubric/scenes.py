@@ -1,4 +1,4 @@
-"""The Kubric scenes that we render: where each lies, which are missing, and making them."""
+"""Manages the Kubric scenes that we render: their paths, which are missing, and rendering."""
 
 import dataclasses
 import json
@@ -20,17 +20,21 @@ from sdm_jax.files import write_atomically
 
 FORMAT = 1
 SCENES_PER_FOLDER = 1000
-SCENES_PER_START = 500  # Bounds whatever memory Blender keeps from one scene to the next.
+# Blender is restarted after this many scenes, which bounds the memory that it keeps between them.
+SCENES_PER_START = 500
 
 log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
 class Scenes:
-    """The first scenes of some splits. A larger count adds scenes and changes none."""
+    """The first scenes of some splits, stored under `root` as one folder each.
+
+    A larger count adds scenes and changes none. Iterating gives each scene's split and index.
+    """
 
     root: Path
-    counts: Mapping[str, int]  # by split
+    counts: Mapping[str, int]  # the number of scenes in each split
     frames: int
     objects: Assets
     backgrounds: Assets
@@ -46,7 +50,7 @@ class Scenes:
 
     @property
     def manifest(self) -> dict[str, Any]:
-        """All that decides a scene, beside its path."""
+        """Every setting that determines a scene, apart from those that its path holds."""
         return dict(
             format=FORMAT,
             recipe=recipe.VERSION,
@@ -60,7 +64,7 @@ class Scenes:
         return self.folder / split / f"{index // SCENES_PER_FOLDER:04d}" / f"{index:07d}"
 
     def stand_ins(self) -> Iterator[str]:
-        """A line for each kind of asset that the user did not give."""
+        """Yields a warning for each kind of asset that the user did not give."""
         for kind, stand_in in dict(objects="simple shapes", backgrounds="patterns").items():
             if not getattr(self, kind).train:
                 yield (
@@ -69,20 +73,20 @@ class Scenes:
                 )
 
     def missing(self) -> list[tuple[str, int]]:
-        """Lists folders and opens no scene."""
+        """Returns each missing scene's split and index. It lists folders and opens no scene."""
         self._check_manifest()
-        found = {
-            split: {path.name for path in (self.folder / split).glob("*/*")}
-            for split in self.counts
-        }
+        found: dict[str, set[str]] = {}
+        for split in self.counts:
+            found[split] = {path.name for path in (self.folder / split).glob("*/*")}
         return [(split, index) for split, index in self if f"{index:07d}" not in found[split]]
 
     def render(self, worker: int = 0, workers: int = 1) -> int:
-        """Renders this worker's share of the missing scenes, and returns how many that was."""
+        """Renders the missing scenes whose index is `worker` modulo `workers`, and counts them."""
         todo = [(split, index) for split, index in self.missing() if index % workers == worker]
         if not todo:
             return 0
-        todo.sort(key=lambda scene: scene[1])  # All splits at once, so a bad asset shows early.
+        # Sorting by index interleaves the splits, so that a bad asset in any of them shows early.
+        todo.sort(key=lambda scene: scene[1])
         for line in self.stand_ins():
             log.warning("%s", line)
         with tqdm(desc="render kubric", total=len(todo), unit="scene", disable=None) as progress:
@@ -96,15 +100,17 @@ class Scenes:
     def _write(
         self, split: str, index: int, render: Callable[[recipe.KubricScene, Path], None]
     ) -> None:
-        """The scene appears whole or not at all, even if two workers render it at once."""
-        assets = self.objects.of(split), self.backgrounds.of(split)
-        scene, path = recipe.draw_scene(split, index, self.frames, *assets), self.path(split, index)
+        """Renders a scene so that it appears whole or not at all, even if two workers do so."""
+        objects, backgrounds = self.objects.of(split), self.backgrounds.of(split)
+        scene = recipe.draw_scene(split, index, self.frames, objects, backgrounds)
+        path = self.path(split, index)
         partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
         try:
             partial.mkdir(parents=True)
             render(scene, partial)
             with filelock.FileLock(self.folder / "lock"):
-                # Only now, so that assets that fail at once can be mended without deleting it.
+                # The manifest is written only once a scene has rendered, so that assets that fail
+                # at once can be fixed without having to delete it.
                 if not self._check_manifest():
                     write_atomically(
                         self._manifest_path, json.dumps(self.manifest).encode(), shared=True
@@ -124,21 +130,21 @@ class Scenes:
         return self.folder / "manifest.json"
 
     def _check_manifest(self) -> bool:
-        """Whether there is one. Refuses scenes that were rendered in another way."""
-        cure = "delete the folder to render it again, or choose another config.data.root."
+        """Returns whether a manifest exists, and refuses scenes rendered with other settings."""
+        advice = "delete the folder to render it again, or choose another config.data.root."
         try:
             found = dict(json.loads(self._manifest_path.read_bytes()))
         except FileNotFoundError:
-            # Another worker may just have finished its first. It writes the manifest before that.
+            # Another worker may just have finished its first scene. It writes the manifest first.
             if any(self.folder.glob("*/*/[0-9]*")) and not self._manifest_path.exists():
-                raise UserError(f"{self.folder}: has scenes but no manifest; {cure}") from None
+                raise UserError(f"{self.folder}: has scenes but no manifest; {advice}") from None
             return False
         except (OSError, TypeError, ValueError) as error:
-            raise UserError(f"{self._manifest_path}: cannot be read ({error}); {cure}") from error
+            raise UserError(f"{self._manifest_path}: cannot be read ({error}); {advice}") from error
         for key, wanted in self.manifest.items():
             if found.get(key) != wanted:
                 raise UserError(
                     f"{self.folder}: was rendered with {key} {found.get(key)}, not {wanted}. "
-                    f"Give the config.data.kubric of that time, {cure}"
+                    f"Give the config.data.kubric of that time, {advice}"
                 )
         return True

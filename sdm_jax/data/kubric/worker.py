@@ -1,7 +1,10 @@
-"""Renders scenes with Kubric: a job per line of input, and as the answer an empty line or why not.
+"""Renders scenes with Kubric, reading one JSON job from each line of standard input.
+
+It answers each job with one line, which is empty on success and otherwise holds the error.
 
 This script runs in Kubric's own environment, so it imports nothing from the package. Kubric was
-written for Blender 2.93; meshes and materials are made in `bpy`, where its calls no longer work.
+written for Blender 2.93, and its calls that make meshes and materials no longer work, so those are
+made in `bpy` directly.
 """
 
 import colorsys
@@ -14,7 +17,8 @@ import types
 from pathlib import Path
 from typing import Any
 
-# Blender prints to standard output, so the answers keep a copy of it to themselves.
+# Blender prints to standard output. The answers get a private copy of that stream, and everything
+# else is redirected to standard error.
 ANSWERS = os.fdopen(os.dup(1), "w")
 os.dup2(2, 1)
 # All that Kubric wants from TensorFlow here is to open local files.
@@ -29,10 +33,11 @@ from kubric.renderer import Blender  # noqa: E402
 
 SENSOR_WIDTH = 32.0  # millimetres
 DOME_RADIUS = 40.0
-PANORAMA_HEIGHT = 6.0  # of the point from which it is projected onto the ground and the dome
+PANORAMA_HEIGHT = 6.0  # A panorama is projected onto the ground and the dome from this height.
 
 
 def render(job: dict[str, Any], scratch: str) -> None:
+    """Renders a job from `Blender.job` into the job's folder, with temporary files in `scratch`."""
     frames, flags = len(job["camera"]["positions"]), job["flags"]
     rng = np.random.default_rng(flags["seed"])
     scene = kb.Scene(
@@ -74,7 +79,7 @@ def add_camera(scene: kb.Scene, camera: dict[str, Any]) -> None:
 def add_body(
     scene: kb.Scene, renderer: Blender, body: dict[str, Any], fps: float, rng: np.random.Generator
 ) -> kb.Cube:
-    """Kubric tracks the object's box, and Blender shows the mesh in its place."""
+    """Adds the moving object. Kubric tracks its box, and Blender shows the mesh in its place."""
     if body["mesh"].lower().endswith(".obj"):
         bpy.ops.wm.obj_import(
             filepath=body["mesh"], forward_axis="Y", up_axis="Z", use_split_objects=False
@@ -105,16 +110,18 @@ def add_body(
 def add_background(
     scene: kb.Scene, renderer: Blender, panorama: str | None, rng: np.random.Generator
 ) -> None:
-    """A dome with a flat floor, so that a moving camera sees parallax, and the light."""
+    """Adds the light, and a dome with a flat floor, so that a moving camera sees parallax."""
     bpy.ops.mesh.primitive_uv_sphere_add(radius=DOME_RADIUS, segments=64, ring_count=32)
     bpy.ops.object.shade_smooth_by_angle()
     dome = bpy.context.active_object
     for vertex in dome.data.vertices:
         vertex.co.z = max(vertex.co.z, 0)
-    dome.visible_shadow = dome.visible_diffuse = dome.visible_glossy = False  # Lets the light in.
+    # The dome must let the light in.
+    dome.visible_shadow = dome.visible_diffuse = dome.visible_glossy = False
     if panorama:
         renderer._set_ambient_light_hdri(panorama)
-        lighting = renderer.blender_scene.world.cycles  # Its default map takes seconds a frame.
+        # The default importance map for the light takes seconds a frame to build.
+        lighting = renderer.blender_scene.world.cycles
         lighting.sampling_method, lighting.sample_map_resolution = "MANUAL", 128
         material, texture = textured("ShaderNodeTexEnvironment", (0, 0, -PANORAMA_HEIGHT))
         texture.image = renderer.ambient_hdri_node.image
@@ -127,7 +134,7 @@ def add_background(
 
 
 def checks(rng: np.random.Generator) -> bpy.types.Material:
-    """Two shades of one vivid colour, which stand out from the cells."""
+    """Returns a checkered material in two shades of a vivid colour, to stand out from `cells`."""
     material, texture = textured("ShaderNodeTexChecker", rng.uniform(size=3))
     texture.inputs["Scale"].default_value, hue = 2.0, rng.uniform()
     for name, value in dict(Color1=0.8, Color2=0.1).items():
@@ -136,14 +143,17 @@ def checks(rng: np.random.Generator) -> bpy.types.Material:
 
 
 def cells(rng: np.random.Generator) -> bpy.types.Material:
-    """Cells of pale colours, from a random part of an endless texture."""
+    """Returns a material of pale Voronoi cells, from a random part of an endless texture."""
     material, texture = textured("ShaderNodeTexVoronoi", rng.uniform(-1000, 1000, size=3))
     texture.inputs["Scale"].default_value = rng.uniform(0.3, 1.0)
     return material
 
 
 def textured(kind: str, offset: Any) -> tuple[bpy.types.Material, bpy.types.ShaderNode]:
-    """A matt material, and the texture that colours it by place on the object plus `offset` [3]."""
+    """Returns a matt material and the texture node of type `kind` that colours it.
+
+    The texture is sampled at each point's position on the object plus `offset` [3].
+    """
     material = bpy.data.materials.new(kind)
     material.use_nodes = True
     nodes, links = material.node_tree.nodes, material.node_tree.links
@@ -158,7 +168,7 @@ def textured(kind: str, offset: Any) -> tuple[bpy.types.Material, bpy.types.Shad
 
 
 def take_mesh() -> bpy.types.Mesh:
-    """The mesh of the object that was just made, which leaves the scene."""
+    """Removes the object that was just made from the scene, and returns its mesh."""
     (made,) = bpy.context.selected_objects
     mesh = made.data
     bpy.data.objects.remove(made)
@@ -166,6 +176,7 @@ def take_mesh() -> bpy.types.Mesh:
 
 
 def animate(asset: kb.Object3D, **tracks: Any) -> None:
+    """Sets a keyframe in every frame. Each keyword names a property and gives its values."""
     for name, values in tracks.items():
         for frame, value in enumerate(values):
             setattr(asset, name, value)

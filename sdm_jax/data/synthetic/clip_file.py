@@ -25,12 +25,22 @@ _STORED_AS = dict(
     object_positions=np.float64,
     label=np.uint8,
 )
-# What zipfile, zlib and NumPy raise, depending on which bytes are wrong.
-_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError, RuntimeError, OSError)
+# zipfile, zlib and NumPy raise one of these for a damaged file, depending on which bytes are wrong.
+_DAMAGE_ERRORS = (
+    zipfile.BadZipFile,
+    zlib.error,
+    EOFError,
+    KeyError,
+    ValueError,
+    RuntimeError,
+    OSError,
+)
 
 
 @dataclasses.dataclass(frozen=True)
 class RenderedClip:
+    """A ray-cast clip of T frames, with its true depth, object mask, cameras and object path."""
+
     frames: np.ndarray  # uint8 [T, H, W, 3]
     depth: np.ndarray  # float32 [T, H, W], z along the optical axis
     mask: np.ndarray  # bool [T, H, W], true where the pixel's centre is on the object
@@ -41,17 +51,26 @@ class RenderedClip:
 
 
 def encode(clip: RenderedClip) -> bytes:
+    """Returns the bytes of the clip's .npz file."""
     return encode_fields(clip, _STORED_AS)
 
 
 def encode_fields(clip: object, stored_as: Mapping[str, DTypeLike]) -> bytes:
-    """The bytes of an .npz file. `np.savez_compressed` has no choice of level, and is slower."""
+    """Returns the bytes of an .npz file that holds some of a clip's attributes.
+
+    `np.savez_compressed` is not used, because it has no choice of compression level and is slower.
+
+    Args:
+        clip: Any object that has the attributes that `stored_as` names.
+        stored_as: The dtype in which to store each attribute.
+    """
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         for name, dtype in stored_as.items():
             member = io.BytesIO()
             np.save(member, np.asarray(getattr(clip, name), dtype), allow_pickle=False)
-            entry = zipfile.ZipInfo(f"{name}.npy")  # Has a fixed date, so equal clips match.
+            # A ZipInfo has a fixed date, so equal clips give equal bytes.
+            entry = zipfile.ZipInfo(f"{name}.npy")
             archive.writestr(entry, member.getvalue(), zipfile.ZIP_DEFLATED, compresslevel=1)
     return buffer.getvalue()
 
@@ -61,7 +80,10 @@ def read_clip(path: Path) -> RenderedClip:
 
 
 def read_fields(path: Path, *names: str) -> dict[str, Any]:
-    """A clip's fields as they are held in memory. They include `depth` and `label`."""
+    """Reads the named fields of a clip file, with `depth` as float32 and `label` as a `Label`.
+
+    `names` must include both of those.
+    """
     arrays = _read_arrays(path, *names)
     return arrays | dict(
         depth=arrays["depth"].astype(np.float32), label=Label(int(arrays["label"]))
@@ -69,7 +91,7 @@ def read_fields(path: Path, *names: str) -> dict[str, Any]:
 
 
 def read_frames(path: Path) -> np.ndarray:
-    """uint8 [T, H, W, 3], without unpacking the rest."""
+    """Reads a clip file's frames, uint8 [T, H, W, 3], without unpacking its other fields."""
     return _read_arrays(path, "frames")["frames"]
 
 
@@ -85,7 +107,7 @@ def _read_arrays(path: Path, *names: str) -> dict[str, np.ndarray]:
         ) from error
     except PermissionError as error:
         raise UserError(f"{path}: {error.strerror}. Make it readable.") from error
-    except _DAMAGE as error:
+    except _DAMAGE_ERRORS as error:
         raise UserError(
             f"{path}: is cut short or damaged. Delete it and run `sdm render` with this config."
         ) from error

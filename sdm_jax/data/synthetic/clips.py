@@ -1,4 +1,4 @@
-"""A folder of synthetic clips, which renders what it lacks."""
+"""A folder of synthetic clips, which can render the clips that it lacks."""
 
 import abc
 import dataclasses
@@ -25,7 +25,15 @@ FILES_PER_FOLDER = 1000
 
 
 def render_clip(split: str, index: int, frames: int, size: int, fps: float) -> RenderedClip:
-    """Clip `index` of a split, in memory: a pure function of the arguments."""
+    """Renders one ray-cast clip in memory. The result is a pure function of the arguments.
+
+    Args:
+        split: One of `SPLITS`.
+        index: The clip's number within the split.
+        frames: The number of frames.
+        size: The height and width of a frame, in pixels.
+        fps: The number of frames per second of the scene's time.
+    """
     scene = recipe.draw_scene(split, index, frames, fps)
     positions = np.full((frames, 3), np.nan) if scene.body is None else scene.body.positions
     images = raycast.render_scene(scene, size)
@@ -36,9 +44,12 @@ def render_clip(split: str, index: int, frames: int, size: int, fps: float) -> R
 
 @dataclasses.dataclass(frozen=True)
 class ClipFolder(abc.ABC):
-    """The first `count` clips of a split. A larger count adds clips and changes none."""
+    """The first `count` clips of a split, stored under `root` as one file each.
 
-    source: ClassVar[str]  # its name in `data.mix`, and that of its folder
+    A larger count adds clips and changes none. A subclass says how a clip is rendered.
+    """
+
+    source: ClassVar[str]  # the source's name in `data.mix`, which also names its folder
     root: Path
     split: str
     count: int
@@ -49,11 +60,11 @@ class ClipFolder(abc.ABC):
     def __post_init__(self) -> None:
         if self.split not in SPLITS:
             raise UserError(f"Synthetic clips have no split {self.split!r}. Use one of {SPLITS}.")
-        for name, least in dict(count=0, frames=1, size=1).items():
+        for name, minimum in dict(count=0, frames=1, size=1).items():
             value = getattr(self, name)
-            if not (isinstance(value, numbers.Integral) and int(value) >= least):
+            if not (isinstance(value, numbers.Integral) and int(value) >= minimum):
                 raise UserError(
-                    f"Synthetic clips: {name} is {value!r}. Give a whole number, {least} or more."
+                    f"Synthetic clips: {name} is {value!r}. Give a whole number, {minimum} or more."
                 )
         if not (isinstance(self.fps, numbers.Real) and 0 < float(self.fps) < math.inf):
             raise UserError(f"Synthetic clips: fps is {self.fps!r}. Give a rate above 0.")
@@ -70,27 +81,28 @@ class ClipFolder(abc.ABC):
     @property
     @abc.abstractmethod
     def versions(self) -> dict[str, Any]:
-        """What the manifest says of the files' format and of the scenes."""
+        """The versions of the file format and of the scenes, which the manifest records."""
 
     @abc.abstractmethod
     def encoded(self, index: int) -> bytes:
-        """Renders a clip, as the bytes of its file."""
+        """Renders a clip and returns the bytes of its file."""
 
     def missing(self) -> list[int]:
-        """The clips that have no file yet. Lists folders and opens no clip."""
+        """Returns the indices of clips that have no file. It lists folders and opens no clip."""
         self._check_manifest()
         absent: list[int] = []
         for start in range(0, self.count, FILES_PER_FOLDER):
-            names = _list(self._subfolder(start))
+            names = _names_in(self._subfolder(start))
             indices = range(start, min(start + FILES_PER_FOLDER, self.count))
             absent += (i for i in indices if _file_name(i) not in names)
         return absent
 
     def render(self, worker: int = 0, workers: int = 1) -> int:
-        """Renders this worker's share of the missing clips, and returns how many that was."""
+        """Renders the missing clips whose index is `worker` modulo `workers`, and counts them."""
         return self.render_these([i for i in self.missing() if i % workers == worker])
 
     def render_these(self, todo: list[int]) -> int:
+        """Renders and writes the clips with the indices in `todo`, and returns their number."""
         if not todo:
             return 0
         if not self._manifest_path.exists():
@@ -100,7 +112,7 @@ class ClipFolder(abc.ABC):
         return len(todo)
 
     def read_frames(self, index: int) -> np.ndarray:
-        """uint8 [T, H, W, 3]."""
+        """Reads the frames of a rendered clip, as uint8 [T, H, W, 3]."""
         self._check_manifest()
         return clip_file.read_frames(self.path(index))
 
@@ -112,27 +124,28 @@ class ClipFolder(abc.ABC):
         return self.folder / f"{index // FILES_PER_FOLDER:04d}"
 
     def _check_manifest(self) -> None:
-        cure = "Delete the folder to render it again, or choose another data.root."
+        """Raises a UserError if the folder may hold clips that another version rendered."""
+        advice = "Delete the folder to render it again, or choose another data.root."
         try:
             found = json.loads(self._manifest_path.read_bytes())
         except FileNotFoundError:
             # Another worker may just have begun. It writes the manifest before any subfolder.
-            if any(map(str.isdigit, _list(self.folder))) and not self._manifest_path.exists():
-                raise UserError(f"{self.folder}: has clips but no manifest. {cure}") from None
+            if any(map(str.isdigit, _names_in(self.folder))) and not self._manifest_path.exists():
+                raise UserError(f"{self.folder}: has clips but no manifest. {advice}") from None
             return
         except OSError as error:
             raise UserError(f"{self._manifest_path}: {error.strerror}. Check data.root.") from error
         except ValueError as error:
-            raise UserError(f"{self.folder}: has a damaged manifest. {cure}") from error
+            raise UserError(f"{self.folder}: has a damaged manifest. {advice}") from error
         if found != self.versions:
             raise UserError(
                 f"{self.folder}: was rendered as {found}, but this version renders "
-                f"{self.versions}. {cure}"
+                f"{self.versions}. {advice}"
             )
 
 
 class Clips(ClipFolder):
-    """Of the scenes in `recipe.py`."""
+    """A folder of ray-cast clips, whose scenes come from `recipe.py`."""
 
     source = "synthetic"
 
@@ -155,7 +168,7 @@ def _file_name(index: int) -> str:
     return f"{index:07d}.npz"
 
 
-def _list(folder: Path) -> set[str]:
+def _names_in(folder: Path) -> set[str]:
     try:
         return set(os.listdir(folder))  # noqa: PTH208, as a Path per clip is far slower.
     except FileNotFoundError:
@@ -165,7 +178,7 @@ def _list(folder: Path) -> set[str]:
 
 
 def _write(path: Path, content: bytes) -> None:
-    """The file appears whole or not at all, even if two workers write it at once."""
+    """Writes a file so that it appears whole or not at all, even if two workers write it."""
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""Draws a scene of the recipe: colour, depth and the object's mask.
+"""Renders a scene from `recipe.py` to colour, depth and the object's mask.
 
 A ray's direction has a z of 1 in its camera's axes, so the distance along it is the depth.
 """
@@ -14,9 +14,10 @@ from sdm_jax.data.synthetic import solids, texture
 from sdm_jax.data.synthetic.recipe import DOME_RADIUS, FOCAL_LENGTH, Body, RayCastScene
 from sdm_jax.data.synthetic.vectors import Array, Vector, advance, dot, transform
 
-SHADOW = 0.4  # share of the light that the object takes from the ground
+SHADOW = 0.4  # the fraction of the light that the object takes from the ground
 
-# The pixel's centre, which gives depth and mask, then a rotated grid that smooths the outline.
+# These are offsets within a pixel. The first is its centre, which gives the depth and the mask. The
+# other four form a rotated grid, which smooths the object's outline.
 _SAMPLES = np.array([[0, 0], [1, 3], [3, -1], [-1, -3], [-3, 1]], np.float32) / 8
 
 
@@ -29,7 +30,11 @@ class _Object(NamedTuple):
 
 
 def render_scene(scene: RayCastScene, size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Frames uint8 [T, H, W, 3], depth float32 [T, H, W] and mask bool [T, H, W]."""
+    """Renders a scene at `size` by `size` pixels.
+
+    Returns:
+        Frames uint8 [T, H, W, 3], depth float32 [T, H, W] and the object's mask bool [T, H, W].
+    """
     cameras = scene.camera_to_world.astype(np.float32)
     pixels, depth = _background(cameras, texture.draw_texture(scene.texture_seed), size)
     if scene.body is None:
@@ -41,27 +46,33 @@ def render_scene(scene: RayCastScene, size: int) -> tuple[np.ndarray, np.ndarray
 
 
 def _object(body: Body, light: np.ndarray) -> _Object:
-    arrays = body.rotation.T / body.half_side, body.positions, body.colour, light @ body.rotation
-    return _Object(np.array(body.shape, np.int32), *(a.astype(np.float32) for a in arrays))
+    return _Object(
+        shape=np.array(body.shape, np.int32),
+        to_own=(body.rotation.T / body.half_side).astype(np.float32),
+        positions=body.positions.astype(np.float32),
+        colour=body.colour.astype(np.float32),
+        light=(light @ body.rotation).astype(np.float32),
+    )
 
 
 @functools.partial(jax.jit, static_argnames="size")
 def _background(
     cameras: jax.Array, pattern: texture.Texture, size: int
 ) -> tuple[jax.Array, jax.Array]:
+    """Renders the ground and the dome, and returns packed colours and depth, both [T, H, W]."""
     origin, direction = _rays(cameras, size, 0.0, 0.0)
-    length2, outward = dot(direction, direction), dot(origin, direction)
-    room = DOME_RADIUS**2 - dot(origin, origin)
-    dome = (jnp.sqrt(outward**2 + length2 * room) - outward) / length2
-    fall = jnp.maximum(-direction[2], 1e-6)
-    ground = origin[2] / fall
+    squared_length, outward = dot(direction, direction), dot(origin, direction)
+    slack = DOME_RADIUS**2 - dot(origin, origin)
+    dome = (jnp.sqrt(outward**2 + squared_length * slack) - outward) / squared_length
+    descent = jnp.maximum(-direction[2], 1e-6)
+    ground = origin[2] / descent
     depth = jnp.minimum(ground, dome)
     x, y, z = advance(origin, direction, depth)
 
     # A stereographic map lays the dome around the ground: no seam, and discs stay round.
     scale = DOME_RADIUS / (DOME_RADIUS - z)
     width = scale * depth / (FOCAL_LENGTH * size)
-    stretch = jnp.where(ground < dome, width / fall, 0)
+    stretch = jnp.where(ground < dome, width / descent, 0)
     smear = (stretch * direction[0], stretch * direction[1])
     return _pack(texture.sample(pattern, (scale * x, scale * y), width, smear)), depth
 
@@ -70,6 +81,7 @@ def _background(
 def _add_object(
     pixels: jax.Array, depth: jax.Array, cameras: jax.Array, body: _Object
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Draws the object and its shadow over the background, and returns colours, depth and mask."""
     solid, light = solids.solid_of(body.shape), tuple(body.light)
     shift_x, shift_y = _SAMPLES.T[..., None, None, None]
     origin, direction = _rays(cameras, depth.shape[-1], shift_x, shift_y)
@@ -89,11 +101,12 @@ def _add_object(
     thickness = jnp.clip(shadow_leave - jnp.maximum(shadow_enter, 0), 0, 1)
     lit = 1 - SHADOW * thickness**2 * (3 - 2 * thickness)
 
-    # Sums of slices fuse with their neighbours, where a reduction would not.
-    clear = lit * sum(jnp.where(s > 0, 0.0, 1.0) for s in shade) / len(_SAMPLES)
-    bright = sum(iter(shade)) / len(_SAMPLES)
+    # XLA fuses a sum of slices with the operations around it, but would not fuse a reduction.
+    background_weight = lit * sum(jnp.where(s > 0, 0.0, 1.0) for s in shade) / len(_SAMPLES)
+    object_weight = sum(iter(shade)) / len(_SAMPLES)
     colour = tuple(
-        clear * b + bright * c for b, c in zip(_unpack(pixels), body.colour, strict=True)
+        background_weight * b + object_weight * c
+        for b, c in zip(_unpack(pixels), body.colour, strict=True)
     )
     mask = shade[0] > 0
     return _pack(colour), jnp.where(mask, enter[0], depth), mask
@@ -102,7 +115,7 @@ def _add_object(
 def _rays(
     cameras: jax.Array, size: int, shift_x: np.ndarray | float, shift_y: np.ndarray | float
 ) -> tuple[Vector, Vector]:
-    """Origins [T, 1, 1] and directions [..., T, H, W], shifted by parts of a pixel."""
+    """Returns ray origins [T, 1, 1] and directions [..., T, H, W]. The shifts are in pixels."""
     centres = jnp.arange(size, dtype=jnp.float32) + 0.5 - size / 2
     focal = FOCAL_LENGTH * size
     x, y = (centres + shift_x) / focal, (centres[:, None] + shift_y) / focal
@@ -111,7 +124,10 @@ def _rays(
 
 
 def _pack(colour: Vector) -> jax.Array:
-    """One uint32 per pixel. With three outputs, XLA would repeat the shared work for each."""
+    """Packs RGB into one uint32 per pixel.
+
+    With three separate outputs, XLA would repeat the work that they share for each.
+    """
     red, green, blue = (jnp.clip(255 * c + 0.5, 0, 255).astype(jnp.uint32) for c in colour)
     return red | (green << 8) | (blue << 16)
 

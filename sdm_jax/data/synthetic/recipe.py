@@ -1,4 +1,4 @@
-"""What a synthetic scene holds and how it moves, for any renderer. Needs only NumPy.
+"""Samples what a synthetic scene holds and how it moves, for any renderer. It needs only NumPy.
 
 The world has z up and the ground at z = 0. Cameras have OpenCV axes: x right, y down, z forward.
 """
@@ -19,7 +19,7 @@ PROBE_SPLITS = ("probe", "test")
 TRAINING_KINDS = (Label.STATIC_SCENE, Label.STATIC_SCENE, Label.STATIC_CAMERA, Label.UNLABELLED)
 
 DOME_RADIUS = 20.0
-FOCAL_LENGTH = 1.09  # image widths
+FOCAL_LENGTH = 1.09  # in image widths
 LOOK_AT = np.array([0.0, 0.0, 1.5])
 
 CAMERA_DISTANCE = (8.0, 11.0)
@@ -35,8 +35,9 @@ OBJECT_CLIMB = 0.5  # radians, up or down
 OBJECT_SPREAD = 1.5  # along x and y, at one moment of the clip
 OBJECT_CLEARANCE = (0.1, 1.8)  # above the ground, at that moment
 
-# That moment is anywhere in a training clip. It is near the end of a probe's clip, so that the
-# last frames, which the targets describe, are alike in clips of any length.
+# The moment at which the ranges hold is anywhere in a training clip. In a probe's clip it is at
+# most this long before the end, so that the last frames, which the targets describe, are alike in
+# clips of any length.
 PROBED_SECONDS = 0.75
 
 _DRAWS_PER_SPEED = 25
@@ -53,7 +54,7 @@ class Shape(enum.IntEnum):
     OCTAHEDRON = 3  # corners on the axes
 
 
-# Half-sides at which the shapes look about as large as a sphere of radius 1.
+# At these half-sides, the shapes look about as large as a sphere of radius 1.
 _HALF_SIDE = {Shape.SPHERE: 1.0, Shape.CUBE: 0.75, Shape.CYLINDER: 0.82, Shape.OCTAHEDRON: 1.3}
 
 
@@ -62,35 +63,38 @@ class Body:
     """The foreground object. It does not spin."""
 
     shape: Shape
-    half_side: float  # of its own bounding cube
+    half_side: float  # half the side of its bounding cube
     rotation: np.ndarray  # [3, 3], from its own axes to the world's
     colour: np.ndarray  # [3], RGB from 0 to 1
-    positions: np.ndarray  # [T, 3], of its centre
+    positions: np.ndarray  # [T, 3], the path of its centre
 
 
 @dataclasses.dataclass(frozen=True)
 class RayCastScene:
+    """Everything that a renderer needs to draw one clip of T frames."""
+
     label: Label
     camera_to_world: np.ndarray  # [T, 4, 4]
     body: Body | None  # A static scene has none.
     light: np.ndarray  # [3], unit vector towards the sun
-    texture_seed: int  # of the ground and the dome; no two clips share one
+    texture_seed: int  # It seeds the ground and the dome, and no two clips share one.
 
 
 def label_of(split: str, index: int) -> Label:
+    """Returns what moves in a clip: training cycles through the kinds, and in probes both move."""
     if split in PROBE_SPLITS:
         return Label.UNLABELLED
     return TRAINING_KINDS[index % len(TRAINING_KINDS)]
 
 
 def intrinsics(size: int) -> np.ndarray:
-    """[3, 3] in pixels. The centre of the top left pixel is (0.5, 0.5)."""
+    """Returns the camera matrix [3, 3] in pixels. The top left pixel's centre is (0.5, 0.5)."""
     focal, centre = FOCAL_LENGTH * size, size / 2
     return np.array([[focal, 0.0, centre], [0.0, focal, centre], [0.0, 0.0, 1.0]])
 
 
 def draw_scene(split: str, index: int, frames: int, fps: float) -> RayCastScene:
-    """Scene `index` of a split: a pure function of the arguments."""
+    """Samples scene `index` of a split. The result is a pure function of the arguments."""
     seed = index * len(SPLITS) + SPLITS.index(split)
     rng = np.random.default_rng(seed)
     label = label_of(split, index)
@@ -106,7 +110,7 @@ def draw_scene(split: str, index: int, frames: int, fps: float) -> RayCastScene:
 
 
 def look_at(positions: np.ndarray) -> np.ndarray:
-    """Level cameras at `positions` [T, 3] that face LOOK_AT, as camera-to-world [T, 4, 4]."""
+    """Returns camera-to-world poses [T, 4, 4] at `positions` [T, 3], level and facing LOOK_AT."""
     forward = _unit(LOOK_AT - positions)
     right = _unit(np.cross(forward, [0.0, 0.0, 1.0]))
     poses = np.tile(np.eye(4), (len(positions), 1, 1))
@@ -115,18 +119,23 @@ def look_at(positions: np.ndarray) -> np.ndarray:
 
 
 def is_visible(body: Body, camera_to_world: np.ndarray) -> bool:
-    """Whether the body's box is in front of every camera, and half of its image in every frame."""
+    """Returns whether the body stays in view of the cameras [T, 4, 4].
+
+    In every frame, its bounding box must be in front of the camera, and at least half of the
+    rectangle around the box's projection must be inside the image.
+    """
     corners = body.positions[:, None] + body.half_side * _CORNERS @ body.rotation.T  # [T, 8, 3]
-    seen = (corners - camera_to_world[:, None, :3, 3]) @ camera_to_world[:, :3, :3]
-    if seen[..., 2].min() <= 0:
+    in_camera = (corners - camera_to_world[:, None, :3, 3]) @ camera_to_world[:, :3, :3]
+    if in_camera[..., 2].min() <= 0:
         return False
-    image = FOCAL_LENGTH * seen[..., :2] / seen[..., 2:]
+    image = FOCAL_LENGTH * in_camera[..., :2] / in_camera[..., 2:]
     low, high = image.min(axis=1), image.max(axis=1)
     inside = (high.clip(-0.5, 0.5) - low.clip(-0.5, 0.5)) / (high - low)
     return bool(inside.prod(axis=-1).min() >= 0.5)
 
 
 def _draw_cameras(rng: np.random.Generator, times: np.ndarray, speed: float) -> np.ndarray:
+    """Samples straight paths until one keeps to the limits, and returns its poses [T, 4, 4]."""
     speeds = _speeds_to_try(speed)
     while True:
         bearing = _direction(rng.uniform(0, 2 * np.pi), rng.uniform(*CAMERA_ELEVATION))
@@ -139,10 +148,11 @@ def _draw_cameras(rng: np.random.Generator, times: np.ndarray, speed: float) -> 
 
 
 def _draw_body(rng: np.random.Generator, times: np.ndarray, cameras: np.ndarray) -> Body:
+    """Samples an object, and a straight path above the ground, under the dome and in view."""
     shape = Shape(int(rng.integers(len(Shape))))
     half_side = _HALF_SIDE[shape] * rng.uniform(*OBJECT_RADIUS)
     rotation = _draw_rotation(rng)
-    colour = _vivid(hue=rng.uniform())
+    colour = _vivid_colour(hue=rng.uniform())
     reach = half_side * _reach(shape, rotation[2])
     speeds = _speeds_to_try(rng.uniform(*OBJECT_SPEED))
     while True:
@@ -157,9 +167,10 @@ def _draw_body(rng: np.random.Generator, times: np.ndarray, cameras: np.ndarray)
 
 
 def _speeds_to_try(speed: float) -> Iterator[float]:
-    """A rejected path keeps its speed, or long clips would hold mostly slow motion.
+    """Yields the speed for each attempt to sample a path.
 
-    The speed falls only when many paths fail, so that a clip of any duration finds one.
+    A rejected path keeps its speed, or long clips would hold mostly slow motion. The speed falls
+    only when many paths fail, so that a clip of any duration finds one.
     """
     while True:
         yield from itertools.repeat(speed, _DRAWS_PER_SPEED)
@@ -167,7 +178,7 @@ def _speeds_to_try(speed: float) -> Iterator[float]:
 
 
 def _reach(shape: Shape, direction: np.ndarray) -> float:
-    """How far a shape extends along a unit vector [3] in its own axes."""
+    """Returns how far a shape extends along a unit vector [3] in its own axes."""
     x, y, z = np.abs(direction)
     return {
         Shape.SPHERE: 1.0,
@@ -183,14 +194,14 @@ def _draw_rotation(rng: np.random.Generator) -> np.ndarray:
     return np.stack([x, y, np.cross(x, y)], axis=-1)
 
 
-def _vivid(hue: float) -> np.ndarray:
+def _vivid_colour(hue: float) -> np.ndarray:
     pure = np.clip(np.abs((6 * hue + np.array([0, 4, 2])) % 6 - 3) - 1, 0, 1)
     return 0.05 + 0.95 * pure
 
 
 def _direction(azimuth: float, elevation: float) -> np.ndarray:
-    flat = np.cos(elevation)
-    return np.array([flat * np.cos(azimuth), flat * np.sin(azimuth), np.sin(elevation)])
+    horizontal = np.cos(elevation)
+    return np.array([horizontal * np.cos(azimuth), horizontal * np.sin(azimuth), np.sin(elevation)])
 
 
 def _unit(vectors: np.ndarray) -> np.ndarray:

@@ -1,6 +1,6 @@
-"""Where a ray meets one of the recipe's shapes, in the shape's own axes.
+"""Finds where a ray meets one of the recipe's shapes, in the shape's own axes.
 
-Each shape is the common part of one quadric and four slabs, so one program draws them all.
+Each shape is the intersection of one quadric and four slabs, so one compiled program draws all.
 """
 
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from sdm_jax.data.synthetic.vectors import Array, Vector, advance, dot
 
 
 class Solid(NamedTuple):
-    """The points p with sum(quadric * p²) <= 1 and |slabs @ p| <= 1."""
+    """A solid is the set of points p with sum(quadric * p²) <= 1 and |slabs @ p| <= 1."""
 
     quadric: jax.Array  # [3]
     slabs: jax.Array  # [4, 3]
@@ -33,18 +33,22 @@ _TINY = 1e-12
 
 
 def solid_of(shape: Array) -> Solid:
+    """Returns the quadric and slabs of a `Shape`, which is given as an integer array."""
     rows = jnp.asarray(_TABLE)[shape]
     return Solid(rows[0], rows[1:])
 
 
 def intersect(solid: Solid, origin: Vector, direction: Vector) -> tuple[jax.Array, jax.Array]:
-    """The multiples of `direction` at which a ray enters and leaves. A miss has leave <= enter."""
+    """Returns the multiples of `direction` at which a ray enters and leaves the solid.
+
+    A ray that misses has leave <= enter.
+    """
     weighted = tuple(w * d for w, d in zip(solid.quadric, direction, strict=True))
     inverse = 1 / (dot(weighted, direction) + _TINY)
     middle = -dot(weighted, origin) * inverse
     nearest = advance(origin, direction, middle)
-    room = 1 - dot(solid.quadric, tuple(p * p for p in nearest))
-    half = jnp.sqrt(jnp.maximum(room, 0) * inverse)
+    slack = 1 - dot(solid.quadric, tuple(p * p for p in nearest))
+    half = jnp.sqrt(jnp.maximum(slack, 0) * inverse)
     enter, leave = middle - half, middle + half
     for slab in solid.slabs:
         rate = dot(slab, direction)
@@ -55,13 +59,15 @@ def intersect(solid: Solid, origin: Vector, direction: Vector) -> tuple[jax.Arra
 
 
 def facing(solid: Solid, point: Vector, towards: Vector) -> jax.Array:
-    """The cosine between the surface's normal at `point` and the unit vector `towards`."""
+    """Returns the cosine between the surface's normal at `point` and the unit vector `towards`."""
     normal = tuple(w * p for w, p in zip(solid.quadric, point, strict=True))
     tightest = dot(normal, point)
     cosine = dot(normal, towards) * jax.lax.rsqrt(dot(normal, normal) + _TINY)
     for slab in solid.slabs:
         level = dot(slab, point)
-        flat = dot(slab, towards) * jax.lax.rsqrt(dot(slab, slab))
-        cosine = jnp.where(level * level > tightest, jnp.where(level > 0, flat, -flat), cosine)
+        slab_cosine = dot(slab, towards) * jax.lax.rsqrt(dot(slab, slab))
+        cosine = jnp.where(
+            level * level > tightest, jnp.where(level > 0, slab_cosine, -slab_cosine), cosine
+        )
         tightest = jnp.maximum(tightest, level * level)
     return cosine

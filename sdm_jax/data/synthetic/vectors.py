@@ -1,4 +1,4 @@
-"""Vectors as three separate arrays.
+"""Arithmetic on vectors that are held as three separate arrays.
 
 On a CPU, XLA vectorises along the last axis, so that axis should hold pixels and not x, y and z.
 """
@@ -6,7 +6,7 @@ On a CPU, XLA vectorises along the last axis, so that axis should hold pixels an
 import jax
 import numpy as np
 
-Array = jax.Array | np.ndarray  # NumPy on the way into a jitted function
+Array = jax.Array | np.ndarray  # It is a NumPy array on its way into a jitted function.
 Vector = tuple[jax.Array, ...]  # x, y and z, or red, green and blue; the shapes broadcast
 
 
@@ -15,9 +15,10 @@ def dot(a: Vector | jax.Array, b: Vector | jax.Array) -> jax.Array:
 
 
 def transform(matrix: Array, vector: Vector | jax.Array) -> Vector:
-    """`matrix` [3, 3, ...] times `vector`."""
+    """Multiplies `matrix` [3, 3, ...] by `vector`."""
     return tuple(dot(row, vector) for row in matrix)
 
 
 def advance(origin: Vector, direction: Vector, distance: jax.Array) -> Vector:
+    """Returns the point `origin + distance * direction`."""
     return tuple(o + distance * d for o, d in zip(origin, direction, strict=True))

@@ -1,4 +1,4 @@
-"""TensorFlow Datasets without TensorFlow: reading prepared folders, and preparing our own."""
+"""Reads prepared TensorFlow Datasets folders, and prepares our own, without TensorFlow."""
 
 import importlib.util
 

@@ -17,7 +17,15 @@ from sdm_jax.errors import UserError
 
 
 def export(splits: Sequence[Clips], data_dir: Path) -> Path:
-    """The dataset's folder under `data_dir`. One that is there already is kept."""
+    """Writes rendered clips as a TFDS dataset. A dataset that is already there is kept.
+
+    Args:
+        splits: The clips of each split. A split with no clips is left out.
+        data_dir: The TFDS data directory to write under.
+
+    Returns:
+        The dataset's own folder, under `data_dir`.
+    """
     try:
         builder = SdmSynthetic([clips for clips in splits if clips.count], data_dir)
         download = tfds.download.DownloadConfig(try_download_gcs=False)
@@ -33,7 +41,8 @@ def export(splits: Sequence[Clips], data_dir: Path) -> Path:
 class SdmSynthetic(tfds.core.GeneratorBasedBuilder):
     """Ray-cast clips with their true camera and object motion."""
 
-    VERSION = tfds.core.Version(f"1.{recipe.VERSION}.0")  # of these features, then of the scenes
+    # The major version is that of these features, and the minor version is that of the scenes.
+    VERSION = tfds.core.Version(f"1.{recipe.VERSION}.0")
 
     def __init__(self, splits: Sequence[Clips], data_dir: Path) -> None:
         self.splits = splits
@@ -70,15 +79,15 @@ class SdmSynthetic(tfds.core.GeneratorBasedBuilder):
     def _generate_examples(self, clips: Clips) -> Iterator[tuple[int, dict[str, Any]]]:
         for index in range(clips.count):
             clip = clips.read(index)
-            # The object never turns, so its own axes may as well be the world's.
-            turns = np.tile([1.0, 0.0, 0.0, 0.0], (clips.frames, 1))
-            body = _single(dict(positions=clip.object_positions, quaternions=turns))
+            # The object never rotates, so its own axes may as well be the world's.
+            quaternions = np.tile([1.0, 0.0, 0.0, 0.0], (clips.frames, 1))
+            body = _as_float32(dict(positions=clip.object_positions, quaternions=quaternions))
             example = dict(
                 video=[_png(frame) for frame in clip.frames],
                 segmentations=[_png(mask.astype(np.uint8)) for mask in clip.mask],
                 depth=clip.depth.astype(np.float16),
                 camera=dict(
-                    _single(camera_to_kubric(clip.camera_to_world)),
+                    _as_float32(camera_to_kubric(clip.camera_to_world)),
                     field_of_view=2 * np.arctan(0.5 / recipe.FOCAL_LENGTH),
                 ),
                 instances=[] if clip.label == Label.STATIC_SCENE else [body],
@@ -88,12 +97,12 @@ class SdmSynthetic(tfds.core.GeneratorBasedBuilder):
             yield index, example
 
 
-def _single(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+def _as_float32(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     return {name: array.astype(np.float32) for name, array in arrays.items()}
 
 
 def _png(pixels: np.ndarray) -> io.BytesIO:
-    """TFDS would encode an array with TensorFlow."""
+    """Encodes an image as PNG. Given the array itself, TFDS would encode it with TensorFlow."""
     file = io.BytesIO()
     Image.fromarray(pixels).save(file, "png")
     file.seek(0)

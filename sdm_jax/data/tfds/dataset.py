@@ -1,4 +1,4 @@
-"""A prepared TFDS folder of videos.
+"""Reads a prepared TFDS folder of videos.
 
 TFDS's own readers need TensorFlow for TFRecord files and for MOVi's `Video` feature, so the records
 are parsed here. Their nested features have flat keys, such as `camera/positions`.
@@ -25,14 +25,23 @@ from sdm_jax.errors import UserError
 
 INFO = "dataset_info.json"
 FORMATS = ("tfrecord", "array_record")
-RATES = dict(movi=12.0, davis=24.0)  # by the start of a dataset's name; neither stores its own
+# These datasets store no frame rate, so it is looked up by the start of the dataset's name.
+RATES = dict(movi=12.0, davis=24.0)
 
-_POSE = ("positions", "quaternions")
+# These are in the order of the arguments of `Motion.from_kubric`.
+_POSE_KEYS = (
+    "camera/positions",
+    "camera/quaternions",
+    "instances/positions",
+    "instances/quaternions",
+)
 
 log = logging.getLogger(__name__)
 
 
 class Shard(NamedTuple):
+    """One file of a dataset, which should hold `length` records."""
+
     split: str
     path: Path
     length: int
@@ -40,15 +49,18 @@ class Shard(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Example:
+    """One video of a dataset, with its frames still encoded."""
+
     place: str  # its file and number, for messages
     name: str
     fps: float
     images: Sequence[bytes]  # [T], each a PNG or JPEG file
-    motion: Motion | None  # if it has Kubric's poses
+    motion: Motion | None  # It is None unless the record has Kubric's poses.
 
     def frames(self, fps: float, size: int) -> Iterator[np.ndarray]:
-        """uint8 [size, size, 3] at `fps`."""
-        for file in pick_by_time(((t / self.fps, x) for t, x in enumerate(self.images)), fps):
+        """Yields the video's frames as uint8 [size, size, 3], resampled to `fps`."""
+        timed = ((t / self.fps, file) for t, file in enumerate(self.images))
+        for file in pick_by_time(timed, fps):
             try:
                 image = Image.open(io.BytesIO(file)).convert("RGB")
             except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
@@ -60,27 +72,42 @@ class Example:
 
 @dataclasses.dataclass(frozen=True)
 class Dataset:
+    """A prepared dataset on disk. Make one with `Dataset.open`."""
+
     name: str
     file_format: str
-    shards: Sequence[Shard]  # those that are there
-    fps: float  # 0 leaves it to the records, or else to RATES
+    shards: Sequence[Shard]  # only those whose files exist
+    fps: float  # With 0, the rate comes from each record, or else from RATES.
 
     @classmethod
     def open(cls, folder: Path, fps: float = 0.0) -> "Dataset":
-        """Part of a dataset will do: absent shards are counted in a warning."""
-        cure = f"Give config.data.tfds.folder the folder with {INFO}, such as movi_e/256x256/1.0.0."
+        """Opens a prepared dataset. Part of one will do: a warning counts the absent shards.
+
+        Args:
+            folder: The folder that holds dataset_info.json.
+            fps: The frame rate of its videos, or 0 to use the dataset's own.
+
+        Raises:
+            UserError: If the folder is not a dataset in one of `FORMATS`, has no training shard, or
+                is YouTube-VOS, whose videos test a probe.
+        """
+        advice = (
+            f"Give config.data.tfds.folder the folder with {INFO}, such as movi_e/256x256/1.0.0."
+        )
         try:
             info = json.loads((folder / INFO).read_bytes())
             name, file_format = info["name"], info.get("fileFormat") or "tfrecord"
-            listed = [
-                Shard(split["name"], folder / file, int(length))
-                for split in info["splits"]
-                for file, length in _files(f"{name}-{split['name']}.{file_format}", split)
-            ]
+            listed = []
+            for split in info["splits"]:
+                stem = f"{name}-{split['name']}.{file_format}"
+                for file, length in _shard_files(stem, split):
+                    listed.append(Shard(split["name"], folder / file, int(length)))
         except OSError as error:
-            raise UserError(f"{folder / INFO}: {error.strerror}. {cure}") from error
+            raise UserError(f"{folder / INFO}: {error.strerror}. {advice}") from error
         except (AttributeError, KeyError, TypeError, ValueError) as error:
-            raise UserError(f"{folder / INFO}: describes no dataset ({error!r}). {cure}") from error
+            raise UserError(
+                f"{folder / INFO}: describes no dataset ({error!r}). {advice}"
+            ) from error
         if name.startswith("youtube_v"):
             raise UserError(
                 f"{folder}: holds videos that test the YouTube-VOS probe, so it cannot be trained "
@@ -94,12 +121,13 @@ class Dataset:
                 f"{folder}: has no file such as {name}-train.{file_format}-00000-of-NNNNN. "
                 "Fetch or prepare the dataset's train split."
             )
-        if absent := sorted({*listed} - {*shards}):
+        if absent := sorted(set(listed) - set(shards)):
             counts = len(absent), len(listed), absent[0].path.name
             log.warning("%s: lacks %d of its %d files, such as %s", folder, *counts)
         return cls(name, file_format, shards, fps)
 
     def records(self, shard: Shard) -> list[Record]:
+        """Returns a reader for each record of a shard, after checking that none is missing."""
         records = list_records(shard.path, self.file_format)
         if len(records) != shard.length:
             raise UserError(
@@ -109,6 +137,7 @@ class Dataset:
         return records
 
     def parse(self, record: bytes, place: str) -> Example:
+        """Parses the bytes of a record. `place` says where it came from, for error messages."""
         try:
             features = tf_example_pb2.Example.FromString(record).features.feature
         except DecodeError as error:
@@ -124,11 +153,11 @@ class Dataset:
                 f"{place}: has no images under `video` or `video/frames`. Give "
                 "config.data.tfds.folder a dataset with the features of MOVi or DAVIS."
             )
-        fps, motion = self._rate(values("metadata/frame_rate"), place), None
+        fps = self._rate(values("metadata/frame_rate"), place)
+        motion = None
         if values("camera/positions"):
-            tracks = (f"{x}/{y}" for x in ("camera", "instances") for y in _POSE)
             try:
-                motion = Motion.from_kubric(fps, *map(values, tracks))
+                motion = Motion.from_kubric(fps, *map(values, _POSE_KEYS))
             except ValueError as error:
                 raise UserError(
                     f"{place}: its poses are not MOVi's ({error}). Prepare the dataset again."
@@ -137,6 +166,7 @@ class Dataset:
         return Example(place, name, fps, files, motion)
 
     def _rate(self, stored: Sequence[float], place: str) -> float:
+        """Returns the first known frame rate: the user's, the record's, or the dataset's usual."""
         usual = [rate for start, rate in RATES.items() if self.name.startswith(start)]
         for rate in (self.fps, *stored, *usual):
             if rate > 0:
@@ -144,6 +174,7 @@ class Dataset:
         raise UserError(f"{place}: has no frame rate. Give it as config.data.tfds.fps.")
 
 
-def _files(stem: str, split: dict[str, Any]) -> Iterator[tuple[str, str]]:
+def _shard_files(stem: str, split: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    """Yields the file name and the number of records of each of a split's shards."""
     lengths = split.get("shardLengths", [])
     return ((f"{stem}-{i:05d}-of-{len(lengths):05d}", n) for i, n in enumerate(lengths))

@@ -11,14 +11,14 @@ from array_record.python.array_record_module import ArrayRecordReader
 
 from sdm_jax.errors import UserError
 
-Record = Callable[[], bytes]  # reads one, from any thread
+Record = Callable[[], bytes]  # Calling it reads one record, and is safe from any thread.
 
 # A TFRecord is its length, the checksum of that, its bytes, and their checksum.
 _HEADER, _FOOTER = struct.Struct("<QI"), struct.Struct("<I")
 
 
 def list_records(path: Path, file_format: str) -> list[Record]:
-    """Reads no record yet."""
+    """Returns a function for each record of a file that reads it. No record is read yet."""
     with _reading(path):
         if file_format == "array_record":
             with _open_array_record(path) as reader:
@@ -28,11 +28,11 @@ def list_records(path: Path, file_format: str) -> list[Record]:
 
 
 def _spans(path: Path) -> Iterator[tuple[int, int]]:
-    """Each record's start and length, from the headers alone."""
+    """Yields the start and length of each record in a TFRecord file, from the headers alone."""
     with path.open("rb") as file:
         while header := file.read(_HEADER.size):
             length, checksum = _HEADER.unpack(header)
-            _check(header[:8], checksum)
+            _verify_checksum(header[:8], checksum)
             yield file.tell(), length
             file.seek(length + _FOOTER.size, 1)
 
@@ -41,11 +41,11 @@ def _read_tfrecord(path: Path, start: int, length: int) -> bytes:
     with _reading(path), path.open("rb") as file:
         file.seek(start)
         record = file.read(length)
-        _check(record, *_FOOTER.unpack(file.read(_FOOTER.size)))
+        _verify_checksum(record, *_FOOTER.unpack(file.read(_FOOTER.size)))
         return record
 
 
-def _check(data: bytes, stored: int) -> None:
+def _verify_checksum(data: bytes, stored: int) -> None:
     crc = google_crc32c.value(data)
     if ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF != stored:  # the format's masking
         raise ValueError("a checksum is wrong")
@@ -65,6 +65,7 @@ def _open_array_record(path: Path) -> Iterator[ArrayRecordReader]:
 
 @contextlib.contextmanager
 def _reading(path: Path) -> Iterator[None]:
+    """Reports any failure to read `path` as a UserError."""
     try:
         yield
     except (OSError, RuntimeError, ValueError, struct.error) as error:

@@ -1,1 +1,1 @@
-"""Natural scenes: rendered rooms, streets and fields, filmed as people film, with exact truth."""
+"""Renders natural scenes (rooms, streets and fields) as people film them, with exact motion."""

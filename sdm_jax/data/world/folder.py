@@ -1,4 +1,4 @@
-"""A folder of natural scenes with their truth, which `sdm render` fills."""
+"""A folder of natural scenes with their ground truth, which `sdm render` fills."""
 
 import dataclasses
 from pathlib import Path
@@ -26,16 +26,18 @@ _STORED_AS = dict(
 
 @dataclasses.dataclass(frozen=True)
 class WorldClips(ClipFolder):
+    """A folder of natural scenes, whose textures may be cropped from `photos`."""
+
     source = "world"
     photos: tuple[Path, ...] = dataclasses.field(default=(), repr=False)
-    photos_digest: str = ""  # changes when their content does
+    photos_digest: str = ""  # It changes when the content of the photos does.
 
     @property
     def versions(self) -> dict[str, Any]:
         return dict(format=FORMAT, recipe=layout.VERSION, photos=self.photos_digest)
 
     def clip(self, index: int) -> WorldClip:
-        """Rendered in memory, whether or not it has a file."""
+        """Renders a clip in memory, whether or not it has a file."""
         return render_clip(self.split, index, self.frames, self.size, self.photos)
 
     def encoded(self, index: int) -> bytes:

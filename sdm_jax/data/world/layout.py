@@ -1,6 +1,9 @@
-"""What a natural scene holds: a room, street or field, with solids of which some move.
+"""Samples what a natural scene holds: a room, street or field, with solids of which some move.
 
-Axes: T frames, K solids. Lengths and axes are those of `cameras.py`.
+A mover is a moving object, made of one to three solids. Lengths and coordinate axes are those of
+`cameras.py`.
+
+Axes: T frames, K solids.
 """
 
 import dataclasses
@@ -25,14 +28,19 @@ VERSION = 1  # Raise it with any change that alters a clip, anywhere in this pac
 
 MAX_SOLIDS = 24
 MAX_MOVERS = 3
-MOVER_SIZE = (0.06, 0.42)  # its radius over its distance, for a focal length of one frame
-MOVER_SPEED = (0.008, 0.14)  # its step over its distance
-FOLLOWED = 0.35  # share of the clips with both moving in which the camera follows the main mover
-POSED = 0.3  # share of the static scenes with a subject that is placed as a mover is, but stays
-CLEARANCE = 1.25  # no camera is within this many half-sides of a solid's centre, along every axis
+MOVER_SIZE = (0.06, 0.42)  # its radius divided by its distance, at a focal length of one frame
+MOVER_SPEED = (0.008, 0.14)  # its translation per frame divided by its distance
+# The camera follows the main mover in this fraction of the clips in which both move.
+FOLLOWED = 0.35
+# This fraction of the static scenes has a subject that is placed like a mover, but stays still.
+POSED = 0.3
+# Every camera is more than this many half-sides from a solid's centre, along at least one axis.
+CLEARANCE = 1.25
 
 
 class Solid(NamedTuple):
+    """A shape that is stretched along its own axes, with its pose in each frame."""
+
     shape: Shape
     half_sides: np.ndarray  # [3]
     rotations: np.ndarray  # [T, 3, 3], from its own axes to the world's
@@ -42,26 +50,31 @@ class Solid(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
+    """The geometry and motion of one scene, without its textures."""
+
     label: Label
     cameras: Cameras
     room: Solid  # a box, seen from inside
-    outdoors: bool  # then the room's ceiling is the sky
+    outdoors: bool  # Outdoors, the room's ceiling is the sky.
     solids: list[Solid]
     movers: np.ndarray  # [T, MAX_MOVERS, 3], their centres; NaN for those that the scene lacks
 
 
 def generator(split: str, index: int) -> np.random.Generator:
+    """Returns the random generator from which scene `index` of a split is sampled."""
     return np.random.default_rng([SPLITS.index(split), index, 1])
 
 
 def draw_layout(rng: np.random.Generator, label: Label, frames: int) -> Layout:
+    """Samples the cameras, movers, room and static solids of a clip. `label` says what moves."""
     move = Move.STILL if label == Label.STATIC_CAMERA else draw_move(rng)
     cameras = draw_cameras(rng, move, frames)
     count = 0 if label == Label.STATIC_SCENE else rng.choice([1, 2, 3], p=[0.65, 0.2, 0.15])
     movers, solids = np.full((frames, MAX_MOVERS, 3), np.nan), []
     size = log_uniform(rng, *MOVER_SIZE)
     for mover in range(count):
-        parts = _draw_mover(rng, cameras, mover + 1, size * (rng.uniform(0.3, 0.7) if mover else 1))
+        scale = rng.uniform(0.3, 0.7) if mover else 1  # The first mover is the main one.
+        parts = _draw_mover(rng, cameras, mover + 1, size * scale)
         movers[:, mover] = parts[0].positions
         solids += parts
     if rng.uniform() < (POSED if count == 0 else POSED / 2):
@@ -76,18 +89,20 @@ def draw_layout(rng: np.random.Generator, label: Label, frames: int) -> Layout:
     room = _draw_room(rng, places, frames, outdoors, street=move == Move.DRIVE)
     for _ in range(rng.integers(MAX_SOLIDS - len(solids) + 1)):
         solid = _draw_static(rng, cameras, room, outdoors)
-        solids += [solid] if _is_clear(solid, cameras) else []
+        if _is_clear(solid, cameras):
+            solids.append(solid)
     return Layout(label, cameras, room, outdoors, solids, movers)
 
 
 def _draw_room(
     rng: np.random.Generator, places: np.ndarray, frames: int, outdoors: bool, street: bool
 ) -> Solid:
-    """A box with room to spare around places [M, 3]."""
+    """Samples a box that holds the points `places` [M, 3] with room to spare."""
     heading = rng.normal(0, 0.1) if street else rng.uniform(0, 2 * np.pi)
     rotation = Rotation.from_rotvec([0, 0, heading]).as_matrix()
-    spare = np.array([log_uniform(rng, *((1, 12) if outdoors else (0.5, 2.2))) for _ in range(6)])
-    below, above = spare.reshape(2, 3)
+    margin_range = (1, 12) if outdoors else (0.5, 2.2)
+    margins = np.array([log_uniform(rng, *margin_range) for _ in range(6)])
+    below, above = margins.reshape(2, 3)
     below[2] = log_uniform(rng, 0.08, 0.2) if street else log_uniform(rng, 0.15, 0.9)
     if street:
         below[0], above[0] = (log_uniform(rng, 0.3, 3) for _ in range(2))
@@ -109,7 +124,7 @@ def _draw_static(rng: np.random.Generator, cameras: Cameras, room: Solid, outdoo
 
 
 def _draw_mover(rng: np.random.Generator, cameras: Cameras, mover: int, size: float) -> list[Solid]:
-    """A body, and up to two limbs that swing about it. A draw that meets a camera is repeated."""
+    """Samples a body and up to two limbs that swing about it, again if any meets a camera."""
     frames = len(cameras.camera_to_world)
     times = np.arange(frames)[:, None] - frames // 2
     while True:
@@ -134,23 +149,30 @@ def _draw_mover(rng: np.random.Generator, cameras: Cameras, mover: int, size: fl
 
 
 def _draw_static_subject(rng: np.random.Generator, cameras: Cameras, size: float) -> list[Solid]:
+    """Samples a mover and freezes it at its pose in the middle frame."""
     frames = len(cameras.camera_to_world)
-    poses = [
-        (x.shape, x.half_sides, x.rotations[frames // 2], x.positions[frames // 2])
-        for x in _draw_mover(rng, cameras, 1, size)
+    middle = frames // 2
+    parts = [
+        _at_rest(
+            part.shape, part.half_sides, part.rotations[middle], part.positions[middle], frames
+        )
+        for part in _draw_mover(rng, cameras, 1, size)
     ]
-    parts = [_at_rest(*pose, frames) for pose in poses]
     return [part for part in parts if _is_clear(part, cameras)]
 
 
 def _in_view(cameras: Cameras, place: np.ndarray, depth: float) -> np.ndarray:
-    """The point [3] that the middle camera sees at a place [2], in frames from the centre."""
+    """Returns the point [3] that the middle camera sees at `place` [2] and at `depth`.
+
+    `place` is measured from the image's centre, in the frame's widths and heights.
+    """
     middle = len(cameras.camera_to_world) // 2
     ray = np.append(place / cameras.focal_lengths[middle], 1)
     return cameras.camera_to_world[middle, :3, :3] @ ray * depth
 
 
 def _is_clear(solid: Solid, cameras: Cameras) -> bool:
+    """Returns whether the camera keeps its clearance from the solid in every frame."""
     offsets = cameras.camera_to_world[:, :3, 3] - solid.positions
     own = np.abs(np.einsum("ti,tij->tj", offsets, solid.rotations))
     return bool((own > CLEARANCE * solid.half_sides + 0.1).any(axis=1).all())

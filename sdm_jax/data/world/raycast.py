@@ -1,4 +1,4 @@
-"""Draws a layout: colour, depth, and which mover each pixel shows.
+"""Renders a layout to colour, depth, and the mover that each pixel shows.
 
 Axes: T frames, H and W pixels, K surfaces (the room's six faces, then the solids). A ray's
 direction has a z of 1 in its camera's axes, so the distance along it is the depth.
@@ -18,14 +18,16 @@ from sdm_jax.data.world import textures
 from sdm_jax.data.world.cameras import log_uniform
 from sdm_jax.data.world.layout import MAX_SOLIDS, Layout, Solid
 
-TEXTURES = 6  # in one scene
-FACES = 6  # of the room: its low and then its high side along x, y and z
+TEXTURES = 6  # the number of textures in one scene
+FACES = 6  # the room's faces: its low and then its high side along x, y and z
 SKY = FACES - 1
-_SURFACE_BITS = 5  # A hit is one float, whose lowest bits give way to the surface's index.
-_STARTS = np.cumsum([0, *((textures.SIDE >> level) ** 2 for level in range(textures.LEVELS))])
+_SURFACE_BITS = 5  # A hit is a float32 depth whose lowest bits hold the surface's index.
+_TEXELS_PER_TEXTURE = sum((textures.SIDE >> level) ** 2 for level in range(textures.LEVELS))
 
 
 class Materials(NamedTuple):
+    """The texture of each of the K surfaces, and how it is scaled, shifted and coloured."""
+
     texture: Array  # int32 [K]
     density: Array  # [K], texels per unit of length
     shift: Array  # [2, K], in texels
@@ -34,7 +36,10 @@ class Materials(NamedTuple):
 
 
 def draw_materials(rng: np.random.Generator, layout: Layout) -> Materials:
-    """Movers and static solids are drawn alike, so only their motion tells them apart."""
+    """Samples a material for every surface.
+
+    Movers and static solids are sampled alike, so only their motion tells them apart.
+    """
     count = FACES + MAX_SOLIDS
     reach = np.ones(count)
     reach[:4] = np.repeat(layout.room.half_sides[:2], 2).clip(1)  # Far walls have large patterns.
@@ -53,10 +58,23 @@ def draw_materials(rng: np.random.Generator, layout: Layout) -> Materials:
 def render(
     layout: Layout, materials: Materials, atlas: Sequence[np.ndarray], size: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Frames uint8 [T, H, W, 3], depth float32 [T, H, W], and movers uint8 [T, H, W], from 1."""
-    surfaces, texels, pixels = _surfaces(layout), jnp.asarray(np.concatenate(atlas)), []
+    """Renders a layout, without the blur and noise that `sensor.py` adds.
+
+    Args:
+        layout: The scene's geometry and motion.
+        materials: The result of `draw_materials`.
+        atlas: The scene's `TEXTURES` textures, in the format of `textures.py`.
+        size: The height and width of a frame, in pixels.
+
+    Returns:
+        The frames, uint8 [T, H, W, 3], the depth, float32 [T, H, W], and the mover at each pixel,
+        uint8 [T, H, W], which counts from 1 and is 0 for none.
+    """
+    surfaces = _surfaces(layout)
+    texels = jnp.asarray(np.concatenate(atlas))
     depth, movers = _depth_and_movers(layout, surfaces, size)
     focal_lengths = layout.cameras.focal_lengths.astype(np.float32)
+    pixels = []
     for hits, to_own, focal in zip(depth, surfaces.to_own, focal_lengths, strict=True):
         coordinates = _locate(hits, to_own, surfaces.half_sides, focal, materials)
         pixels.append(_shade(hits, coordinates, materials, texels))
@@ -65,7 +83,7 @@ def render(
 
 
 def depth_and_movers(layout: Layout, size: int) -> tuple[np.ndarray, np.ndarray]:
-    """The last two results of `render`."""
+    """Returns the depth and movers that `render` would, without shading any frame."""
     return _depth_and_movers(layout, _surfaces(layout), size)
 
 
@@ -77,16 +95,22 @@ class _Surfaces(NamedTuple):
 
 
 def _surfaces(layout: Layout) -> _Surfaces:
-    """Padded with copies of the room, so that one compilation serves every scene."""
-    rows = [
-        (_camera_to_own(layout, x), x.half_sides, x.shape, x.mover)
-        for x in [layout.room, *layout.solids]
+    """Stacks the room's faces and the solids along a last axis of K surfaces.
+
+    They are padded with copies of the room, so that one compilation serves every scene.
+    """
+    room, *others = [
+        (_camera_to_own(layout, solid), solid.half_sides, solid.shape, solid.mover)
+        for solid in [layout.room, *layout.solids]
     ]
-    rows = rows[:1] * FACES + rows[1:] + rows[:1] * (MAX_SOLIDS - len(layout.solids))
-    columns = zip(
-        zip(*rows, strict=True), (np.float32, np.float32, np.int32, np.uint8), strict=True
+    rows = [room] * FACES + others + [room] * (MAX_SOLIDS - len(others))
+    to_own, half_sides, shapes, movers = zip(*rows, strict=True)
+    return _Surfaces(
+        to_own=np.stack(to_own, axis=-1).astype(np.float32),
+        half_sides=np.stack(half_sides, axis=-1).astype(np.float32),
+        shapes=np.array(shapes, np.int32),
+        movers=np.array(movers, np.uint8),
     )
-    return _Surfaces(*(np.stack(column, axis=-1).astype(dtype) for column, dtype in columns))
 
 
 def _depth_and_movers(
@@ -99,7 +123,10 @@ def _depth_and_movers(
 
 
 def _camera_to_own(layout: Layout, solid: Solid) -> np.ndarray:
-    """[T, 3, 4], from a camera's axes to those in which the solid fits the cube from -1 to 1."""
+    """Returns the transforms [T, 3, 4] from each camera's axes to the solid's own.
+
+    In its own axes, a solid fits the cube from -1 to 1.
+    """
     poses = layout.cameras.camera_to_world[:, :3].copy()
     poses[:, :, 3] -= solid.positions
     return solid.rotations.swapaxes(1, 2) @ poses / solid.half_sides[:, None]
@@ -114,7 +141,7 @@ def _rays(focal: jax.Array, size: int) -> Vector:
 def _cast(
     to_own: jax.Array, shapes: jax.Array, count: int, focal: jax.Array, size: int
 ) -> jax.Array:
-    """Each ray's nearest hit [H, W], from matrices [3, 4, K] of which `count` are in use."""
+    """Returns each ray's nearest hit [H, W]. Only `count` of the matrices [3, 4, K] are in use."""
     rays = _rays(focal, size)
 
     def tagged(depth: jax.Array, surface: jax.Array) -> jax.Array:
@@ -135,33 +162,41 @@ def _cast(
 
 
 def _of_surface(table: Array, hits: jax.Array) -> jax.Array:
-    """Each pixel's entry [H, W] of a table [K]."""
+    """Looks up, in a table [K], the entry of the surface that each pixel [H, W] shows."""
     return jnp.asarray(table).at[hits.view(jnp.int32) % 2**_SURFACE_BITS].get(mode="clip")
 
 
 @jax.jit
 def _locate(
-    hits: jax.Array, to_own: jax.Array, half_sides: jax.Array, focal: jax.Array, paint: Materials
+    hits: jax.Array,
+    to_own: jax.Array,
+    half_sides: jax.Array,
+    focal: jax.Array,
+    materials: Materials,
 ) -> Vector:
-    """Each hit's two texture coordinates, its mipmap level and its brightness, all [H, W].
+    """Returns each hit's two texture coordinates, mipmap level and brightness, all [H, W].
 
     A solid takes its texture from the nearest face of its bounding box.
     """
-    scale = [_of_surface(side * paint.density, hits) for side in half_sides]
+    scale = [_of_surface(side * materials.density, hits) for side in half_sides]
     origin = tuple(_of_surface(x, hits) for x in to_own[:, 3])
     rays = _rays(focal, len(hits))
-    direction = tuple(dot(tuple(_of_surface(x, hits) for x in row), rays) for row in to_own[:, :3])
+
+    def per_pixel(row: jax.Array) -> Vector:
+        return tuple(_of_surface(x, hits) for x in row)
+
+    direction = tuple(dot(per_pixel(row), rays) for row in to_own[:, :3])
     point = advance(origin, direction, hits)
     x, y, z = map(jnp.abs, point)
     on_x, on_z = (x >= y) & (x >= z), (z > x) & (z > y)
 
-    def across(vector: Vector) -> Vector:
-        """In texels: along the face, along it the other way, and out of it."""
+    def in_face_axes(vector: Vector) -> Vector:
+        """Returns a vector's two components along the face and its one out of it, in texels."""
         x, y, z = (a * b for a, b in zip(vector, scale, strict=True))
         normal = jnp.where(on_x, x, jnp.where(on_z, z, y))
         return jnp.where(on_x, y, x), jnp.where(on_z, y, z), normal
 
-    (u, v, _), sight = across(point), across(direction)
+    (u, v, _), sight = in_face_axes(point), in_face_axes(direction)
     length = jnp.sqrt(dot(sight, sight))
     slant = jnp.sqrt(length / jnp.maximum(jnp.abs(sight[2]), 0.02 * length))
     footprint = hits * length * slant / (len(hits) * jnp.sqrt(focal.prod()))
@@ -170,35 +205,38 @@ def _locate(
 
 
 @jax.jit
-def _shade(hits: jax.Array, coordinates: Vector, paint: Materials, texels: jax.Array) -> jax.Array:
-    """Packed RGB [H, W], filtered trilinearly."""
+def _shade(
+    hits: jax.Array, coordinates: Vector, materials: Materials, texels: jax.Array
+) -> jax.Array:
+    """Samples the textures with trilinear filtering, and returns packed RGB [H, W]."""
     u, v, level, brightness = coordinates
-    u, v = (x + _of_surface(shift, hits) for x, shift in zip((u, v), paint.shift, strict=True))
-    v += 0.3 * u  # So that the mirrored copies of a texture do not line up.
-    first = _of_surface(paint.texture * int(_STARTS[-1]), hits)
+    u, v = (x + _of_surface(shift, hits) for x, shift in zip((u, v), materials.shift, strict=True))
+    v += 0.3 * u  # This shear keeps the mirrored copies of a texture from lining up.
+    first = _of_surface(materials.texture * _TEXELS_PER_TEXTURE, hits)
     colour = [jnp.float32(-128)] * 3
-    for mipmap, weight in _neighbours(level):
+    for mipmap, level_weight in _neighbours(level):
         side, shrink = textures.SIDE >> mipmap, 1 / (1 << mipmap)
         start = first + 4 * (textures.SIDE**2 - side * side) // 3
-        for row, down in _neighbours(v * shrink - 0.5):
-            for column, right in _neighbours(u * shrink - 0.5):
+        for row, row_weight in _neighbours(v * shrink - 0.5):
+            for column, column_weight in _neighbours(u * shrink - 0.5):
                 index = start + _mirrored(row, side) * side + _mirrored(column, side)
-                texel, share = texels.at[index].get(mode="clip"), weight * down * right
-                colour = [c + share * ((texel >> 8 * i) & 255) for i, c in enumerate(colour)]
-    contrast, packed = _of_surface(paint.contrast, hits), jnp.uint32(0)
-    for i, (detail, base) in enumerate(zip(colour, paint.colour, strict=True)):
+                texel = texels.at[index].get(mode="clip")
+                weight = level_weight * row_weight * column_weight
+                colour = [c + weight * ((texel >> 8 * i) & 255) for i, c in enumerate(colour)]
+    contrast, packed = _of_surface(materials.contrast, hits), jnp.uint32(0)
+    for i, (detail, base) in enumerate(zip(colour, materials.colour, strict=True)):
         value = brightness * (_of_surface(base, hits) + contrast * detail)
         packed |= jnp.clip(value + 0.5, 0, 255).astype(jnp.uint32) << 8 * i
     return packed
 
 
 def _neighbours(x: jax.Array) -> list[tuple[jax.Array, jax.Array]]:
-    """The whole numbers on either side, each with its weight in a linear interpolation."""
+    """Returns the integers on either side of `x`, each with its weight in linear interpolation."""
     low = jnp.floor(x)
     return [(low.astype(jnp.int32), 1 - (x - low)), (low.astype(jnp.int32) + 1, x - low)]
 
 
 def _mirrored(index: jax.Array, side: jax.Array) -> jax.Array:
-    """An endless texture, from copies that are flipped in turn. `side` is a power of 2."""
+    """Wraps an index into a texture whose copies are mirrored in turn. `side` is a power of 2."""
     index &= 2 * side - 1
     return jnp.minimum(index, 2 * side - 1 - index)

@@ -1,4 +1,4 @@
-"""What a real camera does to a clean image: exposure, blur, noise and compression."""
+"""Imitates what a real camera does to a clean image: exposure, blur, noise and compression."""
 
 import io
 
@@ -10,30 +10,36 @@ from sdm_jax.data.world.cameras import log_uniform
 
 
 def degrade(rng: np.random.Generator, frames: np.ndarray, slips: np.ndarray) -> np.ndarray:
-    """uint8 [T, H, W, 3] to the same.
+    """Applies one randomly sampled camera's flaws to a clip.
 
     Args:
-        slips: [T, 2], how many pixels right and down the image moves from one frame to the next.
+        rng: The source of the camera's settings and of its noise.
+        frames: The clean frames, uint8 [T, H, W, 3].
+        slips: How many pixels right and down the image moves from one frame to the next, [T, 2].
+
+    Returns:
+        The degraded frames, uint8 [T, H, W, 3].
     """
     gains = np.exp(rng.normal(0, 0.2) + rng.normal(0, rng.choice([0.005, 0.06]), len(frames)))
     defocus, noise = log_uniform(rng, 0.3, 1.0), log_uniform(rng, 0.4, 5)
-    shutter = rng.choice(
-        [0, 0.08, 0.25], p=[0.5, 0.3, 0.2]
-    )  # the share of the time that it is open
-    quality, mode = int(rng.uniform(45, 98)), "L" if rng.uniform() < 0.12 else "RGB"
+    # The shutter is open for this fraction of the time between frames.
+    shutter = rng.choice([0, 0.08, 0.25], p=[0.5, 0.3, 0.2])
+    quality = int(rng.uniform(45, 98))
+    mode = "L" if rng.uniform() < 0.12 else "RGB"
     result = []
     for frame, gain, slip in zip(frames, gains, slips, strict=True):
         image = Image.fromarray(frame).filter(ImageFilter.GaussianBlur(defocus))
-        pixels = _smeared(np.asarray(image, np.float32), shutter * slip) * np.float32(gain)
+        pixels = _motion_blur(np.asarray(image, np.float32), shutter * slip) * np.float32(gain)
         pixels += np.float32(noise) * rng.standard_normal((*frame.shape[:2], 1), np.float32)
         image = Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).convert(mode)
-        image.save(file := io.BytesIO(), "JPEG", quality=quality)
+        file = io.BytesIO()
+        image.save(file, "JPEG", quality=quality)
         result.append(np.asarray(Image.open(file).convert("RGB")))
     return np.stack(result)
 
 
-def _smeared(pixels: np.ndarray, smear: np.ndarray) -> np.ndarray:
-    """Motion blur over a box of `smear` [2] pixels, which is centred and so moves nothing."""
+def _motion_blur(pixels: np.ndarray, smear: np.ndarray) -> np.ndarray:
+    """Blurs over a box of `smear` [2] pixels. The box is centred, so the image does not shift."""
     for axis, length in zip((1, 0), np.abs(smear), strict=True):
         if length > 2:
             pixels = ndimage.uniform_filter1d(pixels, 2 * int(length / 2) + 1, axis)

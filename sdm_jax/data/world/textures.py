@@ -11,22 +11,28 @@ from PIL import Image, ImageDraw
 
 from sdm_jax.data.images import read_image
 
-SIDE = 256  # texels, of the largest mipmap
+SIDE = 256  # the side of the largest mipmap, in texels
 LEVELS = 8  # mipmaps, each half the side of the last
-GENERATED = 512  # textures for each split; every surface tints, turns and scales its own
-LEAF_RADIUS = (2.5, 110.0)  # texels
+GENERATED = 512  # textures for each split; every surface tints, rotates and scales its own
+LEAF_RADIUS = (2.5, 110.0)  # in texels
 
 
 @functools.lru_cache(GENERATED)
 def dead_leaves(split: int, index: int) -> np.ndarray:
-    """Opaque shapes that cover one another, whose radius r has the density 1 / r³."""
+    """Generates a texture of opaque, overlapping shapes, whose radius r has the density 1 / r³.
+
+    Args:
+        split: The position of the split in `SPLITS`.
+        index: The texture's number within the split.
+    """
     rng = np.random.default_rng([split, index, 2])
     count = int(np.exp(rng.uniform(np.log(30), np.log(1200))))
     smallest = LEAF_RADIUS[0] * rng.uniform(1, 2) * np.sqrt(1200 / count) ** 0.7
     radii = rng.uniform(LEAF_RADIUS[1] ** -2, smallest**-2, count) ** -0.5
     base, tint = rng.uniform(80, 175), rng.uniform(3, 40)
     colours = base + rng.normal(0, 45, (count, 1)) + rng.normal(0, tint, (count, 3))
-    aligned = rng.uniform() < 0.4  # Made things have parallel edges, along which a match can slide.
+    # Manufactured things have parallel edges, along which a match between patches can slide.
+    aligned = rng.uniform() < 0.4
 
     image = Image.new("RGB", (SIDE, SIDE), (int(base),) * 3)
     canvas = ImageDraw.Draw(image)
@@ -43,7 +49,7 @@ def dead_leaves(split: int, index: int) -> np.ndarray:
 
 
 def photograph(path: Path, rng: np.random.Generator) -> np.ndarray:
-    """A random square of a photograph."""
+    """Returns a texture made from a random square crop of a photograph."""
     image = read_image(path)
     side = min(image.size) * rng.uniform(0.4, 1)
     left, top = (rng.uniform(0, length - side) for length in image.size)
@@ -52,7 +58,7 @@ def photograph(path: Path, rng: np.random.Generator) -> np.ndarray:
 
 
 def _noise(rng: np.random.Generator) -> np.ndarray:
-    """[SIDE, SIDE]: shading and grain, summed over six scales."""
+    """Returns shading and grain [SIDE, SIDE], as the sum of noise at six scales."""
     total = np.zeros((SIDE, SIDE), np.float32)
     for cells in (4, 8, 16, 32, 64, 128):
         layer = Image.fromarray(rng.normal(0, rng.uniform(0, 10), (cells, cells)).astype("f"))
