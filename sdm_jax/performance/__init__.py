@@ -1,1 +1,1 @@
-"""What the JAX model is checked and timed against."""
+"""Benchmarks, profiles and plans training, and holds the PyTorch models that SDM is compared to."""

@@ -1,7 +1,7 @@
-"""The oracle as a careful PyTorch programmer would run it: the baseline that is fair to beat.
+"""Runs the oracle as a careful PyTorch programmer would, which makes it a fair baseline.
 
 Attention is fused, and the residual stage and the head run only for clips whose loss reads them.
-Shapes are the oracle's.
+Shapes are named as in `oracle`.
 """
 
 import copy
@@ -16,7 +16,13 @@ from sdm_jax.performance.oracle import STATIC_CAMERA, STATIC_SCENE
 
 
 class Baseline(nn.Module):
-    """Shares the oracle's weights. Every batch has `labels`, which are sorted."""
+    """The oracle's loss, computed faster and with the same weights.
+
+    Args:
+        literal: The oracle, whose weights are shared and not copied.
+        labels: The labels of the clips, in sorted order. Every batch must have these.
+        dtype: The dtype of matmuls. The arguments after it are those of `oracle.loss`.
+    """
 
     def __init__(
         self,
@@ -41,11 +47,12 @@ class Baseline(nn.Module):
         self.distance = nn.functional.mse_loss if distance == "mse" else nn.functional.l1_loss
 
     def forward(self, codes: Tensor, scales: Tensor) -> Tensor:
-        """The loss of int8 codes [B, T, N, C] with scales [B, T, C]."""
+        """Returns the loss of features stored as int8 codes [B, T, N, C] with scales [B, T, C]."""
         clips, frames, patches, channels = codes.shape
         geometry = (math.isqrt(patches), self.model.pairs, codes.device)
         angles = oracle.angles_2d(*geometry), oracle.angles_3d(*geometry)
-        f, h = zip(*(self.fuse(codes[:, t], scales[:, t]) for t in range(frames)), strict=True)
+        fused = [self.fuse(codes[:, t], scales[:, t]) for t in range(frames)]
+        f, h = zip(*fused, strict=True)
         p = self.model.initial_primary.repeat(clips, 1, 1)
         r = self.model.initial_residual.repeat(clips, 1, 1)
         r = r if self.model.joint else r[self.moving].clone()
@@ -56,7 +63,7 @@ class Baseline(nn.Module):
         return total / (clips * (frames - 1) * patches * channels)
 
     def fuse(self, codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
-        """One frame's features [B, N, C], in the dtype of matmuls, and its fused map [B, N, D]."""
+        """Returns one frame's features [B, N, C], in the matmuls' dtype, and its map [B, N, D]."""
         features = (codes * scales[:, None]).to(self.dtype)
         return features, self.model.fusion(features)
 
@@ -71,7 +78,12 @@ class Baseline(nn.Module):
         map_angles: Tensor,
         pair_angles: Tensor,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """The next tokens, and the summed error against the features `before` and `after`."""
+        """Runs one transition from the map `source` to the map `target`.
+
+        Returns:
+            The next primary and residual tokens, and the summed error against the features of the
+            two frames, `before` and `after`.
+        """
         model, moving = self.model, self.moving
         if model.joint:
             both = model.joint_extractor(torch.cat([p, r], dim=1), source, target, pair_angles)
@@ -91,7 +103,7 @@ class Baseline(nn.Module):
         return p, r, error
 
     def compile_parts(self) -> None:
-        """One transition is compiled and used for all, which spares most of the compile time."""
+        """Compiles one transition and uses it for all, which spares most of the compile time."""
         for name in ("fuse", "transition"):
             setattr(self, name, torch.compile(getattr(self, name), dynamic=False))
 

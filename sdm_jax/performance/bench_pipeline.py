@@ -1,4 +1,4 @@
-"""The pipeline beside raw `preadv` on the same shards, with an index of two sizes.
+"""Times the data pipeline beside raw `preadv` calls on the same shards, at two sizes of index.
 
 The shards hold a few random clips, which every entry of an index points into. So a large index is
 cheap to make, and reads come from the page cache: this times the code and not a disk.
@@ -31,19 +31,26 @@ from sdm_jax.performance.timing import Job
 from sdm_jax.sdm.task import SdmTask
 from sdm_jax.training import sharding
 
-SIZES = (18_000, 180_000)  # clips in an index; the second is the paper's Kubric set
-SHARD_BYTES = 1e9  # far more than a CPU's caches
-BATCHES = 16  # per timing, so that those read ahead count for little
+SIZES = (18_000, 180_000)  # An index has this many clips. The paper's Kubric set has the second.
+SHARD_BYTES = 1e9  # The shards hold far more than a CPU's caches.
+BATCHES = 16  # One timing reads this many batches, so that those read ahead count for little.
 RAW = "raw"
 
 
 def bench_pipeline(config: ConfigDict, rounds: int, scratch: Path) -> dict[str, Any]:
+    """Measures the pipeline's rate, start-up time and memory, and the rate of raw reads.
+
+    Args:
+        config: The config whose batches are read.
+        rounds: How many times each reader is timed.
+        scratch: The folder in which to make a store of random clips.
+    """
     backbone = Backbone("none", architecture(config.features), {})
     store = _random_store(config, backbone, scratch)
     mesh = sharding.make_mesh(config.mesh.fsdp, config.batch_size)
 
     def start(source: str) -> SdmTask:
-        """What `train` does between opening a store and asking for a batch."""
+        """Does what `train` does between opening a store and asking for a batch."""
         table = Store.open(scratch).table(source)
         assert table.digest
         streams = mix.make_streams({table: Fraction(1)}, config.data.kinds, config.data.frames)
@@ -81,7 +88,7 @@ def bench_pipeline(config: ConfigDict, rounds: int, scratch: Path) -> dict[str, 
 
 
 def _random_store(config: ConfigDict, backbone: Backbone, folder: Path) -> Store:
-    """With a source for each of SIZES, named by it."""
+    """Makes a store of random clips, with one source for each of SIZES, named by that size."""
     components, rng = config.features.projection, np.random.default_rng(0)
     unused = Projection(*(np.zeros(1, np.float32),) * 2) if components else None
     store = manifest.create(folder, manifest.describe(config, backbone), unused)
@@ -100,7 +107,8 @@ def _random_store(config: ConfigDict, backbone: Backbone, folder: Path) -> Store
     videos = [(key, *place) for key, place in shards.scan(stored).items()]
     for size in SIZES:
         rows = [(f"train/{i:07d}", i % 3, False, *videos[i % count]) for i in range(size)]
-        table = Table(store, str(size), np.array(""), *map(np.array, zip(*rows, strict=True)))
+        columns = [np.array(column) for column in zip(*rows, strict=True)]
+        table = Table(store, str(size), np.array(""), *columns)
         table.save()
         if size != SIZES[0]:
             (folder / str(size) / SHARDS).symlink_to(stored.resolve())
@@ -108,7 +116,10 @@ def _random_store(config: ConfigDict, backbone: Backbone, folder: Path) -> Store
 
 
 def _raw_reader(config: ConfigDict, table: Table, pool: Executor) -> Callable[[], None]:
-    """Reads as many clips at random, with as many threads, into one batch's buffer."""
+    """Returns a function that reads as many random clips as the pipeline does in one timing.
+
+    It uses as many threads, and reads into one batch's buffer.
+    """
     record = count_bytes(table.store.fields) + shards.CHECKSUM_BYTES
     buffer = np.empty((config.batch_size, config.data.frames * record), np.uint8)
     part, rng = next(iter(table.store.layout)), np.random.default_rng(0)
@@ -126,6 +137,7 @@ def _raw_reader(config: ConfigDict, table: Table, pool: Executor) -> Callable[[]
 
 @contextlib.contextmanager
 def _traced_memory() -> Iterator[Callable[[], int]]:
+    """Traces Python's allocations, and yields a function that returns their peak in bytes."""
     tracemalloc.start()
     try:
         yield lambda: tracemalloc.get_traced_memory()[1]

@@ -1,4 +1,4 @@
-"""Extraction and whole training, as the commands run them, on a few ray-cast clips."""
+"""Times extraction and whole training, as the commands run them, on a few ray-cast clips."""
 
 import copy
 import itertools
@@ -18,14 +18,14 @@ from sdm_jax.performance import timing
 from sdm_jax.training.metrics import read_metrics
 
 CPU_CLIPS, ACCELERATOR_CLIPS = 8, 512
-CPU_STEPS, ACCELERATOR_STEPS = 1, 20  # per timing
+CPU_STEPS, ACCELERATOR_STEPS = 1, 20  # One timing covers this many steps.
 
 
 def bench_extraction(config: ConfigDict, rounds: int, scratch: Path) -> dict[str, Any]:
-    """From clip files to committed shards, each time into a new store."""
-    config = _ray_cast(config, scratch)
+    """Measures frames per second from clip files to committed shards, in a new store each round."""
+    config = _ray_cast_config(config, scratch)
     sources, backbone = registry.training_sources(config), prepare.open_backbone(config)
-    prepare.extract(config, sources, backbone)  # renders and compiles
+    prepare.extract(config, sources, backbone)  # This untimed run renders and compiles.
     store, names = Store.open(store_folder(config)), itertools.count()
 
     def extract() -> None:
@@ -39,8 +39,11 @@ def bench_extraction(config: ConfigDict, rounds: int, scratch: Path) -> dict[str
 def bench_training(
     config: ConfigDict, rounds: int, scratch: Path, train: Callable[[ConfigDict, Path], Any]
 ) -> dict[str, Any]:
-    """From the rows that a run logs, less those of compiling and of warming up."""
-    config = _ray_cast(config, scratch)
+    """Runs `train`, and returns its clips per second and the fraction of time it waited for data.
+
+    Both come from the rows that the run logs, without those of compiling and of warming up.
+    """
+    config = _ray_cast_config(config, scratch)
     steps = CPU_STEPS if jax.default_backend() == "cpu" else ACCELERATOR_STEPS
     total = (rounds + 1) * steps
     config.update(steps=total, log_every=steps, eval_every=total, checkpoint_every=total)
@@ -52,8 +55,8 @@ def bench_training(
     return timing.rate("clips", config.batch_size, seconds) | dict(data_wait_share=waited)
 
 
-def _ray_cast(config: ConfigDict, scratch: Path) -> ConfigDict:
-    """The same labels in the same slots, but all from the ray caster."""
+def _ray_cast_config(config: ConfigDict, scratch: Path) -> ConfigDict:
+    """Copies a config so that all clips are ray-cast, with the same labels in the same slots."""
     labels, config = planned_labels(config), copy.deepcopy(config)
     config.data.update(root=str(scratch / "data"), mix="synthetic", videos="")
     config.data.kinds = tuple(labels.count(label) for label in Label)

@@ -24,7 +24,8 @@ from sdm_jax.scr4tch.schedule import Phase
 from sdm_jax.scr4tch.workload import Scr4tchWorkload
 from sdm_jax.training.workload import RunningStep, device_bytes
 
-SIDES = (24, 76)  # The second has ten times the pixels and the Gaussians.
+# The renderers are timed at these image sizes. The second has ten times the pixels and Gaussians.
+SIDES = (24, 76)
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +33,17 @@ log = logging.getLogger(__name__)
 def measure(
     config: ConfigDict, parts: Sequence[str], rounds: int, compiled: bool
 ) -> dict[str, Any]:
+    """Runs the benchmarks that `parts` names, and returns their metrics.
+
+    Args:
+        config: The config to time.
+        parts: Either or both of "step" and "rasteriser".
+        rounds: How many times each is timed.
+        compiled: Unused, since Scr4tch has no PyTorch baseline.
+
+    Raises:
+        UserError: If `parts` names any other benchmark.
+    """
     if others := [x for x in parts if x not in ("step", "rasteriser")]:
         raise UserError(f"--parts: Scr4tch has step and rasteriser. Time {others[0]} with SDM.")
     metrics: dict[str, Any] = {}
@@ -43,6 +55,7 @@ def measure(
 
 
 def as_text(metrics: dict[str, Any]) -> str:
+    """Formats the metrics of `measure`, with the name of their `device`, for the terminal."""
     blocks = [f"On {metrics['device']}. Rates are medians, with their range."]
     if steps := metrics.get("steps"):
         rows = [
@@ -73,12 +86,13 @@ def as_text(metrics: dict[str, Any]) -> str:
 
 
 def bench_phases(config: ConfigDict, rounds: int) -> dict[str, dict[str, Any]]:
-    """With one accumulated part of one device's clips."""
+    """Times the training step of each phase, on one microbatch of one device."""
     config, rows, jobs = copy.deepcopy(config), {}, {}
     config.batch_size = max(config.batch_size // jax.device_count() // config.speed.accumulate, 1)
     config.mesh.fsdp = config.speed.accumulate = 1
     for phase in Phase:
-        log.info("Compiling %s", name := phase.name.lower())
+        name = phase.name.lower()
+        log.info("Compiling %s", name)
         workload = Scr4tchWorkload.in_phase(config, jax.devices()[:1], phase)
         began = time.perf_counter()
         step = RunningStep(workload)
@@ -94,10 +108,13 @@ def bench_phases(config: ConfigDict, rounds: int) -> dict[str, dict[str, Any]]:
 
 
 def bench_rasteriser(config: ConfigDict, rounds: int) -> list[dict[str, Any]]:
-    """A render with its gradient, of the config's contexts as training first places them."""
+    """Times a render with its gradient, by the tiled rasteriser and by the dense renderer.
+
+    The scene has the config's number of contexts, placed as at the start of training.
+    """
     rows, jobs = {}, {}
     for side in SIDES:
-        inputs = _first_scene(side, config.model.contexts)
+        inputs = _initial_scene(side, config.model.contexts)
         renderers: dict[str, Callable[..., Rendered]] = dict(
             dense=functools.partial(dense.render, height=side, width=side),
             tiled=Rasteriser(side, side, **config.rasteriser),
@@ -108,7 +125,8 @@ def bench_rasteriser(config: ConfigDict, rounds: int) -> list[dict[str, Any]]:
             program = _with_gradient(render).lower(*inputs).compile()
             _, view = program(*inputs)
             images.append(view.colour)
-            rows[key := f"{name} {side}"] = dict(
+            key = f"{name} {side}"
+            rows[key] = dict(
                 renderer=name,
                 side=side,
                 gaussians=len(inputs[0].means),
@@ -121,12 +139,12 @@ def bench_rasteriser(config: ConfigDict, rounds: int) -> list[dict[str, Any]]:
     return [row | timing.rate("renders", 1, seconds[key]) for key, row in rows.items()]
 
 
-def _first_scene(side: int, contexts: int) -> tuple[Gaussians, Camera]:
-    """Noise at uneven depths, from cameras in a row; and a camera between them."""
+def _initial_scene(side: int, contexts: int) -> tuple[Gaussians, Camera]:
+    """Returns noise Gaussians at uneven depths from a row of cameras, and a camera between them."""
     rng = np.random.default_rng(0)
-    turns = jnp.tile(geometry.NO_TURN, (contexts + 1, 1))
+    rotations = jnp.tile(geometry.NO_TURN, (contexts + 1, 1))
     centres = jnp.outer(jnp.append(jnp.linspace(-1, 1, contexts), 0.2), jnp.array([0.05, 0.02, 0]))
-    cameras = Camera(turns, centres, jnp.full(contexts + 1, FOCAL))
+    cameras = Camera(rotations, centres, jnp.full(contexts + 1, FOCAL))
     outputs, frames = (rng.random((contexts, side, side, x), np.float32) for x in (12, 3))
     return jax.jit(scene.place)(outputs - 0.5, frames, cameras.at(np.s_[:-1])), cameras.at(-1)
 

@@ -16,7 +16,20 @@ from sdm_jax.reporting.terminal import columns, rate, scaled
 def measure(
     config: ConfigDict, parts: Sequence[str], rounds: int, compiled: bool
 ) -> dict[str, Any]:
-    """Each part's libraries are imported only for it: the step's needs no data library."""
+    """Runs the benchmarks that `parts` names, and returns their metrics.
+
+    Each benchmark's libraries are imported only when it runs, so that timing the step needs no data
+    library.
+
+    Args:
+        config: The config to time.
+        parts: Any of "step", "pipeline", "extraction" and "training".
+        rounds: How many times each is timed.
+        compiled: Whether the step's baselines include one under `torch.compile`.
+
+    Raises:
+        UserError: If `parts` names the rasteriser, or the step while PyTorch is not installed.
+    """
     if "rasteriser" in parts:
         raise UserError("--parts: only Scr4tch has a rasteriser. Give --config scr4tch_quick.")
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the GPU.
@@ -45,6 +58,7 @@ def measure(
 
 
 def as_text(metrics: dict[str, Any]) -> str:
+    """Formats the metrics of `measure`, with the name of their `device`, for the terminal."""
     lines = [f"On {metrics['device']}. Rates are medians, with their range."]
     if steps := metrics.get("steps"):
         title = f"Step of {metrics['batch_size']} clips in {metrics['dtype']}"
@@ -65,24 +79,15 @@ def as_text(metrics: dict[str, Any]) -> str:
         if metrics["speedup"]:
             lines.append(f"Speedup: {metrics['speedup']:.2f} over {metrics['fastest_baseline']}.")
     if pipeline := metrics.get("pipeline"):
+        title = f"Reading {scaled(pipeline['bytes_per_clip'], 'B')} clips"
         reading = [
-            (
-                f"Reading {scaled(pipeline['bytes_per_clip'], 'B')} clips",
-                "Clips/s",
-                "Start",
-                "Memory",
-            ),
+            (title, "Clips/s", "Start", "Memory"),
             ("raw preadv", rate(pipeline["raw"], "clips"), "", ""),
-            *(
-                (
-                    f"pipeline, {int(clips):,} clips",
-                    rate(x, "clips"),
-                    f"{x['start_s']:.2f} s",
-                    scaled(x["peak_bytes"], "B"),
-                )
-                for clips, x in pipeline["by_clips"].items()
-            ),
         ]
+        for clips, x in pipeline["by_clips"].items():
+            name = f"pipeline, {int(clips):,} clips"
+            peak = scaled(x["peak_bytes"], "B")
+            reading.append((name, rate(x, "clips"), f"{x['start_s']:.2f} s", peak))
         lines += [
             "",
             columns(reading),

@@ -1,4 +1,4 @@
-"""Our step beside the PyTorch ones and a bare matmul, on one device and in one run."""
+"""Times SDM's step beside the PyTorch ones and a bare matmul, on one device and in one run."""
 
 import copy
 import functools
@@ -23,7 +23,15 @@ log = logging.getLogger(__name__)
 
 
 def bench_step(config: ConfigDict, rounds: int, compiled: bool) -> dict[str, Any]:
-    """With one device's part of the batch. A TPU, matching and warping have no baseline."""
+    """Measures the speed, FLOPs, compile time and memory of each step, on one microbatch.
+
+    There is no PyTorch baseline on a TPU, or for a model with `matching` or `warping`.
+
+    Args:
+        config: The config to time. The batch is cut to one device's microbatch.
+        rounds: How many times each step is timed.
+        compiled: Whether the baselines include one under `torch.compile`.
+    """
     device, workload = jax.devices()[0], _on_one_device(config)
     ours = {OURS: workload.changed({"data.feed": "features"})}
     if config.data.feed == "frames":
@@ -45,12 +53,13 @@ def bench_step(config: ConfigDict, rounds: int, compiled: bool) -> dict[str, Any
 
     first_calls = {}
     has_baselines = not any(config.model.get(key) for key in torch_steps.OURS_ALONE)
-    if has_baselines and (where := dict(cpu="cpu", gpu="cuda").get(device.platform)):
+    torch_device = dict(cpu="cpu", gpu="cuda").get(device.platform)
+    if has_baselines and torch_device:
         flops = torch_steps.flops_per_clip(ours[OURS])
-        theirs = torch_steps.TorchSteps(ours[OURS], where)
+        theirs = torch_steps.TorchSteps(ours[OURS], torch_device)
         theirs.start()
         matmuls.append(Job(theirs.matmul(size), theirs.wait))
-        growth_of = memory.cuda_growth if where == "cuda" else memory.host_growth
+        growth_of = memory.cuda_growth if torch_device == "cuda" else memory.host_growth
         for name in (x for x in flops if compiled or x != torch_steps.COMPILED):
             log.info("Starting %s", name)
             jobs[name] = Job(functools.partial(theirs.step, name), theirs.wait)
@@ -59,7 +68,8 @@ def bench_step(config: ConfigDict, rounds: int, compiled: bool) -> dict[str, Any
             rows[name] = dict(compile_s=0.0, peak_bytes=peak, flops_per_clip=flops[name])
 
     ceilings = {f"matmul {i}": job for i, job in enumerate(matmuls)}
-    # Ours go last: measuring memory gave pages back to the system, and these take the most again.
+    # Our steps warm up last, because measuring memory gave pages back to the system, and they have
+    # the most to take again.
     for job in [*matmuls, *(jobs[name] for name in ours)]:
         job.seconds()
     seconds = timing.interleave(jobs | ceilings, rounds)
@@ -82,7 +92,7 @@ def bench_step(config: ConfigDict, rounds: int, compiled: bool) -> dict[str, Any
 
 
 def _on_one_device(config: ConfigDict) -> SdmWorkload:
-    """One of its accumulated parts, with AdamW, which is what the baselines do."""
+    """Returns the step on one microbatch of one device, with AdamW, as the baselines run it."""
     config = copy.deepcopy(config)
     config.batch_size = max(config.batch_size // jax.device_count() // config.speed.accumulate, 1)
     config.mesh.fsdp, config.speed.accumulate, config.optimizer.name = 1, 1, "adamw"

@@ -15,7 +15,7 @@ from sdm_jax.data.batch import count_bytes
 from sdm_jax.performance.stages import stage_of
 from sdm_jax.training.workload import Workload
 
-# What each of n devices in a ring sends, as a multiple of its input.
+# In each collective, every one of the n devices in a ring sends this multiple of its input.
 _SENT = {
     "psum": lambda n: 2 * (n - 1) / n,
     "reduce_scatter": lambda n: (n - 1) / n,
@@ -26,6 +26,8 @@ _SENT = {
 
 
 class Operation(NamedTuple):
+    """An equation of a jaxpr, with its named scopes and the number of times that it runs."""
+
     equation: core.JaxprEqn
     scopes: str
     repeats: int
@@ -39,7 +41,7 @@ def flops_per_clip(workload: Workload) -> dict[str, float]:
 
 
 def flops_by_stage(jaxpr: core.Jaxpr) -> dict[str, int]:
-    """Of matmuls, at two per multiply-add."""
+    """Counts the FLOPs of each stage's matmuls, at two for each multiply-add."""
     flops: collections.Counter[str] = collections.Counter()
     for equation, scopes, repeats in _operations(jaxpr):
         if equation.primitive.name == "dot_general":
@@ -51,6 +53,7 @@ def flops_by_stage(jaxpr: core.Jaxpr) -> dict[str, int]:
 
 
 def bytes_sent(jaxpr: core.Jaxpr, mesh: Mesh) -> int:
+    """Counts the bytes that one device sends in collectives, if the devices form rings."""
     total = 0.0
     for equation, _, repeats in _operations(jaxpr):
         if sent := _SENT.get(equation.primitive.name):
@@ -61,6 +64,7 @@ def bytes_sent(jaxpr: core.Jaxpr, mesh: Mesh) -> int:
 
 
 def _operations(jaxpr: core.Jaxpr, outer: str = "", repeats: int = 1) -> Iterator[Operation]:
+    """Yields every equation, including those inside scans, conditionals and calls."""
     for equation in jaxpr.eqns:
         if equation.primitive.name in ("while", "conv_general_dilated"):
             raise NotImplementedError(f"Cannot count {equation.primitive.name}")
@@ -68,5 +72,7 @@ def _operations(jaxpr: core.Jaxpr, outer: str = "", repeats: int = 1) -> Iterato
         yield Operation(equation, scopes, repeats)
         length = equation.params["length"] if equation.primitive.name == "scan" else 1
         inners = list(core.jaxprs_in_params(equation.params))
-        for inner in inners[:1] if equation.primitive.name == "cond" else inners:  # one runs
+        if equation.primitive.name == "cond":
+            inners = inners[:1]  # Only one branch runs.
+        for inner in inners:
             yield from _operations(inner, scopes, repeats * length)

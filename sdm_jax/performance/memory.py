@@ -1,4 +1,4 @@
-"""Peak memory of a call, for code that cannot be asked in advance."""
+"""Measures the peak memory of a call, for code that cannot report its needs in advance."""
 
 import ctypes
 import platform
@@ -11,17 +11,20 @@ T = TypeVar("T")
 
 
 def host_growth(call: Callable[[], T]) -> tuple[T, int | None]:
-    """The call's result, and how far resident memory rose during it. None without glibc."""
+    """Returns a call's result, and how many bytes resident memory rose by during the call.
+
+    Without glibc, the second is None.
+    """
     if platform.libc_ver()[0] != "glibc":
         return call(), None
     ctypes.CDLL(None).malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+    Path("/proc/self/clear_refs").write_text("5")  # This resets the high-water mark.
     before = _high_water()
     return call(), _high_water() - before
 
 
 def cuda_growth(call: Callable[[], T]) -> tuple[T, int | None]:
-    """The same for PyTorch's tensors on a GPU."""
+    """Returns a call's result, and how many bytes PyTorch's GPU memory rose by during the call."""
     import torch
 
     torch.cuda.reset_peak_memory_stats()

@@ -1,9 +1,9 @@
-"""A literal PyTorch Structured Dynamics Model: the oracle and speed baseline for the JAX one.
+"""Implements SDM literally in PyTorch, as the oracle and speed baseline for the JAX model.
 
 It shares no code with the JAX model and takes no shortcuts, so that agreement means something.
 
-Shapes: B clips, T frames, N patches (a square row-major grid), C feature channels, D width,
-d head size, P = d / 2 rotated pairs, Q queries, K keys.
+Shapes: B clips, T frames, N patches (a square row-major grid), C feature channels, D width, d head
+size, P = d / 2 rotated pairs, Q queries, K keys.
 """
 
 import math
@@ -29,13 +29,13 @@ class Output(NamedTuple):
 
 
 def axis_angles(positions: Tensor, pairs: int) -> Tensor:
-    """RoPE angles [K, pairs] of integer positions [K] along one axis."""
+    """Returns the RoPE angles [K, pairs] of integer positions [K] along one axis."""
     j = torch.arange(pairs, device=positions.device, dtype=torch.float32)
     return positions[:, None] * ROPE_BASE ** (-j / pairs)
 
 
 def angles_2d(side: int, pairs: int, device: torch.device) -> Tensor:
-    """RoPE angles [N, P] of one map: row, then column."""
+    """Returns the RoPE angles [N, P] of one map. The pairs encode the row, then the column."""
     index = torch.arange(side * side, device=device)
     row = axis_angles(index // side, pairs // 2)
     column = axis_angles(index % side, pairs - pairs // 2)
@@ -43,7 +43,10 @@ def angles_2d(side: int, pairs: int, device: torch.device) -> Tensor:
 
 
 def angles_3d(side: int, pairs: int, device: torch.device) -> Tensor:
-    """RoPE angles [2N, P] of a source map followed by a target map: time, row, then column."""
+    """Returns the RoPE angles [2N, P] of a source map followed by a target map.
+
+    The pairs encode the time, then the row, then the column.
+    """
     patches, spatial = side * side, 3 * pairs // 8
     index = torch.arange(2 * patches, device=device)
     time = axis_angles(index // patches, pairs - 2 * spatial)
@@ -53,19 +56,19 @@ def angles_3d(side: int, pairs: int, device: torch.device) -> Tensor:
 
 
 def rotate(vectors: Tensor, angles: Tensor) -> Tensor:
-    """Rotate channels (i, i + P) of vectors [..., K, d] by angles [K, P]."""
+    """Rotates each pair of channels (i, i + P) of vectors [..., K, d] by angles [K, P]."""
     x, y = vectors.chunk(2, dim=-1)
     cos, sin = angles.cos(), angles.sin()
     return torch.cat([x * cos - y * sin, x * sin + y * cos], dim=-1).to(vectors.dtype)
 
 
 def layer_norm(width: int) -> nn.LayerNorm:
-    """LayerNorm with weight and bias."""
+    """Returns a LayerNorm with a weight and a bias."""
     return nn.LayerNorm(width, eps=NORM_EPS)
 
 
 class Mlp(nn.Module):
-    """Linear, exact GELU, Linear."""
+    """Two linear layers with an exact GELU between them."""
 
     def __init__(self, inputs: int, hidden: int, outputs: int) -> None:
         super().__init__()
@@ -73,12 +76,12 @@ class Mlp(nn.Module):
         self.fc2 = nn.Linear(hidden, outputs)
 
     def forward(self, x: Tensor) -> Tensor:
-        """[..., inputs] -> [..., outputs]."""
+        """Maps [..., inputs] to [..., outputs]."""
         return self.fc2(nn.functional.gelu(self.fc1(x)))
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """softmax(QK^T / sqrt(d)) V, for queries [..., Q, d] and keys and values [..., K, d]."""
+    """Computes softmax(QK^T / sqrt(d)) V for queries [..., Q, d], keys and values [..., K, d]."""
     return torch.softmax(q @ k.transpose(-1, -2) / math.sqrt(q.shape[-1]), dim=-1) @ v
 
 
@@ -97,7 +100,7 @@ class Attention(nn.Module):
     def forward(
         self, x: Tensor, context: Tensor, query_angles: Tensor | None, key_angles: Tensor | None
     ) -> Tensor:
-        """Attend from x [B, Q, D] to context [B, K, D]; angles are [Q, P], [K, P] or None."""
+        """Attends from x [B, Q, D] to context [B, K, D]. The angles are [Q, P], [K, P] or None."""
         q = self.q(x).unflatten(-1, (self.heads, -1)).transpose(1, 2)
         k = self.k(context).unflatten(-1, (self.heads, -1)).transpose(1, 2)
         v = self.v(context).unflatten(-1, (self.heads, -1)).transpose(1, 2)
@@ -109,7 +112,7 @@ class Attention(nn.Module):
 
 
 class Block(nn.Module):
-    """Pre-LayerNorm decoder block: self-attention, cross-attention, MLP."""
+    """A pre-LayerNorm decoder block of self-attention, cross-attention and an MLP."""
 
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
@@ -127,7 +130,7 @@ class Block(nn.Module):
         self_angles: Tensor | None = None,
         context_angles: Tensor | None = None,
     ) -> Tensor:
-        """Update x [B, Q, D] from context [B, K, D]; angles are [Q, P], [K, P] or None."""
+        """Updates x [B, Q, D] from context [B, K, D]. The angles are [Q, P], [K, P] or None."""
         normed = self.self_norm(x)
         x = x + self.self_attention(normed, normed, self_angles, self_angles)
         x = x + self.cross_attention(self.cross_norm(x), context, None, context_angles)
@@ -151,7 +154,7 @@ class Extractor(nn.Module):
         self.out_norm = layer_norm(width)
 
     def forward(self, tokens: Tensor, source: Tensor, target: Tensor, angles: Tensor) -> Tensor:
-        """Next tokens [B, M, D] from M previous ones, two maps [B, N, D] and angles [2N, P]."""
+        """Updates M motion tokens [B, M, D], given two maps [B, N, D] and angles [2N, P]."""
         a, b = self.map_norm(source), self.map_norm(target)
         if self.pair_mixing:
             b = self.pair_norm(self.pair_mlp(torch.cat([a, 2 * (b - a)], dim=-1)))
@@ -170,7 +173,7 @@ class Predictor(nn.Module):
         self.blocks = nn.ModuleList(Block(width, heads) for _ in range(depth))
 
     def forward(self, x: Tensor, token: Tensor, angles: Tensor) -> Tensor:
-        """Next map [B, N, D] from a map x, a token [B, 1, D] and angles [N, P]."""
+        """Predicts the next map from a map x [B, N, D], a token [B, 1, D] and angles [N, P]."""
         for block in self.blocks:
             x = block(x, token, self_angles=angles)
         return x
@@ -209,7 +212,7 @@ class Oracle(nn.Module):
         self.head = nn.Linear(width, channels)
 
     def forward(self, features: Tensor) -> Output:
-        """Run every transition of features [B, T, N, C]."""
+        """Runs every transition of features [B, T, N, C]."""
         clips, frames, patches, _ = features.shape
         side = math.isqrt(patches)
         if frames < 2 or side * side != patches:
@@ -248,7 +251,7 @@ def loss(
     static_camera_weight: float = 0.5,
     distance: Literal["mse", "l1"] = "mse",
 ) -> Tensor:
-    """Float32 scalar loss for features [B, T, N, C] and labels [B].
+    """Returns the float32 scalar loss for features [B, T, N, C] and labels [B].
 
     Labels are STATIC_SCENE, STATIC_CAMERA or UNLABELLED. A False flag makes the clips with that
     label count as unlabelled.

@@ -1,4 +1,4 @@
-"""What a run will need, found by tracing and compiling its step."""
+"""Finds what a run will need, by tracing and compiling its step."""
 
 from typing import Any
 
@@ -10,12 +10,19 @@ from sdm_jax.data.shares import RENDERED, shares
 from sdm_jax.performance import counting
 from sdm_jax.training.workload import Workload, device_bytes
 
-# Seconds of video that a store keeps of the public sets, held-out videos too: count times length.
+# A store keeps this many seconds of each public dataset, held-out videos included. Each is the
+# number of videos times their length.
 SECONDS = dict(ssv2=(168_913 + 24_777) * 4, dl3dv=7_000 * 69)
 
 
 def plan(workload: Workload, rate: float, disk: float) -> dict[str, Any]:
-    """For `rate` clips/s per device, and disks that read `disk` bytes/s in all."""
+    """Returns the FLOPs, memory, communication and storage that a run will need.
+
+    Args:
+        workload: The run's training step on its devices.
+        rate: The clips per second that each device is expected to train on.
+        disk: The bytes per second that the disks can read in all.
+    """
     config, mesh = workload.config, workload.mesh
     frames, uncounted = _stored_frames(config)
     feeds = {
@@ -47,6 +54,7 @@ def plan(workload: Workload, rate: float, disk: float) -> dict[str, Any]:
 
 
 def _recommended(config: ConfigDict, feeds: dict[str, dict[str, Any]], disk: float) -> str:
+    """Returns "features", unless the disks are too slow for them and frames would help."""
     if "features" not in feeds:
         return "frames"
     features, images = (feeds[x]["read_bytes_per_s"] for x in ("features", "frames"))
@@ -55,7 +63,10 @@ def _recommended(config: ConfigDict, feeds: dict[str, dict[str, Any]], disk: flo
 
 
 def _stored_frames(config: ConfigDict) -> tuple[float, list[str]]:
-    """An estimate, and the sources whose size only their files could tell."""
+    """Estimates how many frames are stored, and lists the sources that it cannot count.
+
+    Only the files of those sources could tell their size.
+    """
     frames, uncounted = 0.0, []
     for name in shares(config):
         if name in SECONDS:

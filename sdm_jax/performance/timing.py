@@ -1,4 +1,4 @@
-"""Times things in turn, so that a machine's moods fall on all of them alike."""
+"""Times jobs in alternation, so that changes in a machine's speed affect all of them alike."""
 
 import logging
 import math
@@ -7,16 +7,19 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-MIN_SECONDS = 0.5  # of one timing, so that an accelerator's queue stays full
+MIN_SECONDS = 0.5  # A timing lasts at least this long, so that an accelerator's queue stays full.
 
 log = logging.getLogger(__name__)
 
 
 class Job(NamedTuple):
+    """Some work to time, which may run asynchronously."""
+
     start: Callable[[], Any]
-    wait: Callable[[], Any] = lambda: None  # until all that was started is done
+    wait: Callable[[], Any] = lambda: None  # It blocks until all that was started is done.
 
     def seconds(self, repeats: int = 1) -> float:
+        """Starts the job `repeats` times, waits for it, and returns the mean seconds of one run."""
         began = time.perf_counter()
         for _ in range(repeats):
             self.start()
@@ -25,7 +28,7 @@ class Job(NamedTuple):
 
 
 def interleave(jobs: Mapping[str, Job], rounds: int) -> dict[str, list[float]]:
-    """Each job's seconds in each round. Every job must have run once already."""
+    """Returns each job's seconds in each round. Every job must have run once already."""
     timings: dict[str, list[float]] = {name: [] for name in jobs}
     for i in range(rounds):
         log.info("Round %d of %d", i + 1, rounds)
@@ -38,6 +41,6 @@ def interleave(jobs: Mapping[str, Job], rounds: int) -> dict[str, list[float]]:
 
 
 def rate(unit: str, amount: float, seconds: list[float]) -> dict[str, Any]:
-    """The median of amount / seconds, with the lowest and the highest as its spread."""
+    """Returns the median of amount / seconds as "<unit>_per_s", and its range as "spread"."""
     rates = [amount / x for x in seconds]
     return {f"{unit}_per_s": statistics.median(rates), "spread": [min(rates), max(rates)]}

@@ -1,4 +1,4 @@
-"""PyTorch training steps that do a workload's job, on the same batch and in the same precision."""
+"""Runs a workload's training step in PyTorch, on the same batch and in the same precision."""
 
 import functools
 from collections.abc import Callable
@@ -14,11 +14,14 @@ from sdm_jax.performance.baseline import Baseline
 from sdm_jax.training.workload import Workload
 
 LITERAL, EAGER, COMPILED = "pytorch literal", "pytorch eager", "pytorch compiled"
-OURS_ALONE = ("matching", "warping")  # options of the model that the baselines lack
+OURS_ALONE = ("matching", "warping")  # The baselines lack these options of the model.
 
 
 class TorchSteps:
-    """They share one set of weights and one fused AdamW, to spare memory."""
+    """The training steps of the three PyTorch baselines: LITERAL, EAGER and COMPILED.
+
+    They share one set of weights and one fused AdamW, to spare memory.
+    """
 
     def __init__(self, workload: Workload, device: str) -> None:
         if device == "cuda" and not torch.cuda.is_available():
@@ -26,7 +29,8 @@ class TorchSteps:
         config, batch = workload.config, workload.random_batch()
         self._workload, self._device = workload, device
         self._dtype = getattr(torch, config.model.dtype)
-        torch.set_float32_matmul_precision("high" if device == "cuda" else "highest")  # as in JAX
+        # This matches JAX's default precision on each device.
+        torch.set_float32_matmul_precision("high" if device == "cuda" else "highest")
         order = np.argsort(batch.labels, kind="stable")
         codes, scales, labels = (
             torch.from_numpy(x[order]).to(device) for x in map(np.asarray, batch)
@@ -39,16 +43,17 @@ class TorchSteps:
             features = codes * scales[:, :, None]
             return oracle.loss(self._model(features), features, labels, **config.loss)
 
-        fair = functools.partial(
+        make_baseline = functools.partial(
             Baseline, self._model, np.sort(batch.labels).tolist(), self._dtype, **config.loss
         )
-        self._compiled = fair()
+        self._compiled = make_baseline()
         self.losses: dict[str, Callable[[], Tensor]] = {
             LITERAL: literal,
-            EAGER: functools.partial(fair(), codes, scales),
+            EAGER: functools.partial(make_baseline(), codes, scales),
             COMPILED: functools.partial(self._compiled, codes, scales),
         }
-        self.resident_bytes = codes.nbytes + scales.nbytes  # with the weights and two moments
+        # The batch, the weights and AdamW's two moments stay in memory between steps.
+        self.resident_bytes = codes.nbytes + scales.nbytes
         self.resident_bytes += 3 * sum(x.nbytes for x in self._model.parameters())
 
     def start(self) -> None:
@@ -67,6 +72,7 @@ class TorchSteps:
         self._compiled.compile_parts()
 
     def step(self, name: str) -> None:
+        """Starts one training step of the baseline with this name."""
         with torch.autocast(self._device, torch.bfloat16, self._dtype == torch.bfloat16):
             loss = self.losses[name]()
         loss.backward()
@@ -77,6 +83,7 @@ class TorchSteps:
             torch.cuda.synchronize()
 
     def matmul(self, size: int) -> Callable[[], Tensor]:
+        """Returns a function that multiplies two square matrices of this size."""
         x = torch.randn(size, size, dtype=self._dtype, device=self._device)
         return lambda: x @ x
 
@@ -88,8 +95,9 @@ class TorchSteps:
 
 
 def flops_per_clip(workload: Workload) -> dict[str, float]:
-    """Counted by PyTorch, on tensors that hold no data."""
-    steps, flops = TorchSteps(workload.changed({"model.dtype": "float32"}), "meta"), {}
+    """Returns each baseline's FLOPs per clip, as PyTorch counts them on tensors with no data."""
+    steps = TorchSteps(workload.changed({"model.dtype": "float32"}), "meta")
+    flops = {}
     for name in (LITERAL, EAGER):
         with FlopCounterMode(display=False) as counter:
             steps.losses[name]().backward()

@@ -17,7 +17,7 @@ MODULE = "jit_step"
 
 
 class Span(NamedTuple):
-    """One run of a compiled instruction, in nanoseconds."""
+    """One execution of a compiled instruction, with its start and end in nanoseconds."""
 
     instruction: str
     start: float
@@ -25,43 +25,55 @@ class Span(NamedTuple):
 
 
 class Times(NamedTuple):
+    """Where the time of the traced steps went."""
+
     steps: int
-    seconds: dict[str, float]  # per step and device, by stage
-    data_wait: float  # per step
+    seconds: dict[str, float]  # each stage's seconds, per step and device
+    data_wait: float  # the seconds per step spent waiting for data
 
 
 def newest_trace(folder: Path) -> Path | None:
+    """Returns the newest trace file in a profiler's folder, or None if it has none."""
     return max(folder.glob("plugins/profile/*/*.xplane.pb"), key=str, default=None)
 
 
 def read_times(path: Path) -> Times:
+    """Reads a trace file and the compiled program beside it, and adds up the time of each stage.
+
+    Raises:
+        UserError: If the trace is damaged or holds no training step.
+    """
     stages = stages_by_instruction((path.parent / tracing.PROGRAM).read_text())
     try:
         planes = list(ProfileData.from_serialized_xspace(path.read_bytes()).planes)
     except (RuntimeError, ValueError) as error:
         raise UserError(f"{path}: is damaged ({first_line(error)}). Trace again.") from error
-    own = collections.defaultdict(list)
-    for event in (e for p in planes for line in p.lines for e in line.events):
-        if event.name in (tracing.STEP, tracing.DATA_WAIT):
-            own[event.name].append(event.duration_ns / 1e9)
+    durations = collections.defaultdict(list)
+    for plane in planes:
+        for line in plane.lines:
+            for event in line.events:
+                if event.name in (tracing.STEP, tracing.DATA_WAIT):
+                    durations[event.name].append(event.duration_ns / 1e9)
     devices = spans_by_device(planes)
-    if not (steps := len(own[tracing.STEP])) or not devices:
+    steps = len(durations[tracing.STEP])
+    if not steps or not devices:
         raise UserError(f"{path}: holds no training step. Trace again.")
     seconds: dict[str, float] = collections.defaultdict(float)
     for spans in devices.values():
         for name, busy in share_time(x for x in spans if x.instruction in stages).items():
             seconds[stages[name]] += busy / 1e9 / steps / len(devices)
-    return Times(steps, dict(seconds), statistics.fmean(own[tracing.DATA_WAIT] or [0]))
+    return Times(steps, dict(seconds), statistics.fmean(durations[tracing.DATA_WAIT] or [0]))
 
 
 def spans_by_device(planes: Iterable[Any]) -> dict[Any, list[Span]]:
+    """Returns the spans of the training step's instructions on each device that ran any."""
     devices: dict[Any, list[Span]] = collections.defaultdict(list)
     for plane in planes:
         if plane.name.startswith("/device:TPU"):
             devices[plane.name] += _tpu_spans(plane)
             continue
         events = [(event, dict(event.stats)) for line in plane.lines for event in line.events]
-        # On a CPU, an event covers only the launch. Another marks the end.
+        # On a CPU, an event covers only the launch. A second event marks the end.
         ends = {x["_c"]: event.end_ns for event, x in events if event.name.startswith("end: ")}
         for event, stats in events:
             if stats.get("hlo_module") == MODULE and "hlo_op" in stats:
@@ -72,23 +84,30 @@ def spans_by_device(planes: Iterable[Any]) -> dict[Any, list[Span]]:
 
 
 def share_time(spans: Iterable[Span]) -> dict[str, float]:
-    """Instructions that run at once share the time equally, so the sum is the time spent busy."""
-    edges = sorted(
-        edge for name, start, end in spans for edge in [(start, -1, name), (end, 1, name)]
-    )
+    """Returns the nanoseconds that each instruction took.
+
+    Instructions that run at once divide that time equally, so the sum is the time spent busy.
+    """
+    edges = []
+    for name, start, end in spans:
+        edges += [(start, -1, name), (end, 1, name)]
     busy: dict[str, float] = collections.defaultdict(float)
-    running, each, last = 0, 0.0, 0.0  # `each`: the share of something that has always run
-    for now, sign, name in edges:
-        each += (now - last) / running if running else 0
-        busy[name] += sign * each
-        running, last = running - sign, now
+    # `clock` is what an instruction would have been charged had it run from the very beginning.
+    # So a span costs the clock at its end minus the clock at its start.
+    running, clock, last = 0, 0.0, 0.0
+    for now, sign, name in sorted(edges):
+        clock += (now - last) / running if running else 0
+        busy[name] += sign * clock
+        running -= sign
+        last = now
     return busy
 
 
 def stages_by_instruction(program: str) -> dict[str, str]:
-    """From a compiled program's text. Loops are left out, as their bodies are traced too.
+    """Returns the stage of each instruction in the text of a compiled program.
 
-    An instruction that the compiler made takes the stage of what it calls or reads.
+    Loops, calls and conditionals are left out, as their bodies are traced too. An instruction that
+    the compiler made takes the stage of what it calls or reads.
     """
     stages: dict[str, str] = {}
     loops, computation = set(), ""
@@ -108,6 +127,7 @@ def stages_by_instruction(program: str) -> dict[str, str]:
 
 
 def _tpu_spans(plane: Any) -> Iterator[Span]:
+    """Yields the operations in a TPU's trace that started during a training step."""
     lines = {line.name: list(line.events) for line in plane.lines}
     steps = [x for x in lines.get("XLA Modules", []) if x.name.startswith(MODULE)]
     for event in lines.get("XLA Ops", []):

@@ -1,4 +1,4 @@
-"""Test-time training: a short stage 2 on the adjacent frames of one video, with no labels."""
+"""Trains at test time: a short stage 2 on the adjacent frames of one video, with no labels."""
 
 import copy
 import dataclasses
@@ -20,11 +20,11 @@ from sdm_jax.scr4tch.task import spaced
 from sdm_jax.scr4tch.trained import Trained
 from sdm_jax.training import loop, sharding, workdir
 
-WARM_UP = 0.1  # as a share of the steps
+WARM_UP = 0.1  # The learning rate warms up over this fraction of the steps.
 
 
 class OneVideo:
-    """A task for the training loop."""
+    """A task for the training loop that draws every clip from one video."""
 
     constants = ()
 
@@ -40,18 +40,28 @@ class OneVideo:
             rng = np.random.default_rng([config.seed, step])
             chosen = [spaced(rng, len(self._video), config.data.frames, 1) for _ in range(clips)]
             keys = rng.integers(2**32, size=(clips, 2), dtype=np.uint32)
-            progress = np.full(clips, RAMP, np.float32)  # Every term is in by then.
+            progress = np.full(clips, RAMP, np.float32)  # By then no term is still ramping up.
             arrays = self._video[np.array(chosen)], keys, progress
             frames, keys, progress = sharding.place_batch(arrays, self._mesh)
             yield Batch(frames, keys, progress, schedule.phase(step))
 
     def evaluate(self, params: Any) -> dict[str, float]:
-        """Nothing is held out."""
+        """Returns no metrics, since nothing is held out."""
         return {}
 
 
 def adapt(model: Trained, video: np.ndarray, steps: int, options: ConfigDict) -> Trained:
-    """On uint8 [T, H, W, 3], at least a clip long. `options` is a config's `adapt`."""
+    """Returns a copy of a model that has been trained further on one video.
+
+    Args:
+        model: The model to start from.
+        video: The frames, uint8 [T, H, W, 3]. They must fill at least one clip.
+        steps: The number of training steps.
+        options: A config's `adapt` section, with the learning rate and the batch size.
+
+    Raises:
+        KeyboardInterrupt: If a signal stopped the training early.
+    """
     config = copy.deepcopy(model.config)
     config.update(steps=steps, checkpoint_every=steps, log_every=10, profile_steps=(), **options)
     config.optimizer.update(warmup_steps=round(WARM_UP * steps), hold=0.0)
@@ -62,6 +72,6 @@ def adapt(model: Trained, video: np.ndarray, steps: int, options: ConfigDict) ->
         loop.train(
             OneVideo(config, video, mesh), config, mesh, folder, jax.device_get(model.params)
         )
-        if workdir.saved_step(folder) < steps:  # SIGTERM
+        if workdir.saved_step(folder) < steps:  # SIGTERM has stopped the loop early.
             raise KeyboardInterrupt
         return dataclasses.replace(model, params=trained.restore(folder, config, steps))

@@ -1,6 +1,7 @@
-"""Block matching against the reference frame: an input that helps a small model find motion.
+"""Matches blocks against the reference frame, as an input that helps a small model find motion.
 
-It has no weights. No quadrant reads another, so the splits stay apart.
+The matching has no weights. No quadrant reads another, so the splits stay apart.
+
 Axes: N views, H and W pixels, P patches.
 """
 
@@ -11,17 +12,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-SOFTNESS = 0.5  # A shift counts 1/e as much once its cost is this share above the best.
-NOISE = 1e-3  # in a cost
+SOFTNESS = 0.5  # A shift counts 1/e as much once its cost is this fraction above the best.
+NOISE = 1e-3  # Differences in cost below this are treated as noise.
 
 
 @jax.named_scope("flow_cues")
 def flow_cues(frames: jax.Array, reference: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
-    """From frames [N, H, W, 3] and the patches' size. Shifts reach half a patch.
+    """Matches each patch against the reference frame, at shifts of up to half a patch.
+
+    Args:
+        frames: The clip, [N, H, W, 3].
+        reference: The index of the reference frame.
+        size: The side of a patch, in pixels.
 
     Returns:
-        Each patch's flow, its spread, and the cost of the best shift and of none, [N, P, 6]; and
-        each pixel's error under that flow and under none, [N, P, 2 size²].
+        Two arrays. The first, [N, P, 6], holds each patch's flow, the spread of that flow, and the
+        costs of the best shift and of no shift. The second, [N, P, 2 size²], holds each pixel's
+        error under that flow and under no shift.
     """
     reach = size // 2
     shifts = np.indices((2 * reach + 1,) * 2).reshape(2, -1).T - reach
@@ -41,12 +48,19 @@ def flow_cues(frames: jax.Array, reference: jax.Array, size: int) -> tuple[jax.A
 
     places = np.indices((side, side))[..., None, None] + shifts.reshape(-1, 2, 1, 1, 1, 1)
     inside = by_patch(((places >= 0) & (places < side)).all(axis=1).repeat(4, axis=-1))
-    errors = inside * by_patch(jax.vmap(errors_at)(shifts + reach)) + 1e-12  # The roots need it.
+    # The small constant keeps the gradients of the square roots below finite.
+    errors = inside * by_patch(jax.vmap(errors_at)(shifts + reach)) + 1e-12
     costs = errors.sum(axis=-1) / inside.sum(axis=-1)
     best = costs.min(axis=-1, keepdims=True)
-    chances = jax.nn.softmax(-costs / (SOFTNESS * best + NOISE))
-    flow = chances @ shifts
-    spread = chances @ np.square(shifts) - jnp.square(flow)
-    still, left = len(shifts) // 2, jnp.einsum("nps,npsq->npq", chances, errors)
-    of_patch = [flow, jnp.log(spread + 0.1) / 2, 8 * best**0.5, 4 * costs[..., still, None] ** 0.5]
-    return jnp.dstack(of_patch), 4 * jnp.sqrt(jnp.dstack([left, errors[:, :, still]]))
+    probabilities = jax.nn.softmax(-costs / (SOFTNESS * best + NOISE))
+    flow = probabilities @ shifts
+    spread = probabilities @ np.square(shifts) - jnp.square(flow)
+    no_shift = len(shifts) // 2
+    residuals = jnp.einsum("nps,npsq->npq", probabilities, errors)
+    patch_cues = [
+        flow,
+        jnp.log(spread + 0.1) / 2,
+        8 * best**0.5,
+        4 * costs[..., no_shift, None] ** 0.5,
+    ]
+    return jnp.dstack(patch_cues), 4 * jnp.sqrt(jnp.dstack([residuals, errors[:, :, no_shift]]))

@@ -1,4 +1,4 @@
-"""The renderer that weighs every Gaussian at every pixel, as the rasteriser's baseline."""
+"""Renders every Gaussian at every pixel, as a baseline for the tiled rasteriser."""
 
 import jax.numpy as jnp
 
@@ -8,6 +8,7 @@ from sdm_jax.scr4tch.rasteriser import Gaussians, Rendered
 
 
 def render(gaussians: Gaussians, camera: Camera, height: int, width: int) -> Rendered:
+    """Renders G Gaussians exactly, in memory that grows as height * width * G."""
     splats = rasteriser.project(gaussians, camera, height, width)
     order = jnp.argsort(splats.values[:, 4])
     centres, covariances, opacities, values = (x[order] for x in splats)

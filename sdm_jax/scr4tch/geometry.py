@@ -1,4 +1,7 @@
-"""Rotations and pinhole cameras, with OpenCV's axes, wxyz quaternions and pixel centres at +0.5."""
+"""Defines rotations and pinhole cameras.
+
+Axes are OpenCV's, quaternions are ordered wxyz, and pixel centres lie at +0.5.
+"""
 
 from typing import Any, NamedTuple, Self
 
@@ -6,12 +9,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-NEAR = 0.01
-NO_TURN = np.array([1, 0, 0, 0], np.float32)
+NEAR = 0.01  # A point must be deeper than this to count as in front of a camera.
+NO_TURN = np.array([1, 0, 0, 0], np.float32)  # This quaternion is the identity rotation.
 
 
 class Camera(NamedTuple):
-    """Camera to world, with square pixels and a centred principal point. Any leading axes."""
+    """A camera-to-world pinhole camera, with square pixels and a centred principal point.
+
+    The fields may have leading axes, to hold several cameras. The methods that transform points
+    take one camera.
+    """
 
     quaternion: jax.Array  # [4]
     centre: jax.Array  # [3]
@@ -22,37 +29,39 @@ class Camera(NamedTuple):
         return matrix(self.quaternion)
 
     def to_camera(self, points: jax.Array) -> jax.Array:
-        """[..., 3], for one camera."""
+        """Transforms world points [..., 3] into this camera's coordinates."""
         return jnp.matmul(points - self.centre, self.rotation, precision="highest")
 
     def turn_to_world(self, vectors: jax.Array) -> jax.Array:
+        """Rotates vectors [..., 3] from this camera's axes into the world's."""
         return jnp.matmul(vectors, self.rotation.T, precision="highest")
 
     def lift(self, depth: jax.Array) -> jax.Array:
-        """Each pixel's depth [H, W] to its point in the world, [H, W, 3]."""
+        """Unprojects a depth map [H, W] to each pixel's point in the world, [H, W, 3]."""
         height, width = depth.shape
         plane = (pixel_centres(height, width) - np.array([width, height]) / 2) / width / self.focal
         rays = jnp.concatenate([plane, jnp.ones((height, width, 1))], axis=-1)
         return self.centre + self.turn_to_world(depth[..., None] * rays)
 
     def project(self, points: jax.Array, height: int, width: int) -> tuple[jax.Array, jax.Array]:
-        """World points [..., 3] to pixels [..., 2], and whether each is in front [...]."""
+        """Projects world points [..., 3] to pixels [..., 2], and says which are in front [...]."""
         seen = self.to_camera(points)
         in_front = seen[..., 2] > NEAR
         plane = seen[..., :2] / jnp.where(in_front, seen[..., 2], 1)[..., None]
         return self.focal * width * plane + np.array([width, height]) / 2, in_front
 
     def at(self, index: Any) -> Self:
+        """Selects cameras by indexing the leading axes of every field."""
         return jax.tree.map(lambda x: jnp.asarray(x)[index], self)
 
 
 def pixel_centres(height: int, width: int) -> np.ndarray:
-    """[H, W, 2], as (x, y)."""
+    """Returns the centre (x, y) of every pixel, [H, W, 2]."""
     return np.stack(np.meshgrid(np.arange(width), np.arange(height)), axis=-1, dtype="f4") + 0.5
 
 
 def exponential(omega: jax.Array) -> jax.Array:
-    """Rotation vectors [..., 3] to quaternions [..., 4], with finite gradients at 0."""
+    """Converts rotation vectors [..., 3] to quaternions [..., 4], with finite gradients at 0."""
     squared = jnp.square(omega).sum(axis=-1, keepdims=True)
     small = squared < 1e-6
     angle = jnp.sqrt(jnp.where(small, 1, squared))
@@ -62,27 +71,27 @@ def exponential(omega: jax.Array) -> jax.Array:
 
 
 def unit(q: jax.Array) -> jax.Array:
+    """Normalises quaternions [..., 4] to unit length."""
     return q * jax.lax.rsqrt(jnp.square(q).sum(axis=-1, keepdims=True) + 1e-12)
 
 
 def multiply(a: jax.Array, b: jax.Array) -> jax.Array:
-    """The rotation b and then a, [..., 4]."""
-    (w, x, y, z), (s, i, j, k) = jnp.unstack(a, axis=-1), jnp.unstack(b, axis=-1)
-    parts = [
+    """Multiplies quaternions [..., 4]. The product rotates by `b` and then by `a`."""
+    w, x, y, z = jnp.unstack(a, axis=-1)
+    s, i, j, k = jnp.unstack(b, axis=-1)
+    components = [
         w * s - x * i - y * j - z * k,
         w * i + x * s + y * k - z * j,
         w * j - x * k + y * s + z * i,
         w * k + x * j - y * i + z * s,
     ]
-    return jnp.stack(parts, axis=-1)
+    return jnp.stack(components, axis=-1)
 
 
 def matrix(q: jax.Array) -> jax.Array:
-    """Unit quaternions [..., 4] to [..., 3, 3]."""
+    """Converts unit quaternions [..., 4] to rotation matrices [..., 3, 3]."""
     w, x, y, z = jnp.unstack(q, axis=-1)
-    entries = [
-        *(1 - 2 * (y * y + z * z), 2 * (x * y - w * z), 2 * (x * z + w * y)),
-        *(2 * (x * y + w * z), 1 - 2 * (x * x + z * z), 2 * (y * z - w * x)),
-        *(2 * (x * z - w * y), 2 * (y * z + w * x), 1 - 2 * (x * x + y * y)),
-    ]
-    return jnp.stack(entries, axis=-1).reshape(*w.shape, 3, 3)
+    top = [1 - 2 * (y * y + z * z), 2 * (x * y - w * z), 2 * (x * z + w * y)]
+    middle = [2 * (x * y + w * z), 1 - 2 * (x * x + z * z), 2 * (y * z - w * x)]
+    bottom = [2 * (x * z - w * y), 2 * (y * z + w * x), 1 - 2 * (x * x + y * y)]
+    return jnp.stack(top + middle + bottom, axis=-1).reshape(*w.shape, 3, 3)

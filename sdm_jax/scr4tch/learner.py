@@ -1,4 +1,4 @@
-"""What a config asks of each device: Scr4tch's weights, and a batch's loss. It reads no data."""
+"""Builds Scr4tch's initial weights and the loss of a batch from a config. It reads no data."""
 
 import dataclasses
 from typing import Any, Self
@@ -18,16 +18,18 @@ from sdm_jax.scr4tch.schedule import Phase
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Batch:
-    """All that training sees of its data is the frames."""
+    """A batch of B clips. Training sees nothing of its data but the frames."""
 
     frames: Any  # uint8 [B, N, H, W, 3]
     keys: Any  # uint32 [B, 2], from which each clip's random choices come
-    progress: Any  # float32 [B], the share of the stage that is done
+    progress: Any  # float32 [B], the fraction of the stage that is done
     phase: Phase = dataclasses.field(metadata=dict(static=True))
 
 
 @dataclasses.dataclass(frozen=True)
 class Learner:
+    """A model and its objective, as the `init` and the `loss` that the training step calls."""
+
     model: Scr4tch
     objective: Objective
 
@@ -46,15 +48,16 @@ class Learner:
         return init_params(self.model, key)
 
     def loss(self, params: Params, batch: Batch) -> tuple[jax.Array, Terms]:
+        """Returns the loss and its terms, averaged over the batch."""
         return jax.tree.map(jnp.mean, self.losses(params, batch))
 
     def losses(self, params: Params, batch: Batch) -> tuple[jax.Array, Terms]:
-        """Each clip's, [B]."""
+        """Returns each clip's loss and its terms, all of shape [B]."""
         net, nested = Network(self.model, params), self.objective.parts.nested_dropout
 
-        def of_clip(frames: jax.Array, key: jax.Array, progress: jax.Array) -> Any:
+        def clip_loss(frames: jax.Array, key: jax.Array, progress: jax.Array) -> Any:
             key = jax.random.wrap_key_data(key, impl="threefry2x32")
             draws = Draws.of(key, self.model, len(frames), nested)
             return self.objective(net, frames / 255, draws, batch.phase, progress)
 
-        return jax.vmap(of_clip)(batch.frames, batch.keys, batch.progress)
+        return jax.vmap(clip_loss)(batch.frames, batch.keys, batch.progress)

@@ -1,6 +1,10 @@
-"""The losses of one clip. docs/scr4tch-method.md gives the equations.
+"""Computes Scr4tch's loss on one clip. docs/scr4tch-method.md gives the equations.
 
-Axes: N views, of which c are contexts and t targets; H and W pixels.
+Stage 1 trains only the latent render, in which the transformer itself draws the target views. Stage
+2 adds explicit cameras, motion masks, depth and Gaussians.
+
+Axes: N views, of which c are contexts, t are targets and S have a depth; H and W pixels, P patches,
+D width.
 """
 
 import dataclasses
@@ -21,28 +25,48 @@ from sdm_jax.scr4tch.parts import Parts
 from sdm_jax.scr4tch.rasteriser import Rasteriser, Rendered
 from sdm_jax.scr4tch.schedule import Phase
 
-FADE, RAMP = 0.05, 0.2  # shares of stage 2: C fades to C'; the mask and depth terms come in
-CONTEXT_WEIGHT = 0.1
-MASK_RATIO = 1.25
-SLIP = 0.75  # pixels by which a static edge may miss its place
+FADE = 0.05  # Over this first fraction of stage 2, re-encoded cameras replace the camera tokens.
+RAMP = 0.2  # Over this first fraction of stage 2, the mask and depth terms reach their full weight.
+CONTEXT_WEIGHT = 0.1  # In the deformed render's loss, contexts weigh this much and targets 1.
+MASK_RATIO = 1.25  # A pixel is labelled as moving once its error is this many times the baseline.
+SLIP = 0.75  # A static edge may miss its place by this many pixels.
 
 Terms = dict[str, jax.Array]
 
 
 class Activations(NamedTuple):
-    """What the terms of stage 2 share."""
+    """The inputs and intermediate results that the terms of stage 2 share."""
 
     frames: jax.Array  # [N, H, W, 3]
     draws: Draws
     latents: Latents
-    moving: jax.Array  # [N, H, W]: n
-    cameras: Camera  # [N], of one split
-    features: jax.Array  # [c, P, D]
-    outputs: jax.Array  # [c, H, W, 12]
+    moving: jax.Array  # [N, H, W]: the motion masks, without gradient
+    cameras: Camera  # [N]: the cameras of one split
+    features: jax.Array  # [c, P, D]: the Gaussian pass's patch features
+    outputs: jax.Array  # [c, H, W, 12]: the Gaussian head's raw outputs
 
 
 @dataclasses.dataclass(frozen=True)
 class Objective:
+    """The loss of both stages. The attributes from `mask_teacher` on are `config.loss`.
+
+    Attributes:
+        parts: Which parts of the method are on.
+        augment: The augmentation of the bootstrap's input.
+        rasterise: The renderer of the Gaussians.
+        mask_teacher: What labels a pixel as moving. With "latent", the static latent render does
+            worse there than the dynamic one. With "reprojection", the reprojection error is more
+            than a misalignment of SLIP pixels explains.
+        mask_margin: The further squared error that a pixel needs to be labelled as moving.
+        mask_weight: The weight of the mask loss.
+        mask_balance: The weight of a moving pixel in the mask loss, where a static one has 1.
+        depth_weight: The weight of depth distillation and of depth consistency.
+        smoothness_weight: The weight of the smoothness loss.
+        reprojection_scales: The number of image scales that the reprojection loss averages.
+        reprojection_fades: Whether that loss's weight falls linearly to 0 over stage 2.
+        noise_backdrop: Whether Gaussians are drawn over noise, or the contexts' mean colour.
+    """
+
     parts: Parts
     augment: Augmentation
     rasterise: Rasteriser
@@ -59,7 +83,15 @@ class Objective:
     def __call__(
         self, net: Network, frames: jax.Array, draws: Draws, phase: Phase, progress: jax.Array
     ) -> tuple[jax.Array, Terms]:
-        """The loss of frames [N, H, W, 3] and its terms, `progress` of the way through a stage."""
+        """Returns the loss of one clip, and its unweighted terms by name (none in stage 1).
+
+        Args:
+            net: The model with its weights.
+            frames: The clean frames, [N, H, W, 3] from 0 to 1.
+            draws: The clip's random choices.
+            phase: The phase of training, which decides which terms are computed.
+            progress: The fraction of the current stage that is done.
+        """
         if phase == Phase.LATENT:
             terms = self.stage_one(net, frames, draws)
             return terms["latent"], {}
@@ -75,9 +107,11 @@ class Objective:
             distillation=ramp * self.depth_weight,
             consistency=ramp * self.depth_weight,
         )
-        return jnp.asarray(sum(x * terms.get(name, 0) for name, x in weights.items())), terms
+        total = sum(weight * terms.get(name, 0) for name, weight in weights.items())
+        return jnp.asarray(total), terms
 
     def stage_one(self, net: Network, frames: jax.Array, draws: Draws) -> Terms:
+        """Returns the only term of stage 1: the squared error of the targets' latent render."""
         latents = self._bootstrap(net, frames, draws)
         (error,) = self._latent_errors(net, frames, draws, latents, latents.cameras, [draws.kept])
         return dict(latent=_mse(error).mean())
@@ -85,21 +119,31 @@ class Objective:
     def stage_two(
         self, net: Network, frames: jax.Array, draws: Draws, progress: jax.Array, rendered: bool
     ) -> Terms:
-        parts, (contexts, targets) = self.parts, net.model.views(len(frames))
+        """Returns the unweighted terms of stage 2. Gaussians are drawn only if `rendered`.
+
+        Two entries are metrics and not losses: `moving` is the mean of the masks, and `overflow`
+        counts what the rasteriser left out.
+        """
+        parts = self.parts
+        contexts, targets = net.model.views(len(frames))
         latents = self._bootstrap(net, frames, draws)
-        n = scene.moving(parts, latents)
+        moving = scene.moving(parts, latents)
+
+        # Both splits' cameras are decoded and encoded again. While the new tokens fade in, the
+        # focal length is frozen.
         both = cameras_of(scene.decode(net, parts, latents, draws.reference))
         both = both._replace(focal=jnp.where(progress < FADE, sg(both.focal), both.focal))
         fade = parts.explicit_cameras * jnp.minimum(progress / FADE, 1)
         tokens = (1 - fade) * latents.cameras + fade * jax.vmap(net.encode_cameras)(both)
-        lifted = scene.lift(net, parts, frames, tokens[draws.geometry_split])
-        clip = Activations(frames, draws, latents, n, both.at(draws.geometry_split), *lifted)
+        features, outputs = scene.lift(net, parts, frames, tokens[draws.geometry_split])
+        cameras = both.at(draws.geometry_split)
+        clip = Activations(frames, draws, latents, moving, cameras, features, outputs)
 
         kept = [jnp.array(0), draws.kept]
         static, dynamic = self._latent_errors(net, frames, draws, latents, tokens, kept)
-        blend = _mse(static + n[targets, ..., None] * (dynamic - static))
-        latent = blend + 0.5 * _mse(dynamic) + 0.5 * (1 - n[targets]) * _mse(static)
-        terms = dict(latent=latent.mean(), moving=n.mean())
+        blend = _mse(static + moving[targets, ..., None] * (dynamic - static))
+        latent = blend + 0.5 * _mse(dynamic) + 0.5 * (1 - moving[targets]) * _mse(static)
+        terms = dict(latent=latent.mean(), moving=moving.mean())
 
         sources, depth = contexts, scene.depth_of(clip.outputs)
         if rendered:
@@ -107,14 +151,15 @@ class Objective:
             terms |= gaussian_terms | self._depths(net, clip, views)
             # Where nothing was drawn there is no depth to lift by.
             drawn = jnp.where(views.alpha > 0.5, views.depth, sg(depth.mean()))[targets]
-            sources, depth = np.concatenate([contexts, targets]), jnp.concatenate([depth, drawn])
+            sources = np.concatenate([contexts, targets])
+            depth = jnp.concatenate([depth, drawn])
         if parts.reprojection:
             terms["reprojection"] = warping.reprojection_loss(
-                frames, n, clip.cameras, sources, depth, self.reprojection_scales
+                frames, moving, clip.cameras, sources, depth, self.reprojection_scales
             )
             terms["smoothness"] = warping.smoothness_loss(frames[sources], depth)
         if parts.masks and self.mask_teacher == "latent":
-            labels = self._worse(_mse(static), _local_mean(_mse(dynamic)))
+            labels = self._clearly_worse(_mse(static), _local_mean(_mse(dynamic)))
             terms["mask"] = (draws.kept > 0) * self._mask_loss(latents.mask_logits[targets], labels)
         elif parts.masks:
             labels = self._unexplained(frames, sg(clip.cameras), sources, sg(depth))
@@ -135,46 +180,63 @@ class Objective:
         cameras: jax.Array,
         kept: list[jax.Array],
     ) -> jax.Array:
-        """Render minus target [len(kept), t, H, W, 3]. Each split has the other's C [2, N, D]."""
+        """Returns latent renders minus their targets, [len(kept), t, H, W, 3].
+
+        There is one render for each count of motion tokens in `kept`. `cameras` holds the camera
+        tokens of both splits, [2, N, D], and each split is rendered with the other's.
+        """
         cameras = cameras[::-1] if self.parts.exchange else cameras
-        images = jax.vmap(
-            lambda x: scene.latent_images(net, frames, cameras, latents, x, draws.splits)
-        )(jnp.stack(kept))
-        return images - frames[net.model.views(len(frames))[1]]
+        _, targets = net.model.views(len(frames))
+
+        def render(count: jax.Array) -> jax.Array:
+            return scene.latent_images(net, frames, cameras, latents, count, draws.splits)
+
+        return jax.vmap(render)(jnp.stack(kept)) - frames[targets]
 
     def _gaussians(self, net: Network, clip: Activations) -> tuple[Rendered, Terms]:
-        """The deformed render of every view, and Lsta and Ldyn."""
+        """Returns the deformed render of every view, and the photometric losses of the Gaussians.
+
+        `dynamic` is the error of the deformed render, whose cameras get no gradient. `static` is
+        that of the undeformed render on the targets. In a routed clip it trains the cameras, but
+        only on static pixels. In other clips it covers every pixel, with the cameras detached.
+        """
         frames, draws, cameras = clip.frames, clip.draws, clip.cameras
         contexts, targets = net.model.views(len(frames))
-        b = draws.routed if self.parts.routing else jnp.array(True)
-        routed = jax.tree.map(lambda x: jnp.where(b, x, sg(x)), cameras)
-        still = scene.place(clip.outputs, frames[contexts], routed.at(contexts))
+        is_routed = draws.routed if self.parts.routing else jnp.array(True)
+        routed = jax.tree.map(lambda x: jnp.where(is_routed, x, sg(x)), cameras)
+        undeformed = scene.place(clip.outputs, frames[contexts], routed.at(contexts))
         moves = scene.deform(net, self.parts, clip.features, clip.latents, draws.kept)
-        moved = jax.vmap(
+        deformed = jax.vmap(
             lambda x: scene.place(clip.outputs, frames[contexts], sg(cameras.at(contexts)), x)
         )(moves)
 
-        # Gd of every view and then Gs of each target, in one call.
-        scenes = jax.tree.map(
-            lambda a, b: jnp.concatenate([a, jnp.broadcast_to(b, (len(targets), *b.shape))]),
-            *(moved, still),
-        )
-        eyes = jax.tree.map(lambda *x: jnp.concatenate(x), sg(cameras), routed.at(targets))
-        views = jax.vmap(self.rasterise)(scenes, eyes)
+        def append_for_each_target(batch: jax.Array, one: jax.Array) -> jax.Array:
+            return jnp.concatenate([batch, jnp.broadcast_to(one, (len(targets), *one.shape))])
+
+        # One call renders the deformed scene in every view, then the undeformed one in each target.
+        scenes = jax.tree.map(append_for_each_target, deformed, undeformed)
+        viewpoints = jax.tree.map(lambda *x: jnp.concatenate(x), sg(cameras), routed.at(targets))
+        views = jax.vmap(self.rasterise)(scenes, viewpoints)
         noise = jax.random.uniform(draws.background, frames.shape[1:])
         images = views.over(noise if self.noise_backdrop else scene.backdrop(frames[contexts]))
         errors = _mse(images - jnp.concatenate([frames, frames[targets]]))
-        # A mean before the choice of views, or XLA spends minutes on the gradient of every pixel.
+        # Pixels are averaged before views are picked, or XLA spends minutes on the gradient of
+        # every pixel.
         dynamic, static = errors[: len(frames)].mean(axis=(1, 2)), errors[len(frames) :]
         terms = dict(
-            static=((1 - self.parts.routing * b * clip.moving[targets]) * static).mean(),
+            static=((1 - self.parts.routing * is_routed * clip.moving[targets]) * static).mean(),
             dynamic=dynamic[targets].mean() + CONTEXT_WEIGHT * dynamic[contexts].mean(),
             overflow=views.overflow.mean(),
         )
         return jax.tree.map(lambda x: x[: len(frames)], views), terms
 
     def _depths(self, net: Network, clip: Activations, views: Rendered) -> Terms:
-        """Ldis and Lcon."""
+        """Returns the two losses on log depth, which count only where the Gaussians cover a pixel.
+
+        In `distillation`, rendered depth teaches the depth that the head predicts for the contexts.
+        In `consistency`, rendered depth teaches single-view depth on static pixels, and learns from
+        it on moving ones.
+        """
         contexts, _ = net.model.views(len(clip.frames))
         covered, terms = views.alpha > 0.5, {}
         log_depth = jnp.log(jnp.where(covered, views.depth, 1))
@@ -182,24 +244,32 @@ class Objective:
             gap = jnp.abs(jnp.log(scene.depth_of(clip.outputs)) - sg(log_depth[contexts]))
             terms["distillation"] = (covered[contexts] * gap).mean()
         if self.parts.consistency:
-            i, origin = clip.draws.single_view, clip.cameras.at(clip.draws.reference[None])
+            i = clip.draws.single_view
+            origin = clip.cameras.at(clip.draws.reference[None])
             _, (outputs,) = net.gaussian_pass(clip.frames[i, None], net.encode_cameras(origin))
-            x, y, n = jnp.log(scene.depth_of(outputs)), log_depth[i], clip.moving[i]
-            x += sg(warping.weighted_mean(y - x, covered[i] * (1 - n)))
-            gap = (1 - n) * jnp.abs(x - sg(y)) + n * jnp.abs(sg(x) - y)
+            single = jnp.log(scene.depth_of(outputs))
+            rendered, moving = log_depth[i], clip.moving[i]
+            # One view cannot tell the scene's scale, so it takes that of the static pixels' render.
+            single += sg(warping.weighted_mean(rendered - single, covered[i] * (1 - moving)))
+            gap = (1 - moving) * jnp.abs(single - sg(rendered))
+            gap += moving * jnp.abs(sg(single) - rendered)
             terms["consistency"] = (covered[i] * gap).mean()
         return terms
 
     def _unexplained(
         self, frames: jax.Array, cameras: Camera, sources: np.ndarray, depth: jax.Array
     ) -> jax.Array:
-        """Where the sources, at their depth [S, H, W], miss their neighbours by more than SLIP."""
-        errors = warping.reprojection_error(frames, cameras, sources, depth)
-        return self._worse(errors, _local_mean(_slip_error(frames[sources])))
+        """Marks the pixels [S, H, W] that a static scene cannot explain.
 
-    def _worse(self, static: jax.Array, rival: jax.Array) -> jax.Array:
-        """Where a static scene's error [..., H, W] is clearly above its rival's."""
-        return _local_mean(static) > MASK_RATIO * rival + self.mask_margin
+        At their `depth` [S, H, W], these pixels of the views `sources` differ from the neighbouring
+        views by more than a misalignment of SLIP pixels would cause.
+        """
+        errors = warping.reprojection_error(frames, cameras, sources, depth)
+        return self._clearly_worse(errors, _local_mean(_slip_error(frames[sources])))
+
+    def _clearly_worse(self, static: jax.Array, baseline: jax.Array) -> jax.Array:
+        """Marks where a static scene's error [..., H, W] is clearly above a baseline's error."""
+        return _local_mean(static) > MASK_RATIO * baseline + self.mask_margin
 
     def _mask_loss(self, logits: jax.Array, labels: jax.Array) -> jax.Array:
         costs = optax.sigmoid_binary_cross_entropy(logits, labels)
@@ -207,18 +277,18 @@ class Objective:
 
 
 def _mse(difference: jax.Array) -> jax.Array:
-    """e, [..., H, W]."""
+    """Returns each pixel's mean squared error [..., H, W] from RGB differences [..., H, W, 3]."""
     return jnp.square(difference).mean(axis=-1)
 
 
 def _slip_error(frames: jax.Array) -> jax.Array:
-    """The most e [V, H, W] that a shift by SLIP gives, to first order."""
+    """Returns the largest squared error [S, H, W] that a shift by SLIP causes, to first order."""
     down, across = jnp.gradient(frames, axis=(1, 2))
     return SLIP**2 * (_mse(down) + _mse(across))
 
 
 def _local_mean(errors: jax.Array) -> jax.Array:
-    """ē: over 3 x 3 pixels of [V, H, W], with no gradient."""
+    """Averages error maps [views, H, W] over 3 x 3 pixels, with no gradient."""
     x = jnp.pad(sg(errors), ((0, 0), (1, 1), (1, 1)), "edge")
     x = x[:, :-2] + x[:, 1:-1] + x[:, 2:]
     return (x[..., :-2] + x[..., 1:-1] + x[..., 2:]) / 9

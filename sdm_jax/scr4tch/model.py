@@ -1,7 +1,12 @@
-"""Scr4tch's passes and heads, for one clip. docs/scr4tch-method.md says what each may see.
+"""Scr4tch's network: one shared transformer, the passes that run it, and their heads.
 
-Axes: N views, of which c are contexts and t targets; H and W pixels, P patches, K motion tokens,
-D width. Frames are RGB from 0 to 1.
+The bootstrap pass reads a whole clip and gives each view camera tokens, a time and a motion mask,
+and the clip its motion tokens. The other passes read clean frames together with those tokens, and
+render the target views or predict Gaussians. Every method works on one clip. docs/scr4tch-method.md
+says what each pass may see.
+
+Axes: N views, of which c are contexts and t targets; H and W pixels, P patches, K motion tokens, D
+width. Frames are RGB from 0 to 1.
 """
 
 import dataclasses
@@ -22,22 +27,41 @@ from sdm_jax.scr4tch.transformer import Transformer
 
 Params = dict[str, Any]
 
-FOCAL = 1.25  # image widths, before training
-SHIFT_SCALE = 0.1  # of c
-MASK_BIAS = -2.0
-DIAGONAL = np.array([0, 3, 1, 2])  # the quadrants of the splits at inference
+FOCAL = 1.25  # This is the focal length before training, in image widths.
+SHIFT_SCALE = 0.1  # A unit of the camera head's output translates a camera this far.
+MASK_BIAS = -2.0  # Mask logits start here, so that every pixel begins as static.
+DIAGONAL = np.array([0, 3, 1, 2])  # At inference, each split is two diagonally opposite quadrants.
 TOKENS = nn.initializers.normal(0.5)
 
 
 class Latents(NamedTuple):
-    cameras: jax.Array  # [2, N, D]: C^A and C^B
-    times: jax.Array  # [N]: τ
-    motion: jax.Array  # [K, D]: M
-    mask_logits: jax.Array  # [N, H, W]
-    features: jax.Array  # [N, P, D]
+    """What the bootstrap pass reads from a clip."""
+
+    cameras: jax.Array  # [2, N, D]: each view's camera token from split A and from split B
+    times: jax.Array  # [N]: each view's time τ, from -1 to 1
+    motion: jax.Array  # [K, D]: the clip's motion tokens
+    mask_logits: jax.Array  # [N, H, W]: positive where a pixel moves
+    features: jax.Array  # [N, P, D]: the transformer's output for each patch
 
 
 class Scr4tch(nn.Module):
+    """The network, with one method for each pass. `Network` binds it to its weights.
+
+    Attributes:
+        image_size: The side of a square frame, in pixels.
+        patch_size: The side of a patch, in pixels.
+        width: The number of channels in a token.
+        depth: The number of layers in the shared transformer.
+        heads: The number of attention heads.
+        motion_tokens: The number of motion tokens in a clip.
+        deformation_depth: The number of layers in the transformer that moves the Gaussians.
+        contexts: How many of a clip's views are contexts. The others are targets.
+        flow_cues: Whether the bootstrap also reads the block matching of `cues.flow_cues`.
+        turn_scale: The radians of rotation for each unit of the camera head's output.
+        dtype: The dtype of the transformers' matmuls. The heads always use float32.
+        remat: Whether to save memory by computing activations again for the gradient.
+    """
+
     image_size: int = 256
     patch_size: int = 16
     width: int = 768
@@ -47,9 +71,9 @@ class Scr4tch(nn.Module):
     deformation_depth: int = 2
     contexts: int = 3
     flow_cues: bool = False
-    turn_scale: float = 0.1  # of ω
+    turn_scale: float = 0.1
     dtype: DTypeLike = jnp.bfloat16
-    remat: bool = False  # Activations are computed again for the gradient.
+    remat: bool = False
 
     def setup(self) -> None:
         width, pixels, exact = self.width, self.patch_size**2, jnp.float32
@@ -76,17 +100,26 @@ class Scr4tch(nn.Module):
 
     @property
     def side(self) -> int:
-        """In patches."""
+        """The number of patches along one side of a frame."""
         return self.image_size // self.patch_size
 
     @nn.nowrap
     def views(self, count: int) -> tuple[np.ndarray, np.ndarray]:
-        """The contexts of a clip, evenly spaced from its first frame to its last, and the rest."""
+        """Returns the indices of the contexts and of the targets among `count` views.
+
+        The contexts are evenly spaced from the first view to the last. The rest are targets.
+        """
         contexts = np.linspace(0, count - 1, min(self.contexts, count)).round().astype(int)
         return contexts, np.setdiff1d(np.arange(count), contexts)
 
     def bootstrap(self, frames: jax.Array, reference: jax.Array, splits: jax.Array) -> Latents:
-        """From frames [N, H, W, 3], the reference's index, and the splits' patches [2, P / 2]."""
+        """Reads cameras, times, motion tokens and motion masks from a whole clip.
+
+        Args:
+            frames: The clip, [N, H, W, 3]. In training it is augmented.
+            reference: The index of the reference view.
+            splits: The indices of the patches in splits A and B, [2, P / 2].
+        """
         count, length = len(frames), self.side**2
         tokens = self.augmented_in(self._pixels(frames)) + self._positions
         if self.flow_cues:
@@ -96,10 +129,11 @@ class Scr4tch(nn.Module):
         views = jnp.concatenate([tokens, jnp.tile(queries, (count, 1, 1))], axis=1)
         views += (np.arange(count) == reference)[:, None, None] * self.roles["reference"]
 
-        # Sides 0 and 1 are the splits, which see only themselves. Side 2 sees everything.
-        of_view = jnp.zeros(length + 3, int).at[splits[1]].set(1).at[length:].set(np.arange(3))
-        side = jnp.concatenate([jnp.tile(of_view, count), np.full(self.motion_tokens, 2)])
-        visible = (side[:, None] == side) | (side[:, None] == 2)
+        # Groups 0 and 1 hold the patches and cameras of splits A and B, and see only themselves.
+        # Group 2 holds the time and motion tokens, and sees everything.
+        in_view = jnp.zeros(length + 3, int).at[splits[1]].set(1).at[length:].set(np.arange(3))
+        group = jnp.concatenate([jnp.tile(in_view, count), np.full(self.motion_tokens, 2)])
+        visible = (group[:, None] == group) | (group[:, None] == 2)
         views, (motion,) = self.trunk([views, self.motion_queries[None]], visible)
 
         features, cameras = views[:, :length], views[:, length:-1].swapaxes(0, 1)
@@ -108,7 +142,7 @@ class Scr4tch(nn.Module):
         return Latents(cameras, times, motion, logits, features)
 
     def time_tokens(self, times: jax.Array, kept: jax.Array) -> jax.Array:
-        """T [N, D] from τ [N]. With no motion token kept there is no time either."""
+        """Embeds times [N] as tokens [N, D], which are zero if no motion token is kept."""
         return self.time_in(times[:, None]) * (kept > 0)
 
     def latent_render(
@@ -119,12 +153,17 @@ class Scr4tch(nn.Module):
         kept: jax.Array,
         wanted: jax.Array,
     ) -> jax.Array:
-        """The targets' patches `wanted` [Q], as [t, Q, 3 patch_size²]. Static if `kept` is 0.
+        """Renders some patches of each target view with the transformer, without Gaussians.
 
         Args:
-            contexts: Clean frames [c, H, W, 3].
-            tokens: C + T of every view, [N, D].
-            kept: How many of the motion tokens [K, D] are visible.
+            contexts: The clean context frames, [c, H, W, 3].
+            tokens: The sum of each view's camera token and time token, [N, D].
+            motion: The motion tokens, [K, D].
+            kept: How many of the motion tokens are visible. With 0, the render is static.
+            wanted: The indices of the patches to render, [Q].
+
+        Returns:
+            The RGB pixels of those patches, [t, Q, 3 patch_size²].
         """
         given, hidden = self.views(len(tokens))
         known = self._clean(contexts, tokens[given]) + self.roles["static"]
@@ -139,20 +178,34 @@ class Scr4tch(nn.Module):
         return nn.sigmoid(self.colour_out(drawn))
 
     def decode_cameras(self, tokens: jax.Array, reference: jax.Array) -> jax.Array:
-        """One split's C [N, D] to [N, 7]: ω and c from the reference, and log(f / FOCAL)."""
+        """Decodes one split's camera tokens [N, D] into camera parameters [N, 7].
+
+        Each row holds a rotation vector and a centre, both relative to the reference view, and then
+        log(focal length / FOCAL), which all views share.
+        """
         h = self.pose_out(jnp.hstack([jnp.broadcast_to(tokens[reference], tokens.shape), tokens]))
         focal = jnp.broadcast_to(self.focal_out(tokens).mean(), (len(tokens), 1))
         scales = np.repeat([self.turn_scale, SHIFT_SCALE], 3).astype(np.float32)
         return jnp.hstack([scales * (h - h[reference]), focal])
 
     def encode_cameras(self, cameras: Camera) -> jax.Array:
-        """C' [N, D]. Each input is scaled so that a typical move is near 1."""
-        turn = (cameras.rotation - np.eye(3))[..., :2].reshape(-1, 6) / self.turn_scale
+        """Encodes explicit cameras [N] back into camera tokens [N, D].
+
+        Each input is scaled so that a typical camera motion is near 1.
+        """
+        rotation = (cameras.rotation - np.eye(3))[..., :2].reshape(-1, 6) / self.turn_scale
         focal = jnp.log(cameras.focal / FOCAL)[:, None]
-        return self.pose_in(jnp.hstack([turn, cameras.centre / SHIFT_SCALE, focal]))
+        return self.pose_in(jnp.hstack([rotation, cameras.centre / SHIFT_SCALE, focal]))
 
     def gaussian_pass(self, frames: jax.Array, cameras: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """From clean frames [c, H, W, 3] and their C [c, D], to F [c, P, D] and [c, H, W, 12]."""
+        """Predicts a Gaussian for each pixel of clean frames [c, H, W, 3].
+
+        `cameras` holds the frames' camera tokens [c, D], which get no gradient.
+
+        Returns:
+            The patch features [c, P, D], and the raw outputs [c, H, W, 12] that `scene.place`
+            converts to Gaussians.
+        """
         views = self._clean(frames, jax.lax.stop_gradient(cameras)) + self.roles["lifted"]
         (features,) = self.trunk([views], jnp.ones((views[..., 0].size,) * 2, bool))
         return features, patches.unpatchify(self.gaussian_out(features), self.patch_size)
@@ -160,10 +213,22 @@ class Scr4tch(nn.Module):
     def deformation(
         self, features: jax.Array, own: jax.Array, to: jax.Array, motion: jax.Array, kept: jax.Array
     ) -> jax.Array:
-        """g [H, W, 7] of one context, from its F [P, D], its T [D] and the wanted T [D]."""
+        """Predicts how the Gaussians of one context are displaced at another time.
+
+        Args:
+            features: The context's patch features from `gaussian_pass`, [P, D].
+            own: The context's own time token, [D].
+            to: The time token of the wanted time, [D].
+            motion: The motion tokens, [K, D].
+            kept: How many of the motion tokens are visible.
+
+        Returns:
+            A translation and a quaternion offset for each pixel, [H, W, 7]. `scene.deform`
+            subtracts their value at the context's own time.
+        """
         length = len(features) + self.motion_tokens
-        of_patch = np.arange(length) < len(features)
-        visible = self._kept(length, kept) | (of_patch[:, None] & of_patch)
+        is_patch = np.arange(length) < len(features)
+        visible = self._kept(length, kept) | (is_patch[:, None] & is_patch)
         groups = [features + own + self.wanted_time(to), motion + self.motion_order]
         (moved,), _ = self.deformer([x[None] for x in groups], visible)
         return patches.unpatchify(self.deformation_out(moved), self.patch_size)
@@ -176,23 +241,27 @@ class Scr4tch(nn.Module):
         return patches.patchify(4 * frames - 2, self.patch_size)
 
     def _clean(self, frames: jax.Array, tokens: jax.Array) -> jax.Array:
+        """Embeds the patches of clean frames, and adds each view's token to all of its patches."""
         return self.clean_in(self._pixels(frames)) + self._positions + tokens[:, None]
 
     def _kept(self, length: int, kept: jax.Array) -> jax.Array:
-        """bool [length]: the first `kept` motion tokens, which end a sequence."""
+        """Returns a mask [length] of the first `kept` motion tokens, which end the sequence."""
         rank = jnp.arange(length) - (length - self.motion_tokens)
         return (rank >= 0) & (rank < kept)
 
 
 def cameras_of(decoded: jax.Array) -> Camera:
-    """From the [..., 7] of `decode_cameras`."""
-    turn = geometry.exponential(decoded[..., :3])
-    return Camera(turn, decoded[..., 3:6], FOCAL * jnp.exp(decoded[..., 6]))
+    """Converts the parameters [..., 7] of `Scr4tch.decode_cameras` to cameras."""
+    quaternion = geometry.exponential(decoded[..., :3])
+    return Camera(quaternion, decoded[..., 3:6], FOCAL * jnp.exp(decoded[..., 6]))
 
 
 @dataclasses.dataclass(frozen=True)
 class Network:
-    """A model's passes with its weights. Unlike a bound module's, they work under `jax.vmap`."""
+    """A model and its weights, on which any pass can be called, as in `net.bootstrap(...)`.
+
+    Unlike the methods of a bound Flax module, these work under `jax.vmap`.
+    """
 
     model: Scr4tch
     params: Params
@@ -202,7 +271,7 @@ class Network:
 
 
 def init_params(model: Scr4tch, key: jax.Array) -> Params:
-    """Fresh float32 weights for both stages. They suit any number of frames."""
+    """Returns fresh float32 weights for both stages. They suit any number of frames."""
 
     def every_pass(m: Scr4tch, frames: jax.Array) -> None:
         splits, zero = patches.split_patches(jnp.asarray(DIAGONAL), m.side), jnp.array(0)

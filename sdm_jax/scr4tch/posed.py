@@ -15,22 +15,29 @@ from sdm_jax.errors import UserError, first_line
 from sdm_jax.scr4tch.poses import OPENGL, compose
 from sdm_jax.scr4tch.squares import square
 
-MAX_LAG = 0.02  # seconds between a TUM image and its pose
+MAX_LAG = 0.02  # A TUM image and its pose may be this many seconds apart.
 INTRINSICS = "intrinsics.json"
 
-# Camera-to-world poses [4, 4] with OpenCV's axes, by image; and the focal length in image widths.
+# Each layout's reader returns every image's camera-to-world pose [4, 4] with OpenCV's axes, and
+# the focal length in image widths if it is known.
 Listing = tuple[dict[Path, np.ndarray], float | None]
 
 
 @dataclasses.dataclass(frozen=True)
 class Posed:
-    frames: np.ndarray  # uint8 [T, S, S, 3], the middle squares
-    poses: np.ndarray  # [T, 4, 4]
-    focal: float | None  # in the squares' widths
+    """A sequence of T square frames with their true cameras."""
+
+    frames: np.ndarray  # uint8 [T, S, S, 3]: each image's central square
+    poses: np.ndarray  # [T, 4, 4]: camera-to-world, with OpenCV's axes
+    focal: float | None  # the focal length in widths of a square, if known
 
 
 def find(root: Path) -> list[Path]:
-    """The sequences at any depth."""
+    """Returns the folders of all posed sequences at any depth under `root`.
+
+    Raises:
+        UserError: If there is none.
+    """
     found = []
     for folder, subfolders, _ in walk(root) if root.is_dir() else ():
         if _layout(folder):
@@ -45,13 +52,17 @@ def find(root: Path) -> list[Path]:
 
 
 def read(folder: Path, size: int) -> Posed:
-    """Images go by folder and then by number. One that is listed but absent is left out."""
+    """Reads the sequence in a folder that `find` returned, as squares of `size` pixels.
+
+    Images are ordered by folder and then by number. One that is listed but absent is left out.
+
+    Raises:
+        UserError: If the cameras cannot be read, or fewer than two images have a pose.
+    """
     name = _layout(folder)
     try:
         listed, focal = LAYOUTS[name](folder)
-        parents = sorted({x.parent for x in listed})
-        present = (x for parent in parents for x in images.list_images(parent))
-        found = {x: listed[y] for x in present for y in (x.with_suffix(""), x) if y in listed}
+        found = _present_images(listed)
         files = list(found)
         poses = np.array([found[x] for x in files], float).reshape(len(files), 4, 4)
         if not (np.isfinite(poses).all() and (np.linalg.det(poses) > 0).all()):
@@ -77,15 +88,29 @@ def read(folder: Path, size: int) -> Posed:
     return Posed(frames, poses, focal * width / min(width, height) if focal else None)
 
 
+def _present_images(listed: dict[Path, np.ndarray]) -> dict[Path, np.ndarray]:
+    """Returns the pose of each listed image that exists. A listing may leave off the suffix."""
+    found = {}
+    for parent in sorted({path.parent for path in listed}):
+        for image in images.list_images(parent):
+            if image in listed:
+                found[image] = listed[image]
+            elif image.with_suffix("") in listed:
+                found[image] = listed[image.with_suffix("")]
+    return found
+
+
 def _layout(folder: Path) -> str:
+    """Returns the key of `LAYOUTS` that a folder matches, or "" if it matches none."""
     return next((name for name in LAYOUTS if any(folder.glob(name))), "")
 
 
 def _nerf(folder: Path) -> Listing:
-    """Camera-to-world, with OpenGL's axes."""
+    """Reads NeRF's layout, whose poses are camera-to-world with OpenGL's axes."""
     content = read_json(folder / "transforms.json")
     listed = {
-        _or_smaller(folder / x["file_path"]): np.array(x["transform_matrix"], float) @ OPENGL
+        _full_or_downscaled(folder / x["file_path"]): np.array(x["transform_matrix"], float)
+        @ OPENGL
         for x in content["frames"]
     }
     camera = content | content["frames"][0]
@@ -94,21 +119,24 @@ def _nerf(folder: Path) -> Listing:
     return listed, 0.5 / math.tan(float(camera["camera_angle_x"]) / 2)
 
 
-def _or_smaller(image: Path) -> Path:
-    """Nerfstudio's and DL3DV's cameras name `images` even where only `images_4` is kept."""
-    homes = (Path(f"{image.parent}{suffix}") for suffix in ("", "_2", "_4", "_8"))
-    return next((x for x in homes if x.is_dir()), image.parent) / image.name
+def _full_or_downscaled(image: Path) -> Path:
+    """Returns an image's path in its own folder or, if that is absent, in a downscaled copy.
+
+    Nerfstudio's and DL3DV's cameras name `images` even where only `images_4` is kept.
+    """
+    folders = (Path(f"{image.parent}{suffix}") for suffix in ("", "_2", "_4", "_8"))
+    return next((x for x in folders if x.is_dir()), image.parent) / image.name
 
 
 def _long_lrm(folder: Path) -> Listing:
-    """World-to-camera."""
+    """Reads Long-LRM's layout, whose poses are world-to-camera."""
     frames = read_json(folder / "opencv_cameras.json")["frames"]
     listed = {folder / x["file_path"]: np.linalg.inv(np.array(x["w2c"], float)) for x in frames}
     return listed, float(frames[0]["fx"]) / float(frames[0]["w"])
 
 
 def _kitti(folder: Path) -> Listing:
-    """A 3 x 4 matrix on each line, for the left camera."""
+    """Reads KITTI's layout, which has a 3 x 4 matrix for the left camera on each line."""
     rows = np.array(list(_rows(folder / "poses.txt")), float).reshape(-1, 3, 4)
     left = [x for x in ("image_l", "image_0", "image_2") if (folder / x).is_dir()]
     files = images.list_images(folder / (left or ["image_0"])[0])
@@ -118,17 +146,21 @@ def _kitti(folder: Path) -> Listing:
 
 
 def _seven_scenes(folder: Path) -> Listing:
-    """A 4 x 4 matrix beside each image."""
+    """Reads the layout of 7-Scenes, which has a file with a 4 x 4 matrix beside each image."""
     colour = (x for x in images.list_images(folder) if x.stem.endswith(".color"))
     files = {x: x.with_name(f"{x.stem.removesuffix('.color')}.pose.txt") for x in colour}
     return {x: np.array(list(_rows(pose)), float) for x, pose in files.items()}, _focal(folder)
 
 
 def _tum(folder: Path) -> Listing:
-    """Poses at their own rate, as time, centre and xyzw quaternion."""
+    """Reads TUM's layout, and gives each image the pose that is nearest in time.
+
+    Poses come at their own rate, each as a time, a centre and an xyzw quaternion.
+    """
     track = np.array(list(_rows(folder / "groundtruth.txt")), float)
-    poses, listed = compose(Rotation.from_quat(track[:, 4:]).as_matrix(), track[:, 1:4]), {}
+    poses = compose(Rotation.from_quat(track[:, 4:]).as_matrix(), track[:, 1:4])
     times = KDTree(track[:, :1])
+    listed = {}
     for time, name in _rows(folder / "rgb.txt"):
         lag, nearest = times.query([float(time)])
         if lag <= MAX_LAG:
@@ -137,18 +169,21 @@ def _tum(folder: Path) -> Listing:
 
 
 def _rows(path: Path) -> Iterator[list[str]]:
+    """Returns the fields on each line of a text file, skipping blank lines and comments."""
     lines = (x.replace(",", " ").replace('"', " ").split() for x in read_text(path).splitlines())
     return (x for x in lines if x and not x[0].startswith("#"))
 
 
 def _focal(folder: Path) -> float | None:
+    """Returns the focal length in image widths from a folder's INTRINSICS, if it has that file."""
     if not (folder / INTRINSICS).exists():
         return None
     camera = read_json(folder / INTRINSICS)
     return float(camera["fx"]) / float(camera["width"])
 
 
-LAYOUTS: dict[str, Callable[[Path], Listing]] = {  # by the file that marks each
+# Each key is the pattern of the file that marks a layout.
+LAYOUTS: dict[str, Callable[[Path], Listing]] = {
     "transforms.json": _nerf,
     "opencv_cameras.json": _long_lrm,
     "groundtruth.txt": _tum,

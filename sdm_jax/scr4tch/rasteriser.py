@@ -1,6 +1,6 @@
-"""A differentiable, tiled Gaussian rasteriser with static shapes, and gsplat 1.5's constants.
+"""Rasterises Gaussians in tiles, differentiably, with static shapes and gsplat 1.5's constants.
 
-Axes: G Gaussians, H and W pixels, T tiles, P pixels of a tile, C its capacity.
+Axes: G Gaussians, H and W pixels, T tiles, P pixels in a tile, C Gaussians that a tile can hold.
 """
 
 import dataclasses
@@ -15,15 +15,17 @@ import numpy as np
 from sdm_jax.scr4tch.geometry import NEAR, Camera, matrix, multiply, pixel_centres
 
 FAR = 1e10
-DILATION = 0.3  # px², added to each projected covariance
+DILATION = 0.3  # Each projected variance grows by this many square pixels.
 MIN_ALPHA, MAX_ALPHA = 1 / 255, 0.999
 MIN_TRANSMITTANCE = 1e-4
-LEVELS = 8  # of faintness, by which a full tile chooses what to keep
-KEYS = 2**32  # that one sorted number can tell apart
-CHUNK = 2**22  # pairs of a pixel and a Gaussian that are in memory at once
+LEVELS = 8  # A full tile chooses what to keep by this many levels of faintness.
+KEYS = 2**32  # One uint32 sort key can tell this many values apart.
+CHUNK = 2**22  # This many pairs of a pixel and a Gaussian are in memory at once.
 
 
 class Gaussians(NamedTuple):
+    """A set of 3D Gaussians in world coordinates."""
+
     means: jax.Array  # [G, 3]
     scales: jax.Array  # [G, 3], standard deviations
     quaternions: jax.Array  # [G, 4], of unit length
@@ -32,7 +34,7 @@ class Gaussians(NamedTuple):
 
 
 class Splats(NamedTuple):
-    """Gaussians on the image plane. One that is culled has no opacity."""
+    """Gaussians projected onto the image plane. A culled one has an opacity of 0."""
 
     centres: jax.Array  # [G, 2], in pixels
     covariances: jax.Array  # [G, 3]: xx, xy, yy
@@ -41,31 +43,39 @@ class Splats(NamedTuple):
 
 
 class Rendered(NamedTuple):
+    """One rendered view."""
+
     colour: jax.Array  # [H, W, 3], over black
     alpha: jax.Array  # [H, W]
     depth: jax.Array  # [H, W], the expected z
-    overflow: jax.Array  # int [], pairs of a tile and a Gaussian that were left out
+    overflow: jax.Array  # int []: how many overlaps of a tile and a Gaussian were left out
 
     @classmethod
     def of(cls, blended: jax.Array, overflow: jax.Array) -> "Rendered":
-        """From the weighted sums of `Splats.values`, [H, W, 5]."""
+        """Makes a view from each pixel's weighted sum of `Splats.values`, [H, W, 5]."""
         alpha = blended[..., 3]
         return cls(blended[..., :3], alpha, blended[..., 4] / jnp.maximum(alpha, 1e-10), overflow)
 
     def over(self, background: jax.Array | float) -> jax.Array:
+        """Returns the image [H, W, 3] composited over a background."""
         return self.colour + (1 - self.alpha[..., None]) * background
 
 
 def project(gaussians: Gaussians, camera: Camera, height: int, width: int) -> Splats:
+    """Projects Gaussians onto a camera's image, and culls those that are too near or too far."""
     x, y, z = camera.to_camera(gaussians.means).T
     kept = (z > NEAR) & (z < FAR)
     z = jnp.where(kept, z, 1)
     focal = camera.focal * width
     centres = jnp.stack([focal * x / z + width / 2, focal * y / z + height / 2], axis=-1)
 
-    # S = J Σ Jᵀ, with Σ = A Aᵀ in the camera's axes. J is taken no further out than 0.15 widths.
-    turned = matrix(multiply(camera.quaternion * np.array([1, -1, -1, -1]), gaussians.quaternions))
-    ax, ay, az = jnp.moveaxis(turned, 0, -1) * gaussians.scales.T
+    # The projected covariance is J A Aᵀ Jᵀ, where A holds the Gaussian's scaled axes in camera
+    # coordinates and J is the projection's Jacobian. J is evaluated no further outside the image
+    # than 0.15 of its size. The rows of J A are u and v.
+    rotations = matrix(
+        multiply(camera.quaternion * np.array([1, -1, -1, -1]), gaussians.quaternions)
+    )
+    ax, ay, az = jnp.moveaxis(rotations, 0, -1) * gaussians.scales.T
     u = focal / z * (ax - jnp.clip(x / z, -0.65 * width / focal, 0.65 * width / focal) * az)
     v = focal / z * (ay - jnp.clip(y / z, -0.65 * height / focal, 0.65 * height / focal) * az)
     entries = [(u * u).sum(0) + DILATION, (u * v).sum(0), (v * v).sum(0) + DILATION]
@@ -75,13 +85,13 @@ def project(gaussians: Gaussians, camera: Camera, height: int, width: int) -> Sp
 
 
 def inverse(covariances: jax.Array) -> jax.Array:
-    """[..., 3] to [..., 3], both as xx, xy, yy."""
+    """Inverts symmetric 2 x 2 matrices that are stored as [..., 3]: xx, xy and yy."""
     xx, xy, yy = jnp.unstack(covariances, axis=-1)
     return jnp.stack([yy, -xy, xx], axis=-1) / jnp.maximum(xx * yy - xy * xy, 1e-10)[..., None]
 
 
 def weights(alpha: jax.Array) -> jax.Array:
-    """Each Gaussian's share of a pixel, from raw alphas [..., C] that run front to back."""
+    """Returns each Gaussian's weight in a pixel, from raw alphas [..., C] ordered front to back."""
     alpha = jnp.where(alpha < MIN_ALPHA, 0, jnp.minimum(alpha, MAX_ALPHA))
     passed = jnp.log1p(-alpha)
     behind = jnp.cumsum(passed, axis=-1)
@@ -90,7 +100,14 @@ def weights(alpha: jax.Array) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True)
 class Rasteriser:
-    """Exact while `overflow` is 0. A tile with over `capacity` Gaussians drops the faintest."""
+    """Renders Gaussians from a camera. A render is exact if its `overflow` is 0.
+
+    Attributes:
+        height: The image's height in pixels.
+        width: The image's width in pixels.
+        tile: The side of a square tile in pixels.
+        capacity: How many Gaussians a tile holds. A tile with more drops the faintest.
+    """
 
     height: int
     width: int
@@ -99,7 +116,7 @@ class Rasteriser:
 
     @property
     def grid(self) -> tuple[int, int]:
-        """Rows and columns of tiles."""
+        """The numbers of rows and columns of tiles."""
         return -(-self.height // self.tile), -(-self.width // self.tile)
 
     @jax.named_scope("rasteriser")
@@ -110,6 +127,7 @@ class Rasteriser:
         table = jnp.column_stack(
             [splats.centres, inverse(splats.covariances), log_opacities, splats.values]
         )
+        # A tile's unused places point at this last row, which is a transparent Gaussian.
         padding = jnp.zeros((1, table.shape[1])).at[0, 5].set(math.log(1e-10))
         table = jnp.concatenate([table, padding])
 
@@ -128,11 +146,12 @@ class Rasteriser:
         return Rendered.of(image[: self.height, : self.width], overflow)
 
     def _blend(self, rows: jax.Array, middle: jax.Array) -> jax.Array:
-        """One tile's [P, 5], from its Gaussians' rows [C, 11] and its middle [2].
+        """Blends one tile's pixels [P, 5], from its Gaussians' rows [C, 11] and its middle [2].
 
-        log α is a quadratic in the pixel's offset from the middle, so it is one matmul.
+        log α is a quadratic in the pixel's offset from the middle, so one matmul computes it.
         """
-        (u, v), (xx, xy, yy, log_opacity) = (rows[:, :2] - middle).T, rows[:, 2:6].T
+        u, v = (rows[:, :2] - middle).T
+        xx, xy, yy, log_opacity = rows[:, 2:6].T
         du, dv = xx * u + xy * v, xy * u + yy * v
         quadratic = jnp.stack([log_opacity - (u * du + v * dv) / 2, du, dv, xx, xy, yy])
         x, y = pixel_centres(self.tile, self.tile).reshape(-1, 2).T - self.tile / 2
@@ -142,7 +161,12 @@ class Rasteriser:
         return jnp.matmul(weights(alpha), rows[:, 6:], precision="highest")
 
     def _assign(self, splats: Splats) -> tuple[jax.Array, jax.Array]:
-        """Each tile's Gaussians from front to back, [T, C], padded with G; and the overflow."""
+        """Assigns the Gaussians to tiles.
+
+        Returns:
+            The indices [T, C] of each tile's Gaussians from front to back, padded with G, and the
+            number of overlaps that were left out.
+        """
         count, tiles = len(splats.opacities), math.prod(self.grid)
         by_depth = jnp.argsort(splats.values[:, 4])
         owner, tile, level, unlisted = self._pairs(jax.tree.map(lambda x: x[by_depth], splats))
@@ -158,17 +182,19 @@ class Rasteriser:
         return members, unlisted + jnp.maximum(jnp.diff(starts) - self.capacity, 0).sum()
 
     def _pairs(self, splats: Splats) -> tuple[jax.Array, ...]:
-        """The Gaussian, tile and faintness of each overlap, uint32 [2 T C]; and how many are left.
+        """Lists the overlaps of Gaussians and tiles, in a list with room for 2 T C of them.
 
-        An unused place has the tile T.
+        Returns:
+            Each overlap's Gaussian, tile and level of faintness, as three uint32 arrays [2 T C],
+            and the number of overlaps that did not fit. An unused place has the tile T.
         """
-        tiles, sides = math.prod(self.grid), np.array([self.width, self.height])
+        tiles, image_size = math.prod(self.grid), np.array([self.width, self.height])
         xx, xy, yy = splats.covariances.T
         # α reaches MIN_ALPHA only inside this box.
         room = jnp.log(jnp.maximum(splats.opacities / MIN_ALPHA, 1))
         reach = jnp.sqrt(2 * room[:, None] * jnp.stack([xx, yy], axis=-1))
-        low = jnp.clip(jnp.ceil(splats.centres - reach - 0.5), 0, sides).astype(int)
-        high = jnp.clip(jnp.floor(splats.centres + reach - 0.5), -1, sides - 1).astype(int)
+        low = jnp.clip(jnp.ceil(splats.centres - reach - 0.5), 0, image_size).astype(int)
+        high = jnp.clip(jnp.floor(splats.centres + reach - 0.5), -1, image_size - 1).astype(int)
         first, spans = low // self.tile, high // self.tile - low // self.tile + 1
         counts = jnp.where((low <= high).all(axis=-1) & (room > 0), spans.prod(axis=-1), 0)
 
@@ -178,7 +204,8 @@ class Rasteriser:
         across = jnp.maximum(spans[owner, 0], 1)
         cell = first[owner] + jnp.stack([offset % across, offset // across], axis=-1)
 
-        # In a tile at a distance r, α is at most o·exp(-r² / 2λ), for the larger eigenvalue λ.
+        # In a tile at a distance r, α is at most opacity·exp(-r² / 2λ), where λ is the larger
+        # eigenvalue of the covariance.
         gap = jnp.abs((cell + 0.5) * self.tile - splats.centres[owner]) - (self.tile - 1) / 2
         largest = (xx + yy) / 2 + jnp.hypot((xx - yy) / 2, xy)
         margin = room[owner] - jnp.square(jnp.maximum(gap, 0)).sum(axis=-1) / (2 * largest[owner])
@@ -186,4 +213,4 @@ class Rasteriser:
         tile = jnp.where(used, cell[:, 1] * self.grid[1] + cell[:, 0], tiles)
         level = jnp.clip(LEVELS * (1 + margin / math.log(MIN_ALPHA)), 0, LEVELS - 1)
         unlisted = jnp.maximum(counts.sum() - len(places), 0)
-        return *(x.astype(jnp.uint32) for x in (owner, tile, level)), unlisted
+        return owner.astype(jnp.uint32), tile.astype(jnp.uint32), level.astype(jnp.uint32), unlisted

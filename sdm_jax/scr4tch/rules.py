@@ -1,4 +1,4 @@
-"""The values that a Scr4tch config may have."""
+"""Says which values a Scr4tch config may have."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -42,6 +42,7 @@ _RULES: dict[str, Rule] = {
 
 
 def _conflicts(values: Mapping[str, Any]) -> Iterator[str]:
+    """Yields a message for each combination of values that cannot work together."""
     size, patch = values["features.image_size"], values["model.patch_size"]
     if size % (2 * patch) or not 16 <= size <= 512:
         yield (

@@ -1,4 +1,4 @@
-"""How a run of Scr4tch is set up: its sources, and the step at which stage 2 begins."""
+"""Sets up a run of Scr4tch: its sources, and the step at which stage 2 begins."""
 
 import logging
 from collections.abc import Sequence
@@ -16,8 +16,16 @@ from sdm_jax.training.workdir import saved_step
 
 # A change to any of these makes another run.
 FIXED = (
-    *("seed", "batch_size", "model", "parts", "loss", "augment"),
-    *("optimizer.name", "optimizer.skip_norm", "features", "data.frames"),
+    "seed",
+    "batch_size",
+    "model",
+    "parts",
+    "loss",
+    "augment",
+    "optimizer.name",
+    "optimizer.skip_norm",
+    "features",
+    "data.frames",
 )
 
 log = logging.getLogger(__name__)

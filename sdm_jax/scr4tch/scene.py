@@ -1,6 +1,7 @@
-"""From a clip's tokens to its images and its 4D scene, in training and at inference alike.
+"""Builds a clip's images and its 4D scene from its tokens, in training and at inference alike.
 
-Axes: N views, of which c are contexts and t targets; H and W pixels, G = c H W Gaussians, D width.
+Axes: N views, of which c are contexts and t targets; H and W pixels, P patches, G = c H W
+Gaussians, D width.
 """
 
 from typing import NamedTuple
@@ -15,23 +16,23 @@ from sdm_jax.scr4tch.model import DIAGONAL, Latents, Network, cameras_of
 from sdm_jax.scr4tch.parts import Parts
 from sdm_jax.scr4tch.rasteriser import Gaussians
 
-DEFORMATION_SCALE = 0.1  # of dx and dq
+DEFORMATION_SCALE = 0.1  # It scales the deformation head's translations and quaternion offsets.
 
 
 class Scene(NamedTuple):
-    """In the axes of the reference view, and at the model's own scale."""
+    """A clip's reconstruction, in the axes of the reference view and at the model's own scale."""
 
     cameras: Camera  # [N]
-    masks: jax.Array  # [N, H, W]: m, where 1 is moving
-    depth: jax.Array  # [c, H, W]: z
-    gaussians: Gaussians  # [N, G], at each view's time
-    backdrop: jax.Array  # [3]
+    masks: jax.Array  # [N, H, W]: the motion masks, where 1 is moving
+    depth: jax.Array  # [c, H, W]: the contexts' depth along the optical axis
+    gaussians: Gaussians  # [N, G]: the Gaussians at each view's time
+    backdrop: jax.Array  # [3]: the colour behind the Gaussians
     latents: Latents
 
 
 def infer(net: Network, parts: Parts, frames: jax.Array, kept: jax.Array) -> Scene:
-    """From frames [N, H, W, 3], with `kept` motion tokens."""
-    latents, cameras, tokens = _observe(net, parts, frames)
+    """Reconstructs the scene of frames [N, H, W, 3], using the first `kept` motion tokens."""
+    latents, cameras, tokens = _read_clip(net, parts, frames)
     masks = moving(parts, latents)
     features, outputs = lift(net, parts, frames, tokens)
     moves = deform(net, parts, features, latents, kept)
@@ -43,36 +44,45 @@ def infer(net: Network, parts: Parts, frames: jax.Array, kept: jax.Array) -> Sce
 def infer_latent(
     net: Network, parts: Parts, frames: jax.Array, kept: jax.Array, seen: jax.Array
 ) -> jax.Array:
-    """Id [t, H, W, 3], from the contexts of `frames`, and tokens that are read from `seen`."""
-    latents, _, tokens = _observe(net, parts, seen)
-    return latent_images(net, frames, jnp.stack([tokens] * 2), latents, kept, _diagonal(net))
+    """Returns the latent render of the targets, [t, H, W, 3], with `kept` motion tokens.
+
+    The contexts come from `frames`, while the bootstrap reads its tokens from `seen`. Both are
+    [N, H, W, 3].
+    """
+    latents, _, tokens = _read_clip(net, parts, seen)
+    return latent_images(net, frames, jnp.stack([tokens] * 2), latents, kept, _diagonal_splits(net))
 
 
-def _observe(net: Network, parts: Parts, frames: jax.Array) -> tuple[Latents, Camera, jax.Array]:
-    """The bootstrap's results, the mean of the two splits' cameras [N], and their C [N, D]."""
+def _read_clip(net: Network, parts: Parts, frames: jax.Array) -> tuple[Latents, Camera, jax.Array]:
+    """Runs the bootstrap as at inference, with the middle view as the reference.
+
+    Returns:
+        The bootstrap's results, the mean of the two splits' cameras [N], and the camera tokens
+        [N, D] for the other passes.
+    """
     reference = jnp.array(len(frames) // 2)
-    latents = net.bootstrap(frames, reference, _diagonal(net))
+    latents = net.bootstrap(frames, reference, _diagonal_splits(net))
     cameras = cameras_of(decode(net, parts, latents, reference).mean(axis=0))
     tokens = net.encode_cameras(cameras) if parts.explicit_cameras else latents.cameras.mean(axis=0)
     return latents, cameras, tokens
 
 
-def _diagonal(net: Network) -> jax.Array:
+def _diagonal_splits(net: Network) -> jax.Array:
     return patches.split_patches(jnp.asarray(DIAGONAL), net.model.side)
 
 
 def backdrop(contexts: jax.Array) -> jax.Array:
-    """The colour [3] that shows where no Gaussian is: the mean of frames [c, H, W, 3]."""
+    """Returns the colour [3] that shows where no Gaussian is: the mean of frames [c, H, W, 3]."""
     return contexts.mean(axis=(0, 1, 2))
 
 
 def moving(parts: Parts, latents: Latents) -> jax.Array:
-    """n = sg(m), [N, H, W]."""
+    """Returns the motion masks [N, H, W] without gradient, or zeros if masks are switched off."""
     return parts.masks * jax.lax.stop_gradient(jax.nn.sigmoid(latents.mask_logits))
 
 
 def decode(net: Network, parts: Parts, latents: Latents, reference: jax.Array) -> jax.Array:
-    """Each split's cameras, [2, N, 7]."""
+    """Returns each split's camera parameters, [2, N, 7], as `Scr4tch.decode_cameras` gives them."""
     decoded = jax.vmap(net.decode_cameras, (0, None))(latents.cameras, reference)
     return decoded if parts.intrinsics else decoded.at[..., 6].set(0)
 
@@ -86,7 +96,16 @@ def latent_images(
     kept: jax.Array,
     splits: jax.Array,
 ) -> jax.Array:
-    """The targets [t, H, W, 3]. Each split's patches [2, P / 2] are drawn with its C [2, N, D]."""
+    """Renders the target views [t, H, W, 3] with the transformer, one split at a time.
+
+    Args:
+        net: The model with its weights.
+        frames: The clean frames [N, H, W, 3], of which only the contexts are read.
+        cameras: The camera tokens with which each split is rendered, [2, N, D].
+        latents: The bootstrap's results, for their times and motion tokens.
+        kept: How many of the motion tokens are visible.
+        splits: The indices of each split's patches, [2, P / 2].
+    """
     contexts, targets = net.model.views(len(frames))
     tokens = cameras + net.time_tokens(latents.times, kept)
     halves = jax.vmap(net.latent_render, (None, 0, None, None, 0))(
@@ -99,7 +118,11 @@ def latent_images(
 def lift(
     net: Network, parts: Parts, frames: jax.Array, cameras: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """The contexts' F [c, P, D] and head outputs [c, H, W, 12], from all frames and their C."""
+    """Runs the Gaussian pass, given all frames [N, H, W, 3] and their camera tokens [N, D].
+
+    Returns:
+        The contexts' patch features [c, P, D] and the head's raw outputs for them, [c, H, W, 12].
+    """
     contexts, _ = net.model.views(len(frames))
     if parts.context_only:
         return net.gaussian_pass(frames[contexts], cameras[contexts])
@@ -108,22 +131,31 @@ def lift(
 
 
 def depth_of(outputs: jax.Array) -> jax.Array:
-    """z [..., H, W], from 1 to 100."""
+    """Converts the Gaussian head's outputs [..., H, W, 12] to depth [..., H, W], from 1 to 100."""
     return 1 / (0.01 + 0.99 * jax.nn.sigmoid(outputs[..., 0]))
 
 
 def deform(
     net: Network, parts: Parts, features: jax.Array, latents: Latents, kept: jax.Array
 ) -> jax.Array:
-    """n·(dx, dq) of each context's pixels at each view's time, [N, c, H, W, 7]."""
-    count, *sides = latents.mask_logits.shape
+    """Returns how each context's Gaussians have moved at each view's time, [N, c, H, W, 7].
+
+    A move is a translation and a quaternion offset, multiplied by the pixel's motion mask. It is
+    zero at the context's own time. `features` are the contexts' patch features, [c, P, D].
+    """
+    count, *image_shape = latents.mask_logits.shape
     contexts, _ = net.model.views(count)
     if not parts.deformation:
-        return jnp.zeros((count, len(contexts), *sides, 7))
+        return jnp.zeros((count, len(contexts), *image_shape, 7))
     times = net.time_tokens(latents.times, kept)
-    of_contexts = jax.vmap(net.deformation, (0, 0, None, None, None))
-    g = jax.vmap(lambda to: of_contexts(features, times[contexts], to, latents.motion, kept))(times)
-    moves = DEFORMATION_SCALE * (g - g[contexts, np.arange(len(contexts))])
+    deform_contexts = jax.vmap(net.deformation, (0, 0, None, None, None))
+
+    def offsets_at(time: jax.Array) -> jax.Array:
+        return deform_contexts(features, times[contexts], time, latents.motion, kept)
+
+    offsets = jax.vmap(offsets_at)(times)
+    at_own_time = offsets[contexts, np.arange(len(contexts))]
+    moves = DEFORMATION_SCALE * (offsets - at_own_time)
     gated = parts.masks and parts.mask_gate
     return moves * moving(parts, latents)[contexts, ..., None] if gated else moves
 
@@ -131,19 +163,29 @@ def deform(
 def place(
     outputs: jax.Array, frames: jax.Array, cameras: Camera, moves: jax.Array | None = None
 ) -> Gaussians:
-    """One Gaussian for each pixel of the contexts, moved by one time's [c, H, W, 7] if given."""
+    """Places one Gaussian in the world for each pixel of the contexts, G in all.
 
-    def of_view(
+    Args:
+        outputs: The Gaussian head's raw outputs, [c, H, W, 12]. Each pixel has one for depth, three
+            for scale, four for rotation, one for opacity and three for colour.
+        frames: The context frames, [c, H, W, 3].
+        cameras: The contexts' cameras, [c].
+        moves: One time's moves from `deform`, [c, H, W, 7]. Without them nothing is deformed.
+    """
+
+    def place_view(
         a: jax.Array, frame: jax.Array, camera: Camera, move: jax.Array | None
     ) -> Gaussians:
         z = depth_of(a)
         means = camera.lift(z)
         scales = z[..., None] / (camera.focal * len(z)) * (0.25 + jax.nn.sigmoid(a[..., 1:4] - 3))
-        turns = geometry.multiply(camera.quaternion, geometry.unit(a[..., 4:8] + NO_TURN))
+        rotations = geometry.multiply(camera.quaternion, geometry.unit(a[..., 4:8] + NO_TURN))
         if move is not None:
             means += z[..., None] * camera.turn_to_world(move[..., :3])
-            turns = geometry.multiply(geometry.unit(move[..., 3:] + NO_TURN), turns)
-        return Gaussians(means, scales, turns, jax.nn.sigmoid(a[..., 8]), frame + a[..., 9:] / 4)
+            rotations = geometry.multiply(geometry.unit(move[..., 3:] + NO_TURN), rotations)
+        return Gaussians(
+            means, scales, rotations, jax.nn.sigmoid(a[..., 8]), frame + a[..., 9:] / 4
+        )
 
-    views = jax.vmap(of_view)(outputs, frames, cameras, moves)
+    views = jax.vmap(place_view)(outputs, frames, cameras, moves)
     return jax.tree.map(lambda x: x.reshape(-1, *x.shape[3:]), views)

@@ -1,25 +1,33 @@
-"""What changes as a run goes on: the stage, and the spacing of a clip's frames."""
+"""Says what changes as a run goes on: the phase of training, and the spacing of a clip's frames."""
 
 import dataclasses
 import enum
 
 
 class Phase(enum.IntEnum):
-    """Each is compiled by itself."""
+    """A part of training with its own loss terms. Each phase's step is compiled separately."""
 
-    LATENT = 0  # stage 1
-    WARPED = 1  # the start of stage 2, where depth and cameras learn from reprojection alone
-    RENDERED = 2  # the whole of stage 2's loss
+    LATENT = 0  # Stage 1 trains only the latent render.
+    WARPED = 1  # At the start of stage 2, depth and cameras may learn from reprojection alone.
+    RENDERED = 2  # The rest of stage 2 draws Gaussians, and has every term of the loss.
 
 
 @dataclasses.dataclass(frozen=True)
 class Schedule:
-    """Steps count from 0."""
+    """Gives the phase and the frame spacing of each step. Steps count from 0.
+
+    Attributes:
+        steps: The number of steps in both stages together.
+        border: The first step of stage 2.
+        unrendered: The fraction of stage 2 that is in the phase WARPED.
+        spacing: The widest gap between a clip's frames at a stage's start and at its end, in stored
+            frames.
+    """
 
     steps: int
-    border: int  # the first step of stage 2
-    unrendered: float  # the share of stage 2 that is WARPED
-    spacing: tuple[int, int]  # the widest, in stored frames, at a stage's start and at its end
+    border: int
+    unrendered: float
+    spacing: tuple[int, int]
 
     def phase(self, step: int) -> Phase:
         if step < self.border:
@@ -27,10 +35,11 @@ class Schedule:
         return Phase.WARPED if self.progress(step) < self.unrendered else Phase.RENDERED
 
     def progress(self, step: int) -> float:
-        """The share of its stage that is done."""
+        """Returns the fraction of the step's stage that is done."""
         start, end = (0, self.border) if step < self.border else (self.border, self.steps)
         return (step - start) / max(end - start, 1)
 
     def widest_spacing(self, step: int) -> float:
+        """Returns the widest gap between a clip's frames, which changes linearly over a stage."""
         first, last = self.spacing
         return first + (last - first) * self.progress(step)

@@ -1,4 +1,7 @@
-"""Scr4tch's videos: frames alone, cut to their middle square so that pixels stay square."""
+"""Opens the videos that Scr4tch trains on.
+
+They give frames alone, cropped to their central square so that pixels stay square.
+"""
 
 import dataclasses
 import functools
@@ -25,10 +28,13 @@ log = logging.getLogger(__name__)
 def iter_squares(
     path: Path, fps: float, size: int, source_fps: float | None = None
 ) -> Iterator[np.ndarray]:
+    """Yields a video's frames at `fps`, cropped and resized to uint8 [size, size, 3]."""
     return (square(x, size) for x in iter_frames(path, fps, None, source_fps=source_fps))
 
 
 class SquareVideos(Folder):
+    """A folder of the user's videos, whose frames are cropped to their central square."""
+
     def _video(self, path: Path, files: list[Path]) -> Video:
         video = super()._video(path, files)
         frames = functools.partial(iter_squares, path, source_fps=self.source_fps)
@@ -37,9 +43,9 @@ class SquareVideos(Folder):
 
 @dataclasses.dataclass
 class SyntheticSource(Source):
-    """Rendered as they are extracted. Their true geometry is never stored."""
+    """Ray-cast clips that are rendered during extraction. Their true geometry is never stored."""
 
-    counts: dict[str, int]  # by split; all but `train` are held out
+    counts: dict[str, int]  # This counts each split's clips. All but `train` are held out.
     typical_frames: int
     name: str = "synthetic"
 
@@ -73,7 +79,7 @@ def training_sources(config: ConfigDict) -> list[Source]:
 
 
 def evaluation_videos(config: ConfigDict) -> Iterator[list[Path]]:
-    """The files of each video that `sdm probe` tests on: DAVIS's `val`, and posed sequences."""
+    """Yields the files of each video that `sdm probe` tests on: DAVIS's `val` and posed ones."""
     folders = {key: config.evaluation[key] for key in ("davis", "posed") if config.evaluation[key]}
     for key, setting in folders.items():
         if not (root := Path(setting).expanduser()).is_dir():
@@ -86,7 +92,7 @@ def evaluation_videos(config: ConfigDict) -> Iterator[list[Path]]:
 
 
 def read_davis(config: ConfigDict) -> list[MaskedVideo]:
-    """The videos of `config.evaluation.davis`, if that is set."""
+    """Returns the videos of `config.evaluation.davis`, or none if that is not set."""
     try:
         return davis.read(config.evaluation.davis) if config.evaluation.davis else []
     except UserError as error:

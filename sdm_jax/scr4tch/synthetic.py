@@ -1,7 +1,7 @@
-"""Ray-cast scenes for Scr4tch: free cameras, an unsteady pace, and one large mover.
+"""Makes ray-cast scenes for Scr4tch, with free cameras, unsteady speeds and one large mover.
 
-SDM's cameras all face one point and keep one speed, so a frame's number would give its pose.
-Steps are per frame, whatever the rate.
+SDM's scenes do not suit it: their cameras all face one point and keep one speed, so a frame's
+number would give away its pose. Motion here is per frame, whatever the frame rate.
 """
 
 import dataclasses
@@ -16,16 +16,21 @@ from sdm_jax.data.synthetic.clip_file import RenderedClip
 VERSION = 1  # Raise it with any change that alters a clip.
 
 CAMERA_DISTANCE = (7.0, 9.0)
-CAMERA_ELEVATION = (0.65, 0.9)  # radians; the far edge is then 2 to 3 times as deep as the near one
-CAMERA_STEP = (0.15, 0.45)  # units, in any direction
-CAMERA_TURN = 0.005  # radians: the deviation about each axis
-OBJECT_GROWTH = 1.35  # over SDM's objects
-OBJECT_STEP = (0.2, 0.5)
-UNSTEADINESS = 0.3  # each step's deviation along each axis, as a share of the mean step
+# At these elevations, in radians, the image's far edge is 2 to 3 times as deep as its near edge.
+CAMERA_ELEVATION = (0.65, 0.9)
+CAMERA_STEP = (0.15, 0.45)  # The camera translates this many units a frame, in any direction.
+CAMERA_TURN = 0.005  # The rotation about each axis has this standard deviation, in radians a frame.
+OBJECT_GROWTH = 1.35  # The moving object is this many times as large as SDM's.
+OBJECT_STEP = (0.2, 0.5)  # It translates this many units a frame.
+# A frame's motion along each axis has this standard deviation, as a fraction of the mean speed.
+UNSTEADINESS = 0.3
 
 
 def draw_scene(split: str, index: int, frames: int) -> recipe.RayCastScene:
-    """A pure function of the arguments. Every fourth scene has no mover."""
+    """Draws a split's scene number `index`, which depends on nothing but the arguments.
+
+    Every fourth scene has no moving object.
+    """
     seed = 2**40 + index * len(recipe.SPLITS) + recipe.SPLITS.index(split)
     rng = np.random.default_rng(seed)
     elevation, azimuth = rng.uniform(*CAMERA_ELEVATION), rng.uniform(0, 2 * np.pi)
@@ -33,10 +38,11 @@ def draw_scene(split: str, index: int, frames: int) -> recipe.RayCastScene:
     (middle,) = recipe.look_at(recipe.LOOK_AT + rng.uniform(*CAMERA_DISTANCE) * bearing[None])
     cameras = np.tile(middle, (frames, 1, 1))
     cameras[:, :3, 3] += _path(rng, frames, _heading(rng, 1) * rng.uniform(*CAMERA_STEP))
-    turns = Rotation.from_rotvec(_path(rng, frames, CAMERA_TURN * rng.normal(size=3)))
-    cameras[:, :3, :3] = middle[:3, :3] @ turns.as_matrix()
+    rotations = Rotation.from_rotvec(_path(rng, frames, CAMERA_TURN * rng.normal(size=3)))
+    cameras[:, :3, :3] = middle[:3, :3] @ rotations.as_matrix()
 
-    borrowed = recipe.draw_scene("probe", seed, 1, 1.0)  # for its light, and its object's looks
+    # One of SDM's scenes supplies the light and the object's appearance.
+    borrowed = recipe.draw_scene("probe", seed, 1, 1.0)
     body = borrowed.body
     assert body is not None
     place = recipe.LOOK_AT + np.append(rng.uniform(-1.5, 1.5, 2), 0.5)
@@ -47,6 +53,7 @@ def draw_scene(split: str, index: int, frames: int) -> recipe.RayCastScene:
 
 
 def render_clip(split: str, index: int, frames: int, size: int) -> RenderedClip:
+    """Renders the scene of `draw_scene` at `size` pixels, together with its ground truth."""
     scene = draw_scene(split, index, frames)
     positions = scene.body.positions if scene.body else np.full((frames, 3), np.nan)
     images = raycast.render_scene(scene, size)
@@ -56,17 +63,22 @@ def render_clip(split: str, index: int, frames: int, size: int) -> RenderedClip:
 
 
 def at(scene: recipe.RayCastScene, cameras: np.ndarray, times: np.ndarray) -> recipe.RayCastScene:
-    """Frame i has camera `cameras[i]`, and the mover where it was at `times[i]`."""
+    """Returns a scene in which each frame's camera and time are chosen separately.
+
+    Frame i has the camera of frame `cameras[i]`, and the object where it was in frame `times[i]`.
+    """
     body = scene.body and dataclasses.replace(scene.body, positions=scene.body.positions[times])
     return dataclasses.replace(scene, camera_to_world=scene.camera_to_world[cameras], body=body)
 
 
 def _heading(rng: np.random.Generator, vertical: float) -> np.ndarray:
+    """Draws a unit vector [3]. A `vertical` below 1 favours horizontal directions."""
     direction = rng.normal(size=3) * [1, 1, vertical]
     return direction / np.linalg.norm(direction)
 
 
-def _path(rng: np.random.Generator, frames: int, step: np.ndarray) -> np.ndarray:
-    """Offsets [T, 3] from their mean."""
-    steps = step + UNSTEADINESS * np.linalg.norm(step) * rng.normal(size=(frames, 3))
-    return steps.cumsum(axis=0) - steps.cumsum(axis=0).mean(axis=0)
+def _path(rng: np.random.Generator, frames: int, velocity: np.ndarray) -> np.ndarray:
+    """Draws an unsteady path with a mean `velocity`, as offsets [frames, 3] from its own mean."""
+    velocities = velocity + UNSTEADINESS * np.linalg.norm(velocity) * rng.normal(size=(frames, 3))
+    positions = velocities.cumsum(axis=0)
+    return positions - positions.mean(axis=0)

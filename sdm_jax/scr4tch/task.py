@@ -1,4 +1,4 @@
-"""Scr4tch as a task for the training loop: its batches, and its held-out figures."""
+"""Gives the training loop Scr4tch's batches, loss and held-out metrics."""
 
 import contextlib
 import itertools
@@ -19,16 +19,22 @@ from sdm_jax.scr4tch.learner import Batch, Learner
 from sdm_jax.scr4tch.schedule import Schedule
 from sdm_jax.training import held_out, sharding
 
-Chosen = tuple[list[Window], np.ndarray]  # a clip's frames, each by itself; and its key, uint32 [2]
+# A chosen clip is a list of one-frame windows, and the clip's random key as uint32 [2].
+Chosen = tuple[list[Window], np.ndarray]
 
 
 def spaced(rng: np.random.Generator, length: int, frames: int, widest: float) -> np.ndarray:
-    """Evenly spaced frames of a video, int [frames], with any gap up to `widest` that fits."""
+    """Draws the indices [frames] of evenly spaced frames from a video of `length` frames.
+
+    The gap between them is random. It is at most `widest`, and small enough for the clip to fit.
+    """
     gap = 1 + int(rng.random() * min(widest, (length - 1) // (frames - 1)))
     return rng.integers(length - gap * (frames - 1)) + gap * np.arange(frames)
 
 
 class Scr4tchTask:
+    """The training task for both stages. The schedule sets each step's phase and frame spacing."""
+
     constants = ()
 
     def __init__(
@@ -40,7 +46,7 @@ class Scr4tchTask:
         )
         learner = Learner.of(config)
         self.init, self.loss, self._losses = learner.init, learner.loss, jax.jit(learner.losses)
-        self._step = 0  # of the last training batch; held-out clips are scored in its phase
+        self._step = 0  # Held-out clips are scored in the phase of the last training batch's step.
 
     def batches(self, steps: range) -> Generator[Batch]:
         reading = self._read(self._choose, steps, self._config.batch_size)
@@ -49,7 +55,10 @@ class Scr4tchTask:
                 yield self._batch(frames, keys)
 
     def evaluate(self, params: Any) -> dict[str, float]:
-        """On adjacent frames, with the same random choices every time."""
+        """Returns mean losses on held-out clips of adjacent frames.
+
+        The random choices are the same every time.
+        """
         config = self._config
         clips: list[Chosen] = []
         for stream in self._streams:
@@ -62,11 +71,12 @@ class Scr4tchTask:
             loss, terms = self._losses(params, self._batch(*frames_and_keys))
             return dict(loss=loss, **terms)
 
-        size = config.batch_size // config.speed.accumulate
-        means = held_out.mean_losses(clips, size, self._read, losses)
+        microbatch_size = config.batch_size // config.speed.accumulate
+        means = held_out.mean_losses(clips, microbatch_size, self._read, losses)
         return {f"held_out_{name}": mean for name, mean in means.items()}
 
     def _choose(self, step: int, slot: int) -> Chosen:
+        """Picks the clip for one slot of a step's batch. The same seed picks the same clip."""
         stream, video, _ = self._sampler.window(step, slot)
         rng = np.random.default_rng([self._config.seed, step, slot])
         widest = self._schedule.widest_spacing(step)
@@ -77,11 +87,12 @@ class Scr4tchTask:
     def _read(
         self, choose: Callable[[int, int], Chosen], steps: range, batch_size: int
     ) -> Generator[tuple[jax.Array, np.ndarray]]:
-        """Each step's frames on the devices, and this host's keys."""
+        """Yields each step's frames on the devices, with the random keys of this host's clips."""
         slots, keys = sharding.local_slots(self._mesh, batch_size), {}
 
         def windows_of(step: int) -> list[Window]:
-            clips, keys[step] = zip(*(choose(step, slot) for slot in slots), strict=True)
+            chosen = [choose(step, slot) for slot in slots]
+            clips, keys[step] = zip(*chosen, strict=True)
             return list(itertools.chain(*clips))
 
         def place(batch: AnyBatch) -> Any:

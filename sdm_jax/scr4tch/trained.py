@@ -1,6 +1,7 @@
-"""A trained Scr4tch, as `sdm probe` and `sdm reconstruct` use it.
+"""Loads and runs a trained Scr4tch, for `sdm probe` and `sdm reconstruct`.
 
-Axes: N views, H and W pixels. Frames are uint8, and images are from 0 to 1.
+Axes: N views, of which t are targets; H and W pixels. Frames are uint8, and images are floats from
+0 to 1.
 """
 
 import dataclasses
@@ -25,13 +26,15 @@ from sdm_jax.scr4tch.schedule import Phase, Schedule
 from sdm_jax.training import workdir
 from sdm_jax.training.checkpoints import restore_params
 
-ROOM = 4  # A tile holds this many times what it does in training.
+ROOM = 4  # At inference, a tile holds this many times as many Gaussians as in training.
 
 log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
 class Trained:
+    """A model's weights at one step, with its run's config. Its methods take and return NumPy."""
+
     config: ConfigDict
     step: int
     params: Params
@@ -45,15 +48,26 @@ class Trained:
         return self.learner.model
 
     def infer(self, frames: np.ndarray, kept: int | None = None) -> Scene:
-        """One clip [N, H, W, 3], with the first `kept` motion tokens (default: all), in NumPy."""
+        """Reconstructs one clip's cameras, motion masks, depth and Gaussians.
+
+        Args:
+            frames: The clip, uint8 [N, H, W, 3], at the model's image size.
+            kept: How many of the motion tokens to use, from the first. The default is all.
+        """
         return jax.device_get(_infer(*self._net, frames / np.float32(255), self._kept(kept)))
 
     def latents(self, frames: np.ndarray) -> Latents:
-        """The bootstrap alone."""
+        """Runs only the bootstrap pass on a clip [N, H, W, 3]."""
         return jax.device_get(_latents(*self._net, frames / np.float32(255), self._kept(None)))
 
     def render(self, scene: Scene, time: int, pose: np.ndarray) -> Rendered:
-        """At one view's time, from a pose [4, 4]. Warns if any Gaussian was left out."""
+        """Renders a scene's colour, alpha and depth, and warns if any Gaussian was left out.
+
+        Args:
+            scene: A result of `infer`.
+            time: The index of the view at whose time the scene is shown.
+            pose: The camera-to-world matrix [4, 4] to render from, in the scene's axes.
+        """
         gaussians = jax.tree.map(lambda x: x[time], scene.gaussians)
         camera = poses.camera(pose, float(scene.cameras.focal[0]))
         rasterise = self.learner.objective.rasterise
@@ -64,18 +78,25 @@ class Trained:
         return view
 
     def draw(self, scene: Scene, time: int, pose: np.ndarray) -> np.ndarray:
-        """`render` as an image [H, W, 3]."""
+        """Returns the result of `render` as an image [H, W, 3] over the scene's backdrop."""
         return np.clip(self.render(scene, time, pose).over(scene.backdrop), 0, 1)
 
     def latent_render(
         self, frames: np.ndarray, kept: int | None = None, styled: np.ndarray | None = None
     ) -> np.ndarray:
-        """The targets' images. The bootstrap sees all frames, or else the images `styled`."""
+        """Renders a clip's targets [t, H, W, 3] with the transformer, without Gaussians.
+
+        Args:
+            frames: The clip, uint8 [N, H, W, 3]. The bootstrap sees all of it, targets included.
+            kept: How many of the motion tokens to use, from the first. The default is all.
+            styled: Images [N, H, W, 3] from 0 to 1 for the bootstrap to see in place of `frames`.
+        """
         images = frames / np.float32(255)
         seen = images if styled is None else styled
         return np.asarray(_latent_render(*self._net, images, self._kept(kept), seen))
 
     def untrained(self) -> Self:
+        """Returns the same model with fresh weights, as a control."""
         params = jax.jit(init_params, static_argnums=0)(
             self.model, jax.random.key(self.config.seed)
         )
@@ -90,13 +111,15 @@ class Trained:
 
 
 def load(folder: Path) -> Trained:
-    """A work directory's newest checkpoint."""
+    """Loads the newest checkpoint in a run's work directory.
+
+    Raises:
+        UserError: If the folder holds no run of Scr4tch that has reached stage 2.
+    """
     config, step = read_config(folder), workdir.saved_step(folder)
     border, stages = workdir.read_record(folder, SCR4TCH)["border"], config.stages
-    if (
-        Schedule(config.steps, border, stages.unrendered, stages.spacing).phase(step - 1)
-        < Phase.RENDERED
-    ):
+    schedule = Schedule(config.steps, border, stages.unrendered, stages.spacing)
+    if schedule.phase(step - 1) < Phase.RENDERED:
         log.warning(
             "%s: stopped before it drew Gaussians, so they have not learned to move.", folder
         )
@@ -104,7 +127,7 @@ def load(folder: Path) -> Trained:
 
 
 def read_config(folder: Path) -> ConfigDict:
-    """Of a run that has reached stage 2. It uses no device."""
+    """Returns the config of a run, which must have reached stage 2. It uses no device."""
     record, step = workdir.read_record(folder, SCR4TCH), workdir.saved_step(folder)
     if step <= record["border"]:
         raise UserError(
@@ -115,6 +138,7 @@ def read_config(folder: Path) -> ConfigDict:
 
 
 def restore(folder: Path, config: ConfigDict, step: int) -> Params:
+    """Returns the weights that the run in `folder` saved at `step`."""
     shapes = jax.eval_shape(Learner.of(config).init, jax.random.key(0))
     return restore_params(folder / workdir.CHECKPOINTS, step, shapes)
 

@@ -1,4 +1,7 @@
-"""The transformer that every pass shares. Axes: V views, L tokens of a view, S all, D width."""
+"""Defines the transformer that every pass shares.
+
+Axes: V views, L tokens in a view, S tokens in all, D width.
+"""
 
 from collections.abc import Sequence
 
@@ -11,19 +14,26 @@ from jax.typing import DTypeLike
 
 from sdm_jax.layers.transformer import Dense, Mlp, attend
 
-Layout = tuple[tuple[int, int], ...]  # V and L of each group of views, in the tokens' order
+# A layout gives V and L for each group of views, in the order of the tokens.
+Layout = tuple[tuple[int, int], ...]
 
 
 class Transformer(nn.Module):
+    """A transformer whose layers can alternate between attention within views and across them."""
+
     depth: int
     heads: int
     dtype: DTypeLike
-    alternate: bool = True  # Every other layer, from the first, keeps within each view.
+    alternate: bool = True  # Every other layer, from the first, attends only within each view.
     remat: bool = False
 
     @nn.compact
     def __call__(self, groups: Sequence[jax.Array], visible: jax.Array) -> list[jax.Array]:
-        """Groups of views [V, L, D] to the same. `visible` is bool [S, S], by query and key."""
+        """Transforms groups of views, each [V, L, D], and returns them in the same shapes.
+
+        `visible` is bool [S, S], and says whether the query of each row may attend to the key of
+        each column. A token always sees itself.
+        """
         layout = tuple((x.shape[0], x.shape[1]) for x in groups)
         x = jnp.concatenate([x.reshape(-1, x.shape[-1]) for x in groups]).astype(jnp.float32)
         visible = visible | np.eye(len(x), dtype=bool)
@@ -36,14 +46,16 @@ class Transformer(nn.Module):
 
 
 class Block(nn.Module):
+    """A pre-norm layer of attention and an MLP, with normalised queries and keys."""
+
     heads: int
     layout: Layout  # Attention stays within each of its views.
-    gain: float
+    gain: float  # It scales the initial variance of the two output projections.
     dtype: DTypeLike
 
     @nn.compact
     def __call__(self, x: jax.Array, visible: jax.Array) -> jax.Array:
-        """[S, D] to [S, D]."""
+        """Updates tokens [S, D] under the attention mask `visible`, [S, S]."""
         width = x.shape[-1]
         qkv = Dense(3 * width, self.dtype, name="qkv")(nn.RMSNorm(name="attention_norm")(x))
         q, k, v = einops.rearrange(qkv, "s (three h d) -> three s h d", three=3, h=self.heads)
@@ -51,6 +63,7 @@ class Block(nn.Module):
         k = nn.RMSNorm(dtype=self.dtype, name="k_norm")(k)
         mixed = []
         for span, shape in _spans(self.layout):
+            # Each view's own mask is a block on the diagonal of the whole mask.
             own = jnp.einsum("vqvk->vqk", visible[span, span].reshape(shape * 2))[:, None]
             queries, keys, values = (y[span].reshape(*shape, self.heads, -1) for y in (q, k, v))
             mixed.append(attend(queries, keys, values, False, own).reshape(-1, width))
@@ -60,5 +73,11 @@ class Block(nn.Module):
 
 
 def _spans(layout: Layout) -> list[tuple[slice, tuple[int, int]]]:
-    ends = np.cumsum([views * length for views, length in layout]).tolist()
-    return [(slice(end - v * n, end), (v, n)) for end, (v, n) in zip(ends, layout, strict=True)]
+    """Returns each group's slice of the token sequence, with its shape (V, L)."""
+    spans = []
+    start = 0
+    for views, length in layout:
+        end = start + views * length
+        spans.append((slice(start, end), (views, length)))
+        start = end
+    return spans

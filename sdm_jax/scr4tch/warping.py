@@ -1,6 +1,6 @@
-"""Reprojection: one view's pixels, lifted by their depth and looked up in its neighbours.
+"""Reprojects a view's pixels: lifts them by their depth, and looks them up in its neighbours.
 
-Axes: N views, S of them with a depth, J neighbours, H and W pixels, C channels.
+Axes: N views, of which S are sources that have a depth; J neighbours, H and W pixels, C channels.
 """
 
 import einops
@@ -10,16 +10,19 @@ import numpy as np
 
 from sdm_jax.scr4tch.geometry import Camera
 
-REACH = 3  # frames to either side
+REACH = 3  # A view's neighbours are at most this many frames before or after it.
 
 
 def bilinear(image: jax.Array, pixels: jax.Array) -> jax.Array:
-    """[H, W, C] at pixels [..., 2], as [..., C]. The border repeats."""
+    """Samples an image [H, W, C] at pixels (x, y) [..., 2], giving [..., C]. The border repeats."""
+    # `map_coordinates` gives the same values, but no gradient across the centres of the last row
+    # and column, which is where those pixels land when the camera stands still.
     height, width, _ = image.shape
     last = np.array([width - 1, height - 1])
     place = jnp.clip(pixels - 0.5, 0, last)
     corner = jnp.minimum(jnp.floor(place), last - 1)
-    (x, y), (u, v) = jnp.unstack(corner.astype(int), axis=-1), jnp.split(place - corner, 2, -1)
+    x, y = jnp.unstack(corner.astype(int), axis=-1)
+    u, v = jnp.split(place - corner, 2, -1)
     top, bottom = ((1 - u) * image[row, x] + u * image[row, x + 1] for row in (y, y + 1))
     return (1 - v) * top + v * bottom
 
@@ -27,7 +30,18 @@ def bilinear(image: jax.Array, pixels: jax.Array) -> jax.Array:
 def warp(
     images: jax.Array, cameras: Camera, sources: np.ndarray, depth: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """What the neighbours show at each source's pixels [S, J, H, W, C], and where that is valid."""
+    """Warps the neighbours of each source view into that view.
+
+    Args:
+        images: All views, [N, H, W, C].
+        cameras: Their cameras, [N].
+        sources: The indices of the source views, [S].
+        depth: The sources' depth, [S, H, W].
+
+    Returns:
+        What each neighbour shows at the source's pixels, [S, J, H, W, C], and where that is valid,
+        [S, J, H, W]. It is valid if the neighbour is within REACH and has the point in its view.
+    """
     count, height, width, _ = images.shape
     gaps = np.abs(np.arange(count) - sources[:, None])
     neighbours = np.argsort(gaps, kind="stable")[:, 1 : 2 * REACH + 1]
@@ -54,10 +68,24 @@ def reprojection_loss(
     depth: jax.Array,
     scales: int,
 ) -> jax.Array:
-    """Lrep, as a mean over `scales` halvings of frames [N, H, W, 3] and depth [S, H, W]."""
-    images, losses = jnp.concatenate([frames, 1 - moving[..., None]], axis=-1), []
+    """Returns the mean absolute difference between the sources and their warped neighbours.
+
+    A pixel counts as far as it is static in both views.
+
+    Args:
+        frames: All views, [N, H, W, 3].
+        moving: Their motion masks, [N, H, W].
+        cameras: Their cameras, [N].
+        sources: The indices of the source views, [S].
+        depth: The sources' depth, [S, H, W].
+        scales: How many image scales to average over. Each is half the size of the one before.
+    """
+    # A fourth channel says how static each pixel is, so that it is warped with the colours.
+    images = jnp.concatenate([frames, 1 - moving[..., None]], axis=-1)
+    losses = []
     for _ in range(scales):
-        own, (seen, valid) = images[sources, None], warp(images, cameras, sources, depth)
+        own = images[sources, None]
+        seen, valid = warp(images, cameras, sources, depth)
         weight = jax.lax.stop_gradient(valid * own[..., 3] * seen[..., 3])
         losses.append(weighted_mean(jnp.abs(own - seen)[..., :3].mean(axis=-1), weight))
         images, depth = _halve(images), _halve(depth[..., None])[..., 0]
@@ -68,14 +96,17 @@ def reprojection_loss(
 def reprojection_error(
     frames: jax.Array, cameras: Camera, sources: np.ndarray, depth: jax.Array
 ) -> jax.Array:
-    """The squared error at each source's pixels [S, H, W], as a mean over its neighbours."""
+    """Returns each source pixel's squared error [S, H, W], averaged over its valid neighbours."""
     seen, valid = warp(frames, cameras, sources, depth)
     errors = jnp.square(frames[sources, None] - seen).mean(axis=-1)
     return (valid * errors).sum(axis=1) / jnp.maximum(valid.sum(axis=1), 1)
 
 
 def smoothness_loss(frames: jax.Array, depth: jax.Array) -> jax.Array:
-    """Lsm, of frames [S, H, W, 3] and depth [S, H, W]."""
+    """Penalises changes in disparity between adjacent pixels, less so where the colour changes.
+
+    The frames are [S, H, W, 3] and the depth is [S, H, W]. Disparity is divided by its mean.
+    """
     disparity = 1 / depth / (1 / depth).mean(axis=(1, 2), keepdims=True)
     terms = [
         jnp.abs(jnp.diff(disparity, axis=axis))
@@ -86,6 +117,7 @@ def smoothness_loss(frames: jax.Array, depth: jax.Array) -> jax.Array:
 
 
 def weighted_mean(values: jax.Array, weights: jax.Array) -> jax.Array:
+    """Returns a weighted mean. Weights that sum to less than 1 shrink it towards 0."""
     return (weights * values).sum() / jnp.maximum(weights.sum(), 1)
 
 

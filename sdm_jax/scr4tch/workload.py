@@ -1,4 +1,4 @@
-"""Scr4tch's training step with no data, for `sdm plan`, `bench` and `profile`."""
+"""Describes Scr4tch's training step without data, for `sdm plan`, `bench` and `profile`."""
 
 import functools
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from sdm_jax.training.workload import Workload
 
 
 class Scr4tchWorkload(Workload):
-    """In its heaviest phase, unless `config.phase` names another."""
+    """Scr4tch's training step in its heaviest phase, unless `config.phase` names another."""
 
     @classmethod
     def in_phase(cls, config: ConfigDict, devices: Sequence[Any], phase: Phase) -> Self:
@@ -31,7 +31,8 @@ class Scr4tchWorkload(Workload):
         return Learner.of(self.config)
 
     def random_batch(self) -> Any:
-        rng, (frames, keys, progress) = np.random.default_rng(0), jax.tree.leaves(self.shapes[1])
+        rng = np.random.default_rng(0)
+        frames, keys, progress = jax.tree.leaves(self.shapes[1])
         return Batch(
             rng.integers(256, size=frames.shape, dtype=np.uint8),
             rng.integers(2**32, size=keys.shape, dtype=np.uint32),

@@ -1,4 +1,4 @@
-"""Scores of cameras. Axes: B clips, T frames."""
+"""Scores predicted cameras against true ones. Axes: B clips, T frames."""
 
 import numpy as np
 
@@ -16,12 +16,19 @@ NOTE = (
 def scores(
     predicted: np.ndarray, true: np.ndarray, focals: np.ndarray, true_focal: float | None
 ) -> list[Comparison]:
-    """From poses [B, T, 4, 4], and focal lengths in image widths."""
+    """Scores relative poses, the focal length and the trajectory, each beside its baselines.
+
+    Args:
+        predicted: The predicted camera-to-world poses, [B, T, 4, 4].
+        true: The true poses, [B, T, 4, 4].
+        focals: The predicted focal lengths, in image widths.
+        true_focal: The true focal length in image widths. With None, it is not scored.
+    """
+    found = []
     pairs = metrics.pose_scores(metrics.steps(predicted), metrics.steps(true))
-    found = [
-        Comparison(name, x, {"best constant direction" if "RTA" in name else "no rotation": rival})
-        for name, (x, rival) in pairs.items()
-    ]
+    for name, (value, baseline) in pairs.items():
+        baseline_name = "best constant direction" if "RTA" in name else "no rotation"
+        found.append(Comparison(name, value, {baseline_name: baseline}))
     if true_focal:
         ours, guess = (float(np.abs(x / true_focal - 1).mean()) for x in (focals, np.array(FOCAL)))
         found.append(Comparison("relative focal error", ours, {"untrained guess": guess}))
@@ -30,5 +37,5 @@ def scores(
         return float(np.mean(list(map(metrics.trajectory_error, paths, true[..., :3, 3]))))
 
     line = np.broadcast_to(np.arange(true.shape[1])[:, None], true[..., :3, 3].shape)
-    rivals = {"standing still": error(0 * line), "steady straight line": error(line)}
-    return [*found, Comparison("trajectory error", error(predicted[..., :3, 3]), rivals)]
+    baselines = {"standing still": error(0 * line), "steady straight line": error(line)}
+    return [*found, Comparison("trajectory error", error(predicted[..., :3, 3]), baselines)]

@@ -1,6 +1,6 @@
-"""Scores of motion masks, and of a small probe that reads them from frozen features.
+"""Scores motion masks: the model's own, and those that a small probe reads from frozen features.
 
-Axes: M frames, P patches, D width, H and W pixels.
+Axes: N frames of a clip, M frames in all, P patches, D width, H and W pixels.
 """
 
 import functools
@@ -17,7 +17,8 @@ from sdm_jax.evaluation.scr4tch.results import Comparison
 from sdm_jax.scr4tch import patches
 from sdm_jax.scr4tch.trained import Trained
 
-CHANNELS, BATCH, RATE = 16, 8, 3e-3  # of the probe
+# These are the probe's width, its batch size and its peak learning rate.
+CHANNELS, BATCH, RATE = 16, 8, 3e-3
 NOTE = (
     "A pixel counts as moving above 0.5. The probe is a linear projection and two convolutional "
     "residual blocks on the bootstrap's last features, fitted to true masks of other clips."
@@ -25,16 +26,20 @@ NOTE = (
 
 
 class Labelled(NamedTuple):
-    frames: np.ndarray  # uint8 [N, H, W, 3], one clip
+    """One clip with its true motion masks."""
+
+    frames: np.ndarray  # uint8 [N, H, W, 3]
     masks: np.ndarray  # int8 [N, H, W]: 1 is moving, 0 is static and -1 is undecided
 
 
 class Probe(nn.Module):
+    """A linear projection from patches to pixels, and two convolutional residual blocks."""
+
     patch_size: int
 
     @nn.compact
     def __call__(self, features: jax.Array) -> jax.Array:
-        """[M, P, D] to logits [M, H, W]."""
+        """Maps patch features [M, P, D] to mask logits [M, H, W]."""
         x = patches.unpatchify(nn.Dense(CHANNELS * self.patch_size**2)(features), self.patch_size)
         for _ in range(2):
             x += nn.Conv(CHANNELS, (3, 3))(nn.gelu(nn.Conv(CHANNELS, (3, 3))(nn.gelu(x))))
@@ -44,16 +49,23 @@ class Probe(nn.Module):
 def scores(
     model: Trained, train: Iterable[Labelled], test: Iterable[Labelled], steps: int
 ) -> list[Comparison]:
-    """Of the model's own masks, which never saw a label, and of the probe."""
+    """Scores the model's own masks, which never saw a label, and those of a fitted probe.
+
+    Args:
+        model: The model. The probe is also fitted to an untrained copy of it, as a control.
+        train: The clips to which the probe is fitted.
+        test: The clips that are scored. Undecided pixels are left out.
+        steps: The number of steps for which the probe is trained.
+    """
     models, train, test = (model, model.untrained()), list(train), list(test)
     true = np.concatenate([x.masks for x in test])
 
-    def judge(logits: np.ndarray) -> dict[str, float]:
+    def score(logits: np.ndarray) -> dict[str, float]:
         return metrics.mask_scores((logits > 0)[true >= 0], true[true >= 0] > 0)
 
-    everything = judge(np.ones(true.shape, np.int8))
-    own = judge(np.concatenate([model.latents(x.frames).mask_logits for x in test]))
-    probed, control = (judge(_probed(x, train, test, steps)) for x in models)
+    everything = score(np.ones(true.shape, np.int8))
+    own = score(np.concatenate([model.latents(x.frames).mask_logits for x in test]))
+    probed, control = (score(_probe_logits(x, train, test, steps)) for x in models)
     found = [Comparison(f"mask {x}", own[x], {"all moving": everything[x]}) for x in own]
     return found + [
         Comparison(f"probe {x}", probed[x], {"all moving": everything[x], "untrained": control[x]})
@@ -61,10 +73,13 @@ def scores(
     ]
 
 
-def _probed(model: Trained, train: list[Labelled], test: list[Labelled], steps: int) -> np.ndarray:
-    """The logits [M, H, W] of the test clips' frames."""
+def _probe_logits(
+    model: Trained, train: list[Labelled], test: list[Labelled], steps: int
+) -> np.ndarray:
+    """Fits a probe to the training clips, and returns its logits [M, H, W] on the test clips."""
     features = np.concatenate([model.latents(x.frames).features for x in train])
-    masks, probe = np.concatenate([x.masks for x in train]), Probe(model.model.patch_size)
+    masks = np.concatenate([x.masks for x in train])
+    probe = Probe(model.model.patch_size)
     params = jax.jit(probe.init)(jax.random.key(0), features[:1])
     state = params, _optimizer(steps).init(params)
     for rows in np.random.default_rng(0).integers(len(features), size=(steps, BATCH)):

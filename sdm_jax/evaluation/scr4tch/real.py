@@ -1,4 +1,4 @@
-"""The tests on real footage: posed sequences, and DAVIS's masks."""
+"""Tests Scr4tch on real footage: sequences with known cameras, and DAVIS's masks."""
 
 from collections.abc import Iterator, Sequence
 
@@ -19,7 +19,17 @@ from sdm_jax.scr4tch.trained import Trained
 
 
 def sequence(model: Trained, name: str, posed: Posed, config: ConfigDict) -> Iterator[Result]:
-    """Views are scored only before test-time training, which sees every frame."""
+    """Yields the results on one posed sequence: cameras, withheld views and adapted cameras.
+
+    Views are scored only before test-time training, since that sees every frame. A sequence that is
+    shorter than a clip gets only the first result.
+
+    Args:
+        model: The model to test.
+        name: The sequence's name in the report.
+        posed: Its frames and true cameras.
+        config: The config whose `evaluation.adapt_steps` and `adapt` set the test-time training.
+    """
     yield _cameras(model, name, "cameras", posed)
     length = model.config.data.frames
     if spans := _spans(len(posed.frames), length):
@@ -31,10 +41,9 @@ def sequence(model: Trained, name: str, posed: Posed, config: ConfigDict) -> Ite
 
 
 def davis(model: Trained, videos: Sequence[MaskedVideo], probe_steps: int) -> Result:
-    train, test = (
-        [clip for x in videos if x.test == held_out for clip in _labelled(model, x)]
-        for held_out in (False, True)
-    )
+    """Scores motion masks on DAVIS's `val` videos, with a probe that is fitted to its `train`."""
+    train = [clip for x in videos if not x.test for clip in _labelled(model, x)]
+    test = [clip for x in videos if x.test for clip in _labelled(model, x)]
     if not (train and test):
         raise UserError("config.evaluation.davis: train and val each need a whole clip with masks.")
     note = f"{len(test)} clips of val. Every annotated object counts as moving. {masks.NOTE}"
@@ -51,7 +60,7 @@ def _cameras(model: Trained, name: str, test: str, posed: Posed) -> Result:
 
 
 def _labelled(model: Trained, video: MaskedVideo) -> Iterator[masks.Labelled]:
-    """Clips at the model's rate. A frame with no mask is undecided."""
+    """Cuts a video into clips at the model's frame rate. A frame with no mask is undecided."""
     footage, size = video.footage(), model.model.image_size
     files = [footage.files[n] for n in footage.pick(model.config.features.fps)]
     for span in _spans(len(files), model.config.data.frames):
@@ -66,4 +75,5 @@ def _labelled(model: Trained, video: MaskedVideo) -> Iterator[masks.Labelled]:
 
 
 def _spans(frames: int, length: int) -> list[slice]:
+    """Returns slices that cut a video into whole clips of `length` frames, without overlap."""
     return [slice(start, start + length) for start in range(0, frames - length + 1, length)]

@@ -1,4 +1,4 @@
-"""What an evaluation finds."""
+"""Holds the results of an evaluation."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -6,14 +6,16 @@ from typing import NamedTuple
 
 
 class Comparison(NamedTuple):
+    """The model's value of one metric, beside the values of its baselines."""
+
     metric: str
     value: float
-    baselines: Mapping[str, float]  # by name
+    baselines: Mapping[str, float]  # each baseline's value, by its name
 
 
 @dataclasses.dataclass(frozen=True)
 class Result:
-    """One test on one set of data."""
+    """The scores of one test on one set of data, with a note that says how to read them."""
 
     data: str
     test: str

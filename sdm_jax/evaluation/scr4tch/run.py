@@ -1,4 +1,4 @@
-"""`sdm probe` for Scr4tch: scores cameras, views and masks, and writes the run's report."""
+"""Runs `sdm probe` for Scr4tch: scores cameras, views and masks, and writes the run's report."""
 
 import itertools
 from collections.abc import Sequence
@@ -17,7 +17,16 @@ SCORES = "scores.json"
 
 
 def run(config: ConfigDict, workdir: Sequence[Path], extract: bool) -> int:
-    """The config says what to test on. Each run says what its model is. Nothing is extracted."""
+    """Evaluates each run, prints its scores, and writes them and a report into its folder.
+
+    Args:
+        config: The config that says what to test on. Each run's own config says what its model is.
+        workdir: The work directories of the runs.
+        extract: Unused, since Scr4tch's tests extract nothing.
+
+    Returns:
+        The exit status, which is 0.
+    """
     options = config.evaluation
     root = Path(options.posed).expanduser().resolve()
     sequences = posed.find(root) if options.posed else []
@@ -27,12 +36,14 @@ def run(config: ConfigDict, workdir: Sequence[Path], extract: bool) -> int:
         leakage.warn_if_trained_on(model.config, sources.evaluation_videos(config))
         size = model.model.image_size
         loaded = {str(x.relative_to(root.parent)): posed.read(x, size) for x in sequences}
+        # These are generators, so that each test runs only when the loop below reaches it.
         tests = itertools.chain(
             synthetic.evaluate(model, options.clips, options.probe_steps),
             (real.davis(model, x, options.probe_steps) for x in [masked] if x),
             *(real.sequence(model, name, x, config) for name, x in loaded.items()),
         )
-        results, metrics = [], [x for x in read_metrics(folder) if x["step"] <= model.step]
+        metrics = [x for x in read_metrics(folder) if x["step"] <= model.step]
+        results = []
         print(f"{folder} at step {model.step}")
         for result in tests:  # The files are written each time, so that a failure loses nothing.
             results.append(result)

@@ -1,4 +1,4 @@
-"""Every test, on ray-cast clips that training never saw. Axes: N views, H and W pixels."""
+"""Runs every test on ray-cast clips that training never saw. Axes: N views, H and W pixels."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -16,8 +16,8 @@ from sdm_jax.scr4tch.reconstruction import pictures
 from sdm_jax.scr4tch.trained import Trained
 
 DATA = "ray-cast scenes"
-SLOW_CLIPS = 64  # at most, in the grid's and the leak's tests
-STYLE = 1 / 3  # turns of hue
+SLOW_CLIPS = 64  # The camera-by-time test and the leak test use at most this many clips.
+STYLE = 1 / 3  # The leak test rotates hue by this fraction of a full circle.
 GRID_NOTE = (
     "Rows take one view's time and columns one view's camera. Cells off the diagonal were never "
     "filmed, and are scored against the ray caster. Change is the RMS deviation down a column. "
@@ -30,13 +30,19 @@ LEAK_NOTE = (
 
 
 class SyntheticClip(NamedTuple):
+    """A ray-cast scene with its frames and its true motion masks."""
+
     scene: recipe.RayCastScene
     frames: np.ndarray  # uint8 [N, H, W, 3]
     masks: np.ndarray  # bool [N, H, W]
 
 
 def clip(model: Trained, split: str, index: int) -> SyntheticClip:
-    """Clips take in turn each spacing that training used, from the middle of a stored length."""
+    """Renders a split's clip number `index`, with the model's image size and clip length.
+
+    The clips cycle through the frame spacings that training used. Each is cut from the middle of a
+    scene as long as the stored ones.
+    """
     count, size = model.config.data.frames, model.model.image_size
     length = max(model.config.data.synthetic.frames, count)
     widest = min(max(model.config.stages.spacing), (length - 1) // (count - 1))
@@ -48,55 +54,67 @@ def clip(model: Trained, split: str, index: int) -> SyntheticClip:
 
 
 def evaluate(model: Trained, count: int, probe_steps: int) -> Iterator[Result]:
-    train, test = (
-        [clip(model, split, i) for i in tqdm(range(count), f"Rendering {split}", mininterval=1)]
-        for split in ("probe", "test")
-    )
+    """Yields the results of five tests: cameras, withheld views, masks, camera by time, and leak.
+
+    Args:
+        model: The model to test.
+        count: The number of test clips. The mask probe is fitted to as many other clips.
+        probe_steps: The number of steps for which that probe is trained.
+    """
+    train = _render_split(model, "probe", count)
+    test = _render_split(model, "test", count)
     found = [model.infer(x.frames).cameras for x in test]
-    predicted, focals = np.array([*map(poses.matrices, found)]), np.array([x.focal for x in found])
+    predicted = np.array([poses.matrices(x) for x in found])
+    focals = np.array([x.focal for x in found])
     true = np.array([x.scene.camera_to_world for x in test])
     scores = cameras.scores(predicted, true, focals, recipe.FOCAL_LENGTH)
     note = f"{count} clips. These cameras barely turn, so RRA tells nothing. {cameras.NOTE}"
     yield Result(DATA, "cameras", note, scores)
 
     scores = views.scores(model, ((x.frames, x.scene.camera_to_world) for x in test))
-    yield Result(DATA, "withheld views", views.NOTE, scores, _withheld(model, test[:4]))
+    yield Result(DATA, "withheld views", views.NOTE, scores, _view_pictures(model, test[:4]))
 
-    labelled = ([masks.Labelled(x.frames, x.masks.view("i1")) for x in xs] for xs in (train, test))
-    scores = masks.scores(model, next(labelled), next(labelled), probe_steps)
-    yield Result(DATA, "masks", masks.NOTE, scores, _masks(model, test[:4]))
+    scores = masks.scores(model, _labelled(train), _labelled(test), probe_steps)
+    yield Result(DATA, "masks", masks.NOTE, scores, _mask_pictures(model, test[:4]))
 
     movers = [x for x in test if x.scene.body][:SLOW_CLIPS]
     yield _grid(model, movers)
     yield Result(DATA, "leak", LEAK_NOTE, list(_leak(model, movers)))
 
 
+def _render_split(model: Trained, split: str, count: int) -> list[SyntheticClip]:
+    return [clip(model, split, i) for i in tqdm(range(count), f"Rendering {split}", mininterval=1)]
+
+
+def _labelled(clips: Sequence[SyntheticClip]) -> list[masks.Labelled]:
+    return [masks.Labelled(x.frames, x.masks.view("i1")) for x in clips]
+
+
 def _grid(model: Trained, clips: Sequence[SyntheticClip]) -> Result:
+    """Tests that camera and time are separate, by rendering every camera at every time."""
     count, rows = len(clips[0].frames), []
     shown: dict[str, bytes] = {}
-    times, eyes = np.indices((count, count))
-    unfilmed = times != eyes
+    times, viewpoints = np.indices((count, count))
+    unfilmed = times != viewpoints
     for x in clips:
         cells = pictures.camera_by_time(model, model.infer(x.frames))
-        whole = synthetic.at(x.scene, eyes.ravel(), times.ravel())
-        frames, _, moving = raycast.render_scene(whole, model.model.image_size)
-        true, moves = (
-            frames.reshape(cells.shape) / 255,
-            moving.reshape(cells.shape[:-1]).any(axis=0),
-        )
-        guesses = cells, x.frames[eyes] / 255, x.frames[times] / 255
-        variances = [y.var(axis=0).mean(axis=-1) for y in (cells, true)]
-        rows.append(
-            [metrics.psnr(y, true)[unfilmed].mean() for y in guesses]
-            + [
-                (y * where).sum() / max(where.sum(), 1)
-                for where in (~moves, moves)
-                for y in variances
-            ]
-        )
+        every_cell = synthetic.at(x.scene, viewpoints.ravel(), times.ravel())
+        frames, _, moving = raycast.render_scene(every_cell, model.model.image_size)
+        true = frames.reshape(cells.shape) / 255
+        ever_moving = moving.reshape(cells.shape[:-1]).any(axis=0)
+
+        # A clip's row holds three PSNRs, and then four variances over time: ours and the true one
+        # on static pixels, and the same on moving pixels.
+        guesses = cells, x.frames[viewpoints] / 255, x.frames[times] / 255
+        values = [metrics.psnr(guess, true)[unfilmed].mean() for guess in guesses]
+        variances = [images.var(axis=0).mean(axis=-1) for images in (cells, true)]
+        for region in (~ever_moving, ever_moving):
+            values += [(variance * region).sum() / max(region.sum(), 1) for variance in variances]
+        rows.append(values)
         shown = shown or {"The first clip": maps.encoded(pictures.grid(x.frames, cells), "PNG")}
     means = np.mean(rows, axis=0)
-    (ours, column, row), changes = means[:3].tolist(), np.sqrt(means[3:]).reshape(2, 2).tolist()
+    ours, column, row = means[:3].tolist()
+    changes = np.sqrt(means[3:]).reshape(2, 2).tolist()
     scores = [Comparison("PSNR", ours, {"the column's frame": column, "the row's frame": row})]
     for name, (change, truth) in zip(("static", "moving"), changes, strict=True):
         scores.append(Comparison(f"change of {name} pixels", change, {"truth": truth}))
@@ -104,24 +122,27 @@ def _grid(model: Trained, clips: Sequence[SyntheticClip]) -> Result:
 
 
 def _leak(model: Trained, clips: Sequence[SyntheticClip]) -> Iterator[Comparison]:
+    """Tests how much of the targets' appearance reaches the latent render through the tokens."""
     contexts, targets = model.model.views(len(clips[0].frames))
     clean = np.array([x.frames for x in clips]) / np.float32(255)
     styled = np.asarray(rotate_hue(clean, STYLE))
-    rival = float(metrics.psnr(clean[:, contexts].mean(1, keepdims=True), clean[:, targets]).mean())
+    mean_context = clean[:, contexts].mean(1, keepdims=True)
+    baseline = float(metrics.psnr(mean_context, clean[:, targets]).mean())
+
+    def render(kept: int, seen: np.ndarray) -> np.ndarray:
+        pairs = zip(clips, seen, strict=True)
+        return np.array([model.latent_render(x.frames, kept, images) for x, images in pairs])
+
     for kept in sorted({0, 1, model.model.motion_tokens}):
-        plain, changed = (
-            np.array(
-                [model.latent_render(x.frames, kept, y) for x, y in zip(clips, ys, strict=True)]
-            )
-            for ys in (clean, styled)
-        )
+        plain, changed = render(kept, clean), render(kept, styled)
         psnr = float(metrics.psnr(plain, clean[:, targets]).mean())
-        yield Comparison(f"PSNR, l = {kept}", psnr, {views.MEAN: rival})
+        yield Comparison(f"PSNR, l = {kept}", psnr, {views.MEAN: baseline})
         leak = metrics.leak(changed, plain, (styled - clean)[:, targets])
         yield Comparison(f"leak, l = {kept}", leak, {"copying the input": 1.0})
 
 
-def _withheld(model: Trained, clips: Sequence[SyntheticClip]) -> dict[str, bytes]:
+def _view_pictures(model: Trained, clips: Sequence[SyntheticClip]) -> dict[str, bytes]:
+    """Draws each clip's first target beside our render of it and the baselines' guesses."""
     _, (target, *_) = model.model.views(len(clips[0].frames))
     rows = {}
     for i, x in enumerate(clips):
@@ -130,7 +151,8 @@ def _withheld(model: Trained, clips: Sequence[SyntheticClip]) -> dict[str, bytes
     return {"The first clips": maps.encoded(maps.grid("", ["target", *guesses], rows), "PNG")}
 
 
-def _masks(model: Trained, clips: Sequence[SyntheticClip]) -> dict[str, bytes]:
+def _mask_pictures(model: Trained, clips: Sequence[SyntheticClip]) -> dict[str, bytes]:
+    """Draws each clip's first frame above its predicted mask and its true one."""
     rows = {
         "frame": [x.frames[0] for x in clips],
         "predicted": [pictures.to_bytes(model.infer(x.frames).masks[0]) for x in clips],

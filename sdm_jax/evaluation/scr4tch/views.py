@@ -1,4 +1,4 @@
-"""Scores of new views. Axes: N views, t of them targets, H and W pixels."""
+"""Scores novel views that the model never saw. Axes: N views, t of them targets, H and W pixels."""
 
 from collections.abc import Iterable
 
@@ -17,7 +17,16 @@ NOTE = (
 
 
 def withheld(model: Trained, frames: np.ndarray, true: np.ndarray) -> dict[str, np.ndarray]:
-    """Guesses [t, H, W, 3] at the targets of frames [N, H, W, 3], with true poses [N, 4, 4]."""
+    """Predicts a clip's targets from its contexts alone, with the model and with two baselines.
+
+    Args:
+        model: The model to test.
+        frames: The clip, uint8 [N, H, W, 3].
+        true: Its true camera-to-world poses, [N, 4, 4].
+
+    Returns:
+        Images [t, H, W, 3] from 0 to 1, under each of the keys OURS, NEAREST and MEAN.
+    """
     contexts, targets = model.model.views(len(frames))
     scene, images = model.infer(frames[contexts]), frames[contexts] / 255
     gaps = np.linalg.norm(true[targets, None, :3, 3] - true[contexts, :3, 3], axis=-1)
@@ -31,15 +40,22 @@ def withheld(model: Trained, frames: np.ndarray, true: np.ndarray) -> dict[str, 
 
 
 def scores(model: Trained, clips: Iterable[tuple[np.ndarray, np.ndarray]]) -> list[Comparison]:
-    """Means over the targets of clips, each of which is the frames and poses for `withheld`."""
-    measures, rows = dict(PSNR=metrics.psnr, SSIM=metrics.ssim), []
+    """Returns the mean PSNR and SSIM of the targets that `withheld` predicts.
+
+    Each of `clips` is a pair of frames and true poses, as `withheld` takes them.
+    """
+    measures = dict(PSNR=metrics.psnr, SSIM=metrics.ssim)
+    per_clip = []
     for frames, true in clips:
-        targets = frames[model.model.views(len(frames))[1]] / 255
+        _, targets = model.model.views(len(frames))
+        images = frames[targets] / 255
         guesses = withheld(model, frames, true).values()
-        rows.append(
-            [[measure(x, targets).mean() for x in guesses] for measure in measures.values()]
-        )
+        table = []
+        for measure in measures.values():
+            table.append([measure(guess, images).mean() for guess in guesses])
+        per_clip.append(table)
+    means = np.mean(per_clip, 0).tolist()
     return [
         Comparison(name, ours, {NEAREST: nearest, MEAN: mean})
-        for name, (ours, nearest, mean) in zip(measures, np.mean(rows, 0).tolist(), strict=True)
+        for name, (ours, nearest, mean) in zip(measures, means, strict=True)
     ]

@@ -1,1 +1,1 @@
-"""From a video of any length to cameras, masks and Gaussians in standard files."""
+"""Reconstructs a video of any length as cameras, masks and Gaussians in standard files."""

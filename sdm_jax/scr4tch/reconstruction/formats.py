@@ -1,4 +1,4 @@
-"""The files that other programs read: 3D Gaussian Splatting's PLY and nerfstudio's cameras."""
+"""Encodes files that other programs read: 3D Gaussian Splatting's PLY and nerfstudio's cameras."""
 
 import json
 from collections.abc import Sequence
@@ -11,14 +11,18 @@ from sdm_jax.scr4tch.poses import OPENGL
 from sdm_jax.scr4tch.rasteriser import Gaussians
 
 FORMAT_VERSION = 1
-HARMONIC = 0.5 / np.sqrt(np.pi)  # the constant spherical harmonic
+HARMONIC = 0.5 / np.sqrt(np.pi)  # This is the value of the spherical harmonic of degree 0.
 PROPERTIES = (
     "x y z nx ny nz f_dc_0 f_dc_1 f_dc_2 opacity scale_0 scale_1 scale_2 rot_0 rot_1 rot_2 rot_3"
 )
 
 
 def ply(gaussians: Gaussians) -> bytes:
-    """With harmonics of degree 0, opacities as logits, scales as logarithms, and wxyz turns."""
+    """Encodes Gaussians as a binary PLY file.
+
+    Colours are stored as spherical harmonics of degree 0, opacities as logits, scales as logarithms
+    and rotations as wxyz quaternions.
+    """
     columns: list[ArrayLike] = [
         gaussians.means,
         np.zeros_like(gaussians.means),
@@ -40,7 +44,15 @@ def ply(gaussians: Gaussians) -> bytes:
 def transforms(
     images: Sequence[str], poses: np.ndarray, focals: np.ndarray, side: int, fps: float
 ) -> bytes:
-    """For square images of `side` pixels, from poses [T, 4, 4] and focal lengths [T] in widths."""
+    """Encodes cameras as nerfstudio's transforms.json.
+
+    Args:
+        images: The path of each of T images, relative to the file.
+        poses: The camera-to-world matrices with OpenCV's axes, [T, 4, 4].
+        focals: The focal lengths in image widths, [T].
+        side: The side of the square images, in pixels.
+        fps: The frame rate, which gives each frame its time.
+    """
     frames = [
         dict(
             file_path=image,

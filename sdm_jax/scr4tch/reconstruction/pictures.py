@@ -1,4 +1,4 @@
-"""What a reconstruction looks like. Axes: N views, T frames, H and W pixels."""
+"""Draws pictures of a reconstruction. Axes: N views, T frames, H and W pixels."""
 
 import io
 from collections.abc import Mapping
@@ -15,17 +15,18 @@ from sdm_jax.scr4tch import poses
 from sdm_jax.scr4tch.scene import Scene
 from sdm_jax.scr4tch.trained import Trained
 
-ORBIT, ORBIT_SECONDS = 0.06, 3.0  # The novel camera's circle has this radius, in median depths.
+ORBIT = 0.06  # The novel view's camera moves on a circle of this radius, in median depths.
+ORBIT_SECONDS = 3.0  # It goes round once in this time.
 
 
 def camera_by_time(model: Trained, scene: Scene) -> np.ndarray:
-    """[N, N, H, W, 3]: row i has view i's time, and column j has view j's camera."""
+    """Renders images [N, N, H, W, 3]. Row i has view i's time, and column j has view j's camera."""
     cameras = poses.matrices(scene.cameras)
     return np.array([[model.draw(scene, i, x) for x in cameras] for i in range(len(cameras))])
 
 
 def grid(frames: np.ndarray, cells: np.ndarray, start: int = 0) -> Image.Image:
-    """The cells of `camera_by_time` under the input, whose first frame is number `start`."""
+    """Lays out the `cells` of `camera_by_time` under the input frames, numbered from `start`."""
     rows = {f"time {start + i}": list(to_bytes(row)) for i, row in enumerate(cells)}
     columns = [f"camera {start + j}" for j in range(len(cells))]
     title = "Down a column only what moves should change"
@@ -33,8 +34,12 @@ def grid(frames: np.ndarray, cells: np.ndarray, start: int = 0) -> Image.Image:
 
 
 def page(model: Trained, frame: np.ndarray, scene: Scene, view: int, seconds: float) -> Image.Image:
-    """One view beside its render, a render from a camera that circles it, its mask and depth."""
-    pose, angle = poses.matrices(scene.cameras)[view], 2 * np.pi * seconds / ORBIT_SECONDS
+    """Draws one frame of the movie, for the view that is `seconds` into the video.
+
+    It shows the input, its render, a render from a camera that circles it, its mask and its depth.
+    """
+    pose = poses.matrices(scene.cameras)[view]
+    angle = 2 * np.pi * seconds / ORBIT_SECONDS
     offset = ORBIT * np.median(scene.depth) * np.array([np.cos(angle), np.sin(angle), 0])
     own = model.render(scene, view, pose)
     nearness = np.where(own.alpha > 0.5, scene.depth.min() / np.maximum(own.depth, 1e-6), 0)
@@ -50,7 +55,11 @@ def page(model: Trained, frame: np.ndarray, scene: Scene, view: int, seconds: fl
 
 @matplotlib.style.context(["default", {"font.size": 9}])
 def trajectory(paths: Mapping[str, np.ndarray]) -> bytes:
-    """A PNG of camera centres [T, 3] in the first camera's axes, by label. A dot is the start."""
+    """Plots up to two camera paths from above and from behind, and returns a PNG.
+
+    `paths` maps each label to camera centres [T, 3] in the first camera's axes. A dot marks the
+    start of a path.
+    """
     figure = Figure((8, 3.6), layout="constrained")
     planes = [("From above", 0, 2, 1), ("From behind", 0, 1, -1)]
     for axes, (title, across, up, sign) in zip(figure.subplots(1, 2), planes, strict=True):
@@ -61,10 +70,11 @@ def trajectory(paths: Mapping[str, np.ndarray]) -> bytes:
         axes.set(title=title, xlabel="right", ylabel="forward" if up == 2 else "up")
         axes.set_aspect("equal", "datalim")
     axes.legend(frameon=False)
-    figure.savefig(buffer := io.BytesIO(), format="png", dpi=100)
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="png", dpi=100)
     return buffer.getvalue()
 
 
 def to_bytes(image: ArrayLike) -> np.ndarray:
-    """From 0 to 1, to uint8."""
+    """Converts an image whose values run from 0 to 1 to uint8."""
     return np.round(255 * np.clip(image, 0, 1)).astype(np.uint8)

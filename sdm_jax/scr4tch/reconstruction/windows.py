@@ -1,7 +1,9 @@
-"""A video of any length, as windows that share their end frames and are joined into one world.
+"""Reconstructs a video of any length in windows, and joins them into one world.
 
-The world has the first camera's axes and the first window's scale.
-Axes: T frames of a video, N of a window, H and W pixels, G Gaussians.
+Each window starts on the last frame of the one before it. The world has the first camera's axes and
+the first window's scale.
+
+Axes: T frames of a video, N frames of a window, H and W pixels.
 """
 
 import dataclasses
@@ -17,16 +19,20 @@ from sdm_jax.scr4tch.rasteriser import Gaussians
 from sdm_jax.scr4tch.scene import Scene
 from sdm_jax.scr4tch.trained import Trained
 
-SCALES = (1e-3, 1e3)  # Scale drifts by a factor at every join, and float32 must hold the result.
+# A window's scale is clipped to this range, since it drifts by a factor at every join and float32
+# must hold the result.
+SCALES = (1e-3, 1e3)
 
 
 @dataclasses.dataclass(frozen=True)
 class Window:
-    start: int
+    """One clip of a video, with its scene and that scene's place in the world."""
+
+    start: int  # the index of its first frame in the video
     frames: np.ndarray  # uint8 [N, H, W, 3]
-    scene: Scene  # in its own axes
-    scale: float  # the world's length of its unit
-    anchor: np.ndarray  # [4, 4]: its first camera, in the world
+    scene: Scene  # the reconstruction, in the window's own axes
+    scale: float  # the length in the world of one unit of the scene
+    anchor: np.ndarray  # [4, 4]: the pose of its first camera in the world
 
     @property
     def new(self) -> range:
@@ -35,18 +41,18 @@ class Window:
 
     @functools.cached_property
     def poses(self) -> np.ndarray:
-        """In the world, [N, 4, 4]."""
+        """The pose of each view's camera in the world, [N, 4, 4]."""
         return self._to_world @ self._scaled_poses
 
     def gaussians(self, view: int) -> Gaussians:
-        """In the world, at one view's time."""
+        """Returns the Gaussians at one view's time, in world coordinates."""
         own = jax.tree.map(lambda x: x[view], self.scene.gaussians)
-        turn = Rotation.from_matrix(self._to_world[:3, :3])
-        turned = turn * Rotation.from_quat(own.quaternions, scalar_first=True)
+        rotation = Rotation.from_matrix(self._to_world[:3, :3])
+        rotated = rotation * Rotation.from_quat(own.quaternions, scalar_first=True)
         return own._replace(
-            means=turn.apply(self.scale * own.means) + self._to_world[:3, 3],
+            means=rotation.apply(self.scale * own.means) + self._to_world[:3, 3],
             scales=self.scale * own.scales,
-            quaternions=turned.as_quat(scalar_first=True),
+            quaternions=rotated.as_quat(scalar_first=True),
         )
 
     @functools.cached_property
@@ -61,9 +67,10 @@ class Window:
 
 
 def join(model: Trained, video: np.ndarray) -> Iterator[Window]:
-    """Of uint8 [T, H, W, 3]. The shared frame gives each window its place and, by depth, its scale.
+    """Yields the reconstructed windows of a uint8 video [T, H, W, 3], each placed in the world.
 
-    That frame is a context of both windows, since contexts include the first view and the last.
+    The frame that a window shares with the one before gives it its place and, by its depth, its
+    scale. That frame is a context of both, since contexts include the first view and the last.
     """
     length, last = model.config.data.frames, None
     for start in range(0, len(video) - 1, length - 1):
@@ -72,10 +79,15 @@ def join(model: Trained, video: np.ndarray) -> Iterator[Window]:
         if last is not None:
             ratio = float(np.median(last.scene.depth[-1] / scene.depth[0]))
             scale, anchor = float(np.clip(last.scale * ratio, *SCALES)), last.poses[-1]
-        yield (last := Window(start, frames, scene, scale, anchor))
+        last = Window(start, frames, scene, scale, anchor)
+        yield last
 
 
 def trajectory(model: Trained, video: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each frame's pose [T, 4, 4] and focal length [T], in image widths."""
-    views = [(x.poses[i], x.scene.cameras.focal[i]) for x in join(model, video) for i in x.new]
-    return np.array([pose for pose, _ in views]), np.array([focal for _, focal in views])
+    """Returns each frame's pose [T, 4, 4], and its focal length [T] in image widths."""
+    path, focals = [], []
+    for window in join(model, video):
+        for view in window.new:
+            path.append(window.poses[view])
+            focals.append(window.scene.cameras.focal[view])
+    return np.array(path), np.array(focals)
