@@ -1,7 +1,6 @@
 """`sdm evaluate`: scores a model's readings against true motion, beside three baselines."""
 
 import collections
-import importlib.util
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from json import dumps
@@ -72,14 +71,11 @@ def run(
 
 def _baselines(model: Encoder) -> dict[str, readers.Reader]:
     matcher = model if model.model.matching else load()
-    methods = {
+    return {
         "no motion": readers.no_motion,
         "untrained matching": readers.untrained_matching(matcher),
+        "optical flow": readers.optical_flow,
     }
-    if importlib.util.find_spec("cv2"):
-        return methods | {"optical flow": readers.optical_flow}
-    log.info("Optical flow is left out. It needs `pip install opencv-python-headless`.")
-    return methods
 
 
 def _rows(title: str, table: Mapping[str, Mapping[str, float | None]]) -> list[Sequence[str]]:

@@ -3,7 +3,7 @@
 import itertools
 import numbers
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
@@ -68,10 +68,12 @@ def iter_frames(
     size: int | None = 224,
     *,
     source_fps: float | None = None,
+    watch: Callable[[float, LazyImage], None] | None = None,
 ) -> Iterator[np.ndarray]:
     """Yields the frames of `read_video` one by one, uint8 [H, W, 3], in constant memory.
 
     A bad argument or a missing file raises at once, and anything else when it is reached.
+    `watch` is called with the time and the image of every frame that is decoded, picked or not.
     """
     _check_rate(path, "fps", fps)
     if size is not None and not (isinstance(size, numbers.Integral) and 1 <= size <= MAX_SIDE):
@@ -80,6 +82,8 @@ def iter_frames(
         )
     with blamed_on(path, "a video"):
         timed = _within_limits(path, _timed_images(path, source_fps))
+    if watch:
+        timed = _watched(timed, watch)
     return _to_arrays(path, pick_by_time(timed, float(fps)), size)
 
 
@@ -169,6 +173,14 @@ def _timed_images(
         )
     _check_rate(path, "source_fps", source_fps)
     return ((i / float(source_fps), load) for i, load in enumerate(lazy_images(files)))
+
+
+def _watched(
+    timed: Iterable[tuple[float, LazyImage]], watch: Callable[[float, LazyImage], None]
+) -> Iterator[tuple[float, LazyImage]]:
+    for time, load in timed:
+        watch(time, load)
+        yield time, load
 
 
 def _within_limits(

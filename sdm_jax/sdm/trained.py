@@ -9,6 +9,7 @@ import itertools
 import json
 import os
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -23,6 +24,8 @@ from sdm_jax.data.projection import Projection
 from sdm_jax.data.video import at_rate, iter_frames
 from sdm_jax.sdm.model import SDM, Params, Tokens, init_params
 from sdm_jax.sdm.readout import Readout, check_finite
+from sdm_jax.sdm.tagging import shots
+from sdm_jax.sdm.tagging.shots import Row
 from sdm_jax.sdm.windows import check_window, restarts_at
 
 CPU_BATCH, ACCELERATOR_BATCH = 8, 64  # Each compiled call takes this many frames.
@@ -94,6 +97,22 @@ class Encoder:
             rows = list(self.stream(checked_frames(frames), window, source_fps))
         tokens = np.array(rows, np.float32).reshape(-1, 2, self.model.width)
         return Motion(primary=tokens[:, 0], residual=tokens[:, 1])
+
+    def tag(self, video: str | os.PathLike[str], source_fps: float | None = None) -> list[Row]:
+        """Splits a video at its cuts, and says how the camera and the objects move in each shot.
+
+        Args:
+            video: A video file, or a folder of images.
+            source_fps: The frame rate of a folder of images, or of a file that states none.
+
+        Returns:
+            One dict for each shot, with the columns of the shots.csv that `sdm tag` writes.
+        """
+        shots.check_can_tag(self)
+        (split,) = shots.split_videos(self, [Path(video)], source_fps)
+        if split.error:
+            raise split.error
+        return shots.rows_of(self, split)
 
     def stream(
         self, frames: Iterable[np.ndarray], window: int = 0, source_fps: float | None = None

@@ -1,0 +1,154 @@
+"""Runs a model over the shots of many videos, restarting its recurrence at every cut."""
+
+import collections
+import contextlib
+import dataclasses
+import os
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from sdm_jax.data.cuts import MarkedFrame, MarkedVideo
+from sdm_jax.data.prefetching import prefetched
+from sdm_jax.errors import UserError
+from sdm_jax.sdm.tagging.reading import read_tags
+from sdm_jax.sdm.tagging.tags import Tags
+
+if TYPE_CHECKING:
+    from sdm_jax.sdm.trained import Encoder
+
+COLUMNS = ("video", "shot", "start_s", "end_s", *Tags._fields)
+KEPT_FRAMES = 6  # A shot keeps this many to twice as many of its frames, evenly spaced.
+
+Row = dict[str, Any]  # by the names in COLUMNS
+
+
+@dataclasses.dataclass(eq=False)
+class Shot:
+    """A run of frames with no cut in it.
+
+    Attributes:
+        start: Its start in the video, in seconds.
+        tokens: The primary and residual token [2, D] of each of its transitions.
+        frames: A few of its frames [H, W, 3], to show it by. They are kept only if asked for.
+    """
+
+    start: float
+    tokens: list[np.ndarray] = dataclasses.field(default_factory=list)
+    frames: list[np.ndarray] = dataclasses.field(default_factory=list)
+
+
+@dataclasses.dataclass(eq=False)
+class SplitVideo:
+    """A video's shots, or why it has none.
+
+    Attributes:
+        path: The video, as it was given.
+        shots: Its shots, in order.
+        seconds: Its length.
+        aspect: The width of its picture over the height.
+        error: What stopped it from being read, if anything did.
+    """
+
+    path: Path
+    shots: list[Shot] = dataclasses.field(default_factory=list)
+    seconds: float = 0.0
+    aspect: float = 1.0
+    error: UserError | None = None
+
+
+def split_videos(
+    model: "Encoder",
+    paths: Iterable[Path],
+    source_fps: float | None = None,
+    on_shot: Callable[[SplitVideo, Shot], None] | None = None,
+) -> Iterator[SplitVideo]:
+    """Yields each video with the tokens of its shots, in order. A bad one carries its error.
+
+    Args:
+        model: Gives the tokens.
+        paths: Video files and folders of images.
+        source_fps: The rate of those that state none.
+        on_shot: Called once each shot has been read, which is the only time that it has `frames`.
+    """
+    fps, size = model.config.features.fps, model.config.features.image_size
+    unfinished: collections.deque[SplitVideo] = collections.deque()
+
+    def decoded(video: SplitVideo) -> Iterator[MarkedFrame]:
+        try:
+            marked, count = MarkedVideo(video.path, fps, size, source_fps), 0
+            for frame in marked:
+                count, video.aspect = count + 1, marked.aspect
+                yield frame
+            video.seconds = marked.seconds
+            if count < 2:
+                raise UserError(
+                    f"{video.path}: is too short. A token needs two frames, {1 / fps:g} s apart."
+                )
+        except UserError as error:
+            video.error = error
+
+    def shots(
+        videos: Iterable[tuple[SplitVideo, Iterator[MarkedFrame]]],
+    ) -> Iterator[tuple[tuple[SplitVideo, Shot], Iterator[np.ndarray]]]:
+        for video, marked in videos:
+            unfinished.append(video)
+            for shot, frames in _by_shot(marked):
+                video.shots.append(shot)
+                yield (video, shot), frames
+                if on_shot:
+                    on_shot(video, shot)
+                shot.frames = []
+
+    videos = prefetched((x, decoded(x)) for x in map(SplitVideo, paths))
+    with contextlib.closing(videos):
+        for (video, shot), motion in model.stream_many(shots(videos)):
+            while unfinished[0] is not video:  # Tokens come in order, so it has all of its own.
+                yield unfinished.popleft()
+            shot.tokens.append(np.array(motion))
+    yield from unfinished
+
+
+def check_can_tag(model: "Encoder") -> None:
+    """Raises UserError unless the model can turn both of its tokens into motion."""
+    if not {"camera", "object"} <= model.probes.keys():
+        raise UserError(
+            "Tags need a model with camera and object readouts, and this one lacks them. Use the "
+            "built-in model, or fit them with `sdm probe`."
+        )
+
+
+def rows_of(model: "Encoder", video: SplitVideo) -> list[Row]:
+    """Returns one row of tags for each of a video's shots."""
+    fps, matching, rows = model.config.features.fps, model.model.matching, []
+    # After "./", no spreadsheet takes a name such as =A1 or -2 for a formula or a number.
+    name = os.path.join(".", video.path)  # noqa: PTH118, as a Path would drop the "./".
+    ends = [*(shot.start for shot in video.shots[1:]), video.seconds]
+    for i, (shot, end) in enumerate(zip(video.shots, ends, strict=True)):
+        tokens = np.reshape(shot.tokens, (-1, 2, model.model.width))
+        tags = read_tags(tokens[:, 0], tokens[:, 1], model.probes, fps, matching)
+        place = dict(video=name, shot=i, start_s=round(shot.start, 3), end_s=round(end, 3))
+        rows.append(place | tags._asdict())
+    return rows
+
+
+def _by_shot(marked: Iterator[MarkedFrame]) -> Iterator[tuple[Shot, Iterator[np.ndarray]]]:
+    """Yields each shot with its frames, all of which must be taken before the next shot is."""
+    upcoming = next(marked, None)
+
+    def frames(shot: Shot) -> Iterator[np.ndarray]:
+        nonlocal upcoming
+        count, stride = 0, 1
+        while upcoming and (not count or upcoming.cut is None):
+            if count % stride == 0:
+                shot.frames.append(upcoming.frame)
+            if len(shot.frames) == 2 * KEPT_FRAMES:
+                shot.frames, stride = shot.frames[::2], 2 * stride
+            yield upcoming.frame
+            count, upcoming = count + 1, next(marked, None)
+
+    while upcoming:
+        shot = Shot(upcoming.cut or 0.0)
+        yield shot, frames(shot)
