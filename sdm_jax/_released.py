@@ -18,6 +18,7 @@ ROOT = "sdm_jax."
 # and holds for each of its modules that has no entry of its own.
 MOVED = {
     "commands.printing": "reporting.terminal",
+    "embedding.similarity": "sdm.tagging.similarity",
     "encoder": "sdm.trained",
     "export.hub": "sdm.exported.hub",
     "export.tensors": "sdm.exported.tensors",

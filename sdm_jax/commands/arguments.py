@@ -24,7 +24,7 @@ def parse(arguments: Sequence[str]) -> dict[str, Any]:
     for name in ("devices", "rate", "disk", "rounds", "top"):
         if options.get(name) is not None and not options[name] > 0:
             raise UserError(f"--{name}: {options[name]} is not allowed. Give a number above 0.")
-    for name, limit in dict(world=100_000, rounds=10_000, processes=65_536).items():
+    for name, limit in dict(tags=10_000, world=100_000, rounds=10_000, processes=65_536).items():
         if options.get(name, 0) > limit:
             raise UserError(f"--{name}: {options[name]:,} is past the limit of {limit:,}.")
     for one, many in [("worker", "workers"), ("process", "processes")]:
@@ -130,6 +130,8 @@ def _add_model_commands(commands: Any) -> None:
     embed.add_argument(
         "--window", type=int, default=0, help="restart the recurrence after this many frames"
     )
+    embed.add_argument("--no-plots", action="store_true", help="skip the plots, which are slow")
+    tag = _add_tag(commands, dash)
     visualize = _add(commands, "visualize", "draw what a model makes of a video", dash)
     visualize.add_argument("video", type=Path, metavar="VIDEO")
     visualize.add_argument(
@@ -153,23 +155,36 @@ def _add_model_commands(commands: Any) -> None:
         help="write a small folder for JAX alone, which loads the backbone by its name",
     )
     evaluate = _add_evaluate(commands)
-    for command in (embed, visualize, export, evaluate):
+    for command in (embed, tag, visualize, export, evaluate):
         command.add_argument(
             "--model",
             help="a work directory, an export, or a Hugging Face name (default: builtin)",
         )
-    for command in (embed, visualize, export, reconstruct):
+    for command in (embed, tag, visualize, export, reconstruct):
         command.add_argument("--out", type=_on_a_disk, required=True, help="the folder to write")
-    for command in (embed, visualize, reconstruct):
+    similar = _add_similar(commands, dash)
+    for command in (embed, tag, visualize, reconstruct, similar):
         command.add_argument(
             "--source-fps",
             type=float,
             help="the rate of image folders, and of files that state none",
         )
-    similar = _add(commands, "similar", "list the embedded videos that move most like one", dash)
-    similar.add_argument("video", type=Path, metavar="VIDEO", help="an embedded one, or its .npz")
+
+
+def _add_tag(commands: Any, epilog: str) -> argparse.ArgumentParser:
+    tag = _add(commands, "tag", "say how the camera and the objects move in each shot", epilog)
+    tag.add_argument("videos", type=Path, nargs="+", metavar="VIDEO", help="a file or a folder")
+    tag.add_argument("--no-pictures", action="store_true", help="save none for the gallery")
+    tag.add_argument("--workers", type=int, default=1, help="processes that share the job")
+    tag.add_argument("--worker", type=int, default=0, help="which of them this is, from 0")
+    return tag
+
+
+def _add_similar(commands: Any, dash: str) -> argparse.ArgumentParser:
+    similar = _add(commands, "similar", "list the shots that move most like a video", dash)
+    similar.add_argument("video", type=Path, metavar="VIDEO", help="any video, or an embedded .npz")
     similar.add_argument(
-        "--among", type=_on_a_disk, required=True, help="a folder that `sdm embed` wrote"
+        "--among", type=_on_a_disk, required=True, help="from `sdm tag` or `sdm embed`"
     )
     similar.add_argument(
         "--by",
@@ -182,6 +197,9 @@ def _add_model_commands(commands: Any) -> None:
         "--keep-missing", action="store_true", help="also list videos that are no longer there"
     )
     similar.add_argument("--json", action="store_true", help="print one JSON object")
+    similar.add_argument("--shot", type=int, help="which of its shots (default: the longest)")
+    similar.add_argument("--model", help="the folder's model, if that has moved")
+    return similar
 
 
 def _add_evaluate(commands: Any) -> argparse.ArgumentParser:
@@ -198,6 +216,16 @@ def _add_evaluate(commands: Any) -> argparse.ArgumentParser:
     )
     evaluate.add_argument(
         "--cover", type=float, default=0, help="in which movers fill at least this share of a frame"
+    )
+    evaluate.add_argument(
+        "--tags",
+        type=int,
+        default=0,
+        metavar="N",
+        help="score `sdm tag` instead, on moves over N stills from FOLDER's videos",
+    )
+    evaluate.add_argument(
+        "--fixed", type=Path, help="with --tags: videos of moving objects from fixed cameras"
     )
     evaluate.add_argument("--no-baselines", action="store_true", help="score the model alone")
     evaluate.add_argument("--each", action="store_true", help="also score each sequence")

@@ -11,6 +11,7 @@ from tqdm import tqdm
 from sdm_jax.errors import UserError, printable
 from sdm_jax.evaluation.footage import clips, readers, scores
 from sdm_jax.evaluation.footage.clips import LabelledClip
+from sdm_jax.evaluation.tagging import run as tagging
 from sdm_jax.reporting.terminal import columns
 from sdm_jax.sdm.loading import load
 from sdm_jax.sdm.trained import Encoder
@@ -28,8 +29,18 @@ def run(
     no_baselines: bool,
     each: bool,
     json: bool,
+    tags: int = 0,
+    fixed: Path | None = None,
 ) -> int:
     """Scores every good clip and its mirror image. Bad clips are named, and give status 2."""
+    if tags or fixed:
+        if tags < 2 or not folder or world:
+            raise UserError(
+                "--tags: give 2 or more stills, and a FOLDER of videos to take them from."
+            )
+        table = tagging.evaluate(load(model), folder, tags, fixed, baselines=not no_baselines)
+        print(dumps(dict(scores=table)) if json else tagging.as_text(table))
+        return 0
     if bool(folder) == bool(world) or not 0 <= world <= MAX_SCENES:
         raise UserError(f"Give either a FOLDER, or --world with 1 to {MAX_SCENES:,} scenes.")
     if not 0 <= cover <= MAX_COVER or (cover and folder):

@@ -1,77 +1,134 @@
-"""`sdm similar`: lists the embedded videos whose motion is most like a given one's."""
+"""`sdm similar`: lists the shots in a folder whose motion is most like a given video's."""
 
+import io
+import itertools
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
 from json import dumps
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from sdm_jax.data.sources.notes import Notes
 from sdm_jax.data.sources.source import fingerprint_files
-from sdm_jax.embedding import content, similarity
-from sdm_jax.embedding.folder import Entry, entries, read_manifest, stamps
+from sdm_jax.embedding import content, embedded, folder, index, library
+from sdm_jax.embedding.index import Index, IndexedVideo
 from sdm_jax.errors import UserError, printable
-from sdm_jax.sdm.readout import PROBED_TOKENS
+from sdm_jax.sdm.tagging import similarity
 
 log = logging.getLogger(__name__)
 
 
-def run(video: Path, among: Path, by: str, top: int, json: bool, keep_missing: bool = False) -> int:
-    """Prints the nearest videos, leaving out any that have changed or, unless asked, are gone."""
-    manifest = read_manifest(among)
-    probe, (_, probes) = manifest["probes"].get(by), stamps(manifest)
-    found = _without_renamed([x for x in entries(among, manifest) if x.probes == probes])
-    query = _find(video, found, among)
-    if not probe:
-        log.info("The model had no %s probe, so this compares %s tokens.", by, PROBED_TOKENS[by])
-    name = by if probe else PROBED_TOKENS[by]
+def run(
+    video: Path,
+    among: Path,
+    by: str,
+    top: int,
+    json: bool,
+    keep_missing: bool = False,
+    shot: int | None = None,
+    model: str | None = None,
+    source_fps: float | None = None,
+) -> int:
+    """Prints the nearest shots, leaving out videos that have changed or, unless asked, are gone."""
+    manifest, shots = _open(among, by)
+    compared = similarity.compared_arrays(manifest)[by]
+    own = _find(video, shots, among)
+    rows = np.flatnonzero(shots.shots[:, 0] == own) if own is not None else np.empty(0, int)
+    if own is None:
+        from sdm_jax.embedding import query  # Only this needs JAX, which takes seconds to start.
 
-    outlines, notes = {query: similarity.outline(*query.arrays(name))}, Notes(str(among))
-    for entry in (x for x in found if x != query):
-        if content.has_changed(entry):
-            notes.add("videos left out because they have changed; embed them again", entry.source)
-        elif not (keep_missing or Path(entry.source).exists()):
-            notes.add("videos left out because they are gone; see --keep-missing", entry.source)
-        else:
-            try:
-                outlines[entry] = similarity.outline(*entry.arrays(name))
-            except UserError:
-                notes.add("videos left out because their tokens are damaged", entry.source)
+        found = query.shots_of(video, model, manifest, source_fps)
+        places = np.array([x[:3] for x in found]).reshape(-1, 3)
+        wanted = found[_chosen(video, places, shot)].outlines[by]
+    else:
+        rows = rows[[_chosen(video, shots.shots[rows, 1:], shot)]]
+        wanted = shots.outlines[rows[0]]
+
+    matching = manifest.get("matching", False)
+    distances = similarity.direction_distances(shots.outlines, wanted, compared, matching)
+    ranked = (i for i in np.argsort(distances, kind="stable") if i not in rows)
+    notes = Notes(str(among))
+    nearest = list(itertools.islice(_current(ranked, shots, keep_missing, notes), top))
     for line in notes.lines():
         log.warning("%s", printable(line))
 
-    scale = [column["deviation"] for column in probe["columns"]] if probe else None
-    gaps = similarity.distances(np.stack(list(outlines.values())), 0, scale)
-    nearest = sorted(list(zip(outlines, gaps, strict=True))[1:], key=lambda x: x[1])[:top]
+    listed = [_describe(shots, i, among) | dict(distance=distances[i]) for i in nearest]
     if json:
-        rows = [dict(video=x.source, tokens=str(x.path), distance=gap) for x, gap in nearest]
-        print(dumps(dict(by=by, compared=name, nearest=rows)))
-    else:
-        print(*(f"{gap:.3f}  {printable(x.source)}" for x, gap in nearest), sep="\n")
+        print(dumps(dict(by=by, compared=compared, nearest=listed)))
+        return 0
+    shot_counts = np.bincount(shots.shots[:, 0].astype(int))
+    for i, x in zip(nearest, listed, strict=True):
+        span = f"  shot {x['shot']}, {x['start_s']:g} to {x['end_s']:g} s"
+        is_split = x["shot"] or shot_counts[int(shots.shots[i, 0])] > 1
+        print(f"{x['distance']:.3f}  {printable(x['video'])}{span if is_split else ''}")
     return 0
 
 
-def _without_renamed(found: Sequence[Entry]) -> list[Entry]:
-    """Drops the old entry of each video that was renamed and then embedded again."""
-    live = {x for x in found if Path(x.source).exists()}
-    contents = {x.fingerprint for x in live}
-    return [x for x in found if x in live or x.fingerprint not in contents]
+def _open(among: Path, by: str) -> tuple[dict[str, Any], Index]:
+    """Reads the manifest and the index of a folder that `sdm tag` or `sdm embed` wrote."""
+    is_tagged = (among / library.MANIFEST).exists()
+    manifest = library.read_manifest(among) if is_tagged else folder.read_manifest(among)
+    if is_tagged or (among / index.INDEX).exists():
+        shots = index.read(among / index.INDEX, by)
+    else:
+        log.info("%s has no index, so every file is read. `sdm embed` writes one.", among)
+        shots = index.read(io.BytesIO(index.encode(embedded.indexed_videos(among))), by)
+    if not len(shots.shots):
+        raise UserError(f"{among}: holds no shots. Tag or embed some videos into it first.")
+    return manifest, shots
 
 
-def _find(video: Path, found: Sequence[Entry], among: Path) -> Entry:
-    """Returns the entry of a video, by its own path or its .npz's, or else by its content."""
+def _find(video: Path, shots: Index, among: Path) -> int | None:
+    """Returns the row of a video in the index: by its path or its .npz's, or else by content."""
     path = os.path.realpath(video)
-    named = [x for x in found if path in (x.source, os.path.realpath(x.path))]
-    for entry in named:
-        if not content.has_changed(entry):
-            return entry
+    tokens = os.path.relpath(path, os.path.realpath(among))
+    for row, fields in enumerate(shots.videos):
+        if (known := IndexedVideo(*fields)).source != path and known.tokens != tokens:
+            continue
+        if not content.has_changed(known):
+            return row
+        if known.source != path:
+            raise UserError(f"{known.source}: has changed since it was embedded. Embed it again.")
     checksum = content.checksum(content.files_of(video))
     fingerprint = fingerprint_files([video], None)
-    for entry in found:
-        if entry.checksum == checksum if entry.checksum else entry.fingerprint == fingerprint:
-            return entry
-    if named:
-        raise UserError(f"{named[0].source}: has changed since it was embedded. Embed it again.")
-    raise UserError(f"{video}: is not embedded in {among}. Add it with `sdm embed` first.")
+    for row, known in enumerate(itertools.starmap(IndexedVideo, shots.videos)):
+        if known.checksum == checksum if known.checksum else known.fingerprint == fingerprint:
+            return row
+    return None
+
+
+def _chosen(video: Path, places: np.ndarray, shot: int | None) -> int:
+    """Returns the row of `places` [M, 3] for the wanted shot's number, or else for the longest."""
+    numbers, starts, ends = places.T
+    if shot is None and len(places):
+        longest = int(np.argmax(ends - starts))
+        if len(places) > 1:
+            log.info("Comparing with its longest shot, %d. --shot picks another.", numbers[longest])
+        return longest
+    if shot not in numbers:
+        which = "no shot" if shot is None else f"no shot {shot}"
+        raise UserError(f"{video}: has {which} that is long enough to move. Shots count from 0.")
+    return int(np.argmax(numbers == shot))
+
+
+def _current(
+    ranked: Iterable[Any], shots: Index, keep_missing: bool, notes: Notes
+) -> Iterator[int]:
+    """Yields the shots whose videos still hold what was indexed, and notes the others."""
+    for shot in ranked:
+        video = shots.video_of(shot)
+        if content.has_changed(video):
+            notes.add("videos left out because they have changed; add them again", video.source)
+        elif not (keep_missing or Path(video.source).exists()):
+            notes.add("videos left out because they are gone; see --keep-missing", video.source)
+        else:
+            yield shot
+
+
+def _describe(shots: Index, shot: int, among: Path) -> dict[str, Any]:
+    video, (_, number, start, end) = shots.video_of(shot), shots.shots[shot].tolist()
+    place = dict(video=video.source, shot=int(number), start_s=round(start, 3), end_s=round(end, 3))
+    return place | (dict(tokens=str(among / video.tokens)) if video.tokens else {})

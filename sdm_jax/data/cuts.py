@@ -5,21 +5,22 @@ do, so fast camera motion is no cut. It finds no fades or dissolves.
 """
 
 import collections
+import contextlib
 import itertools
-import math
+import operator
 import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import av
 import numpy as np
+from av.video.reformatter import VideoReformatter
 from PIL import Image
 
+from sdm_jax.data.decoding import DecodedFrame
 from sdm_jax.data.images import LazyImage
-from sdm_jax.data.video import iter_frames
+from sdm_jax.data.video import iter_timed_frames
 
-# The detector sees frames at least this many seconds apart, which is 7.5 a second of most videos.
-# Converting every frame to RGB would cost more than decoding it.
-SPACING = 0.12
 THUMBNAIL = (32, 18)  # pixels; at this size, motion changes a picture far less than a cut does
 LOOKAHEAD = 2  # the frames that the detector needs to see after one, to judge it
 
@@ -31,15 +32,10 @@ class MarkedFrame(NamedTuple):
     cut: float | None  # the time in seconds of a cut since the frame before, if there is one
 
 
-class _Sample(NamedTuple):
-    time: float
-    thumbnail: np.ndarray
-
-
 class MarkedVideo:
     """The frames that `iter_frames` gives with the same arguments, each as a `MarkedFrame`.
 
-    It can be iterated once. A cut within two of the detector's frames of either end is missed.
+    It can be iterated once. A cut within two frames of either end of the video is missed.
 
     Attributes:
         seconds: How long the video has lasted so far, to the end of its last decoded frame.
@@ -55,56 +51,47 @@ class MarkedVideo:
     ) -> None:
         import scenedetect  # It imports OpenCV, which nothing that ignores cuts should wait for.
 
-        self._frames = iter_frames(path, fps, size, source_fps=source_fps, watch=self._watch)
-        self._fps, self._last_time = fps, 0.0
+        self._frames = iter_timed_frames(path, fps, size, source_fps, self._watch)
         self._detector = scenedetect.AdaptiveDetector(min_scene_len=1, window_width=LOOKAHEAD)
-        self._timecodes = (scenedetect.FrameTimecode(i, 1 / SPACING) for i in itertools.count())
-        self._samples: collections.deque[_Sample] = collections.deque(maxlen=LOOKAHEAD + 2)
-        self._cuts: collections.deque[tuple[_Sample, _Sample]] = collections.deque()
-        self._judged_until = -math.inf  # No cut before this time is still to be found.
+        self._timecodes = (scenedetect.FrameTimecode(i, 1.0) for i in itertools.count())
+        self._reformatter = VideoReformatter()
+        self._times: collections.deque[float] = collections.deque(maxlen=LOOKAHEAD + 1)
+        self._cuts: collections.deque[float] = collections.deque()
         self.seconds, self.aspect = 0.0, 1.0
 
     def __iter__(self) -> Iterator[MarkedFrame]:
         waiting: collections.deque[tuple[float, np.ndarray]] = collections.deque()
-        for k, frame in enumerate(self._frames):
-            if waiting and np.array_equal(frame, waiting[-1][1]):
-                frame = waiting[-1][1]  # A frame that is held for long is kept only once.
-            waiting.append((k / self._fps, frame))
-            while waiting and waiting[0][0] <= self._judged_until:
+        for time, frame in self._frames:
+            repeated = waiting and waiting[-1][0] == time  # A frame held for long is kept once.
+            waiting.append(waiting[-1] if repeated else (time, frame))
+            while waiting and len(self._times) > LOOKAHEAD and waiting[0][0] <= self._times[0]:
                 yield self._marked(*waiting.popleft())
         while waiting:
             yield self._marked(*waiting.popleft())
 
     def _watch(self, time: float, load: LazyImage) -> None:
-        """Shows a decoded frame to the detector, if enough time has passed since the last."""
-        self.seconds, self._last_time = 2 * time - self._last_time, time
-        if self._samples and time < self._samples[-1].time + SPACING:
-            return
-        image = load()
-        self.aspect = image.width / image.height
-        self._samples.append(_Sample(time, thumbnail := _thumbnail(image)))
-        if self._detector.process_frame(next(self._timecodes), thumbnail):
-            self._cuts.append((self._samples[-LOOKAHEAD - 2], self._samples[-LOOKAHEAD - 1]))
-        if len(self._samples) > LOOKAHEAD:
-            self._judged_until = self._samples[-LOOKAHEAD - 1].time
+        """Shows a decoded frame to the detector, which then judges the one LOOKAHEAD before it."""
+        if self._times:
+            self.seconds = 2 * time - self._times[-1]
+        else:
+            self.aspect = operator.truediv(*load().size)
+        self._times.append(time)
+        if self._detector.process_frame(next(self._timecodes), self._thumbnail(load)):
+            self._cuts.append(self._times[0])
 
     def _marked(self, time: float, frame: np.ndarray) -> MarkedFrame:
         cut = None
-        while self._cuts and _follows(time, frame, *self._cuts[0]):
-            _, after = self._cuts.popleft()
-            cut = min(after.time, time)
+        while self._cuts and self._cuts[0] <= time:
+            cut = self._cuts.popleft()
         return MarkedFrame(frame, cut)
 
-
-def _follows(time: float, frame: np.ndarray, before: _Sample, after: _Sample) -> bool:
-    """Whether a frame comes after the cut between two samples. Between them, its looks decide."""
-    if not before.time < time < after.time:
-        return time >= after.time
-    own = _thumbnail(Image.fromarray(frame)).astype(int)
-    return bool(np.abs(own - after.thumbnail).sum() < np.abs(own - before.thumbnail).sum())
-
-
-def _thumbnail(image: Image.Image) -> np.ndarray:
-    """Returns a tiny copy of an RGB image, with the BGR channels that the detector expects."""
-    small = image.resize(THUMBNAIL, Image.Resampling.BOX, reducing_gap=2)
-    return np.ascontiguousarray(np.asarray(small)[..., ::-1])
+    def _thumbnail(self, load: LazyImage) -> np.ndarray:
+        """Returns a tiny copy of a frame, with the BGR channels that the detector expects."""
+        if isinstance(load, DecodedFrame):  # This spares converting the whole frame to RGB.
+            with contextlib.suppress(av.FFmpegError):  # `load` knows more kinds of colour.
+                small = self._reformatter.reformat(
+                    load.frame, *THUMBNAIL, "bgr24", interpolation="AREA", threads=1
+                )
+                return np.ascontiguousarray(small.to_ndarray())
+        image = load().resize(THUMBNAIL, Image.Resampling.BOX)
+        return np.ascontiguousarray(np.asarray(image)[..., ::-1])

@@ -1,7 +1,7 @@
 """Decodes a video file as a player shows it: every frame upright, and with its time."""
 
 import bisect
-import functools
+import dataclasses
 from collections import deque
 from collections.abc import Iterable, Iterator
 from fractions import Fraction
@@ -46,6 +46,19 @@ class _Picture(NamedTuple):
     stamp: Fraction | None  # This is in seconds, on the track's own clock.
     duration: Fraction
     track: _Track
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class DecodedFrame:
+    """A `LazyImage` from a video file, which also gives the decoder's own `frame`."""
+
+    path: Path
+    frame: av.VideoFrame
+    track: _Track
+    orientation: bytes | None
+
+    def __call__(self) -> Image.Image:
+        return _shown(self.path, self.frame, self.track, self.orientation)
 
 
 def decode(path: Path, source_fps: float | None = None) -> Iterator[tuple[float, LazyImage]]:
@@ -234,7 +247,7 @@ def _timed_frames(
         recent.append(seconds)
         inherited = orientation if picture.track.codec in _ORIENTED_ONCE else None
         orientation = _display_matrix(frame) or inherited
-        load = functools.partial(_shown, path, frame, picture.track, orientation)
+        load = DecodedFrame(path, frame, picture.track, orientation)
         yield seconds, (load, picture.track.untimed)
     if not recent:
         raise UserError(f"{path}: no frame decodes, so it is cut short or damaged. Fetch it again.")

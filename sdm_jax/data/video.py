@@ -68,11 +68,23 @@ def iter_frames(
     size: int | None = 224,
     *,
     source_fps: float | None = None,
-    watch: Callable[[float, LazyImage], None] | None = None,
 ) -> Iterator[np.ndarray]:
     """Yields the frames of `read_video` one by one, uint8 [H, W, 3], in constant memory.
 
     A bad argument or a missing file raises at once, and anything else when it is reached.
+    """
+    return (frame for _, frame in iter_timed_frames(path, fps, size, source_fps))
+
+
+def iter_timed_frames(
+    path: str | os.PathLike[str],
+    fps: float,
+    size: int | None,
+    source_fps: float | None = None,
+    watch: Callable[[float, LazyImage], None] | None = None,
+) -> Iterator[tuple[float, np.ndarray]]:
+    """Yields each frame of `iter_frames` after the time in seconds at which it was recorded.
+
     `watch` is called with the time and the image of every frame that is decoded, picked or not.
     """
     _check_rate(path, "fps", fps)
@@ -84,7 +96,8 @@ def iter_frames(
         timed = _within_limits(path, _timed_images(path, source_fps))
     if watch:
         timed = _watched(timed, watch)
-    return _to_arrays(path, pick_by_time(timed, float(fps)), size)
+    picked = pick_by_time(((time, (time, load)) for time, load in timed), float(fps))
+    return _to_arrays(path, picked, size)
 
 
 def at_rate(frames: Iterable[Frame], fps: float, source_fps: float | None) -> Iterator[Frame]:
@@ -213,17 +226,16 @@ def _check_mean_rate(path: str | os.PathLike[str], intervals: int, seconds: floa
 
 
 def _to_arrays(
-    path: str | os.PathLike[str], picked: Iterable[LazyImage], size: int | None
-) -> Iterator[np.ndarray]:
+    path: str | os.PathLike[str], picked: Iterable[tuple[float, LazyImage]], size: int | None
+) -> Iterator[tuple[float, np.ndarray]]:
     """Loads and resizes the picked images. One that is picked twice in a row is loaded once."""
     target_size = None if size is None else (size, size)
     previous = None
     with blamed_on(path, "a video"):
-        for load in picked:
+        for time, load in picked:
             if load is not previous:
                 image = load()
-                target_size = (
-                    target_size or image.size
-                )  # A stream may change its size; an array may not.
+                # A stream may change its size; an array may not.
+                target_size = target_size or image.size
                 image, previous = resize_image(image, *target_size), load
-            yield np.array(image)
+            yield time, np.array(image)

@@ -8,6 +8,7 @@ import xxhash
 from sdm_jax.data.images import list_images
 from sdm_jax.data.sources.source import fingerprint, fingerprint_files
 from sdm_jax.embedding.folder import Entry
+from sdm_jax.embedding.index import IndexedVideo
 from sdm_jax.errors import UserError
 
 CHUNK_BYTES = 1 << 22
@@ -22,7 +23,7 @@ def stat(files: Sequence[Path]) -> str:
     return fingerprint([(x.st_size, x.st_mtime_ns, x.st_ctime_ns) for x in stats])
 
 
-def checksum(files: Sequence[Path], known: Entry | None = None) -> str:
+def checksum(files: Sequence[Path], known: Entry | IndexedVideo | None = None) -> str:
     """Returns a hash of every byte of the files, or "" if one cannot be read.
 
     Files that have not been touched since the entry `known` was written are not read again.
@@ -48,7 +49,7 @@ def files_of(video: Path) -> list[Path]:
         return [video]
 
 
-def has_changed(entry: Entry) -> bool:
+def has_changed(entry: Entry | IndexedVideo) -> bool:
     """Whether the entry's video is there, and is no longer the one that gave its tokens."""
     if not (video := Path(entry.source)).exists():
         return False

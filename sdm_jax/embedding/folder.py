@@ -1,5 +1,6 @@
 """Keeps a folder of embedded videos: its manifest, and which file belongs to which video."""
 
+import contextlib
 import dataclasses
 import io
 import json
@@ -18,6 +19,7 @@ FORMAT_VERSION = 1
 MANIFEST = "embedding.json"
 MAX_STEM_BYTES = 200  # leaves room for suffixes in a name of 255
 _ABOUT = ("source", "fingerprint", "model", "probes")
+_TOKENS = ("primary", "residual")
 _LATER = ("checksum", "stat")  # The first release did not write these.
 
 
@@ -86,6 +88,13 @@ class Entry:
             raise UserError(
                 f"{self.path}: is damaged. Delete it and embed its video again."
             ) from error
+
+    def tokens(self) -> dict[str, np.ndarray]:
+        """Reads `primary` and `residual` [T - 1, D], and `cuts` [T - 1] if the entry has them."""
+        tokens = dict(zip(_TOKENS, self.arrays(*_TOKENS), strict=True))
+        with contextlib.suppress(KeyError, zipfile.BadZipFile), np.load(self.path) as file:
+            tokens["cuts"] = file["cuts"]
+        return tokens
 
     def write(self, **arrays: Any) -> None:
         """Writes the .npz with these arrays, atomically."""

@@ -19,20 +19,30 @@ Motions = Mapping[str, np.ndarray]  # [T - 1, K], by "camera" and "object"
 Probes = Mapping[str, Mapping[str, Any]]  # each one's `Readout.about`
 
 
-def table(video: str, times: np.ndarray, motions: Motions, probes: Probes) -> bytes:
-    """Returns the CSV of a video's motion, with one row between each two of `times` [T]."""
+def table(
+    video: str, times: np.ndarray, motions: Motions, probes: Probes, cuts: np.ndarray | None = None
+) -> bytes:
+    """Returns the CSV of a video's motion, with one row between each two of `times` [T].
+
+    `cuts` [T - 1] holds the time of the cut within each row, or NaN. None means that they are
+    unknown.
+    """
     rows = csv.writer(text := io.StringIO())
     names = [column["name"] for of in motions for column in probes[of]["columns"]]
-    rows.writerow(["video", "start_s", "end_s", *names])
+    rows.writerow(["video", "start_s", "end_s", *names, "cut"])
     # After "./", no spreadsheet takes a name such as =A1 or -2 for a formula or a number.
     name = printable(os.path.join(".", video))  # noqa: PTH118, as a Path would drop the "./".
-    for start, end, *values in np.column_stack([times[:-1], times[1:], *motions.values()]):
-        rows.writerow([name, f"{start:.3f}", f"{end:.3f}", *(f"{x:.5f}" for x in values)])
+    numbers = np.column_stack([times[:-1], times[1:], *motions.values()])
+    marks = [""] * len(numbers) if cuts is None else np.isfinite(cuts).astype(int).tolist()
+    for (start, end, *values), mark in zip(numbers, marks, strict=True):
+        rows.writerow([name, f"{start:.3f}", f"{end:.3f}", *(f"{x:.5f}" for x in values), mark])
     return text.getvalue().encode("utf-8-sig")  # Excel needs the mark to read accents.
 
 
 @matplotlib.style.context(["default", {"font.size": 9, "text.parse_math": False}])
-def plot(video: str, times: np.ndarray, motions: Motions, probes: Probes) -> bytes:
+def plot(
+    video: str, times: np.ndarray, motions: Motions, probes: Probes, cuts: np.ndarray | None = None
+) -> bytes:
     """Returns a PNG of a video's motion over `times` [T], with a panel for each three columns."""
     panels = [(of, i) for of, x in motions.items() for i in range(0, x.shape[1], 3)]
     height = 1.3 + 1.8 * len(panels)
@@ -46,6 +56,8 @@ def plot(video: str, times: np.ndarray, motions: Motions, probes: Probes) -> byt
             line = ":" if column["mse"] > NEAR_CHANCE else "-"
             values = np.append(motions[of][:, i], motions[of][-1, i])
             axes.step(times, values, line, where="post", color=colour, label=label)
+        for cut in () if cuts is None else cuts[np.isfinite(cuts)]:
+            axes.axvline(cut, color="black", linestyle="--", linewidth=0.8)
         axes.axhline(0, color=GREY, linewidth=0.5)
         axes.set_ylabel(f"{of}, {'degrees' if first else 'units'}\nper {times[1]:g} s")
         axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)

@@ -49,6 +49,13 @@ def load(model_dir: str | Path | None = None) -> Encoder:
     return load_run(folder)
 
 
+def location(model_dir: str | Path | None) -> str | None:
+    """Returns an argument of `load` in a form that holds from any current folder."""
+    if model_dir is None or in_bucket(model_dir) or not as_path(model_dir).is_dir():
+        return None if model_dir is None else str(model_dir)
+    return str(as_path(model_dir).resolve())
+
+
 def load_run(folder: Path) -> Encoder:
     """Loads a work directory's newest checkpoint, with its readouts and scores."""
     record = read_run(folder)

@@ -1,1 +1,1 @@
-"""`sdm evaluate --stills`: scores shot tags on clips whose motion is known, beside optical flow."""
+"""`sdm evaluate --tags`: scores shot tags on clips whose motion is known, beside optical flow."""

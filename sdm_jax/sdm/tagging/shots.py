@@ -32,7 +32,7 @@ class Shot:
     Attributes:
         start: Its start in the video, in seconds.
         tokens: The primary and residual token [2, D] of each of its transitions.
-        frames: A few of its frames [H, W, 3], to show it by. They are kept only if asked for.
+        frames: A few of its frames [H, W, 3], to show it by. They are dropped once it is read.
     """
 
     start: float
@@ -58,12 +58,18 @@ class SplitVideo:
     aspect: float = 1.0
     error: UserError | None = None
 
+    @property
+    def ends(self) -> list[float]:
+        """The time at which each shot ends, which is where the next one starts."""
+        return [*(shot.start for shot in self.shots[1:]), self.seconds]
+
 
 def split_videos(
     model: "Encoder",
     paths: Iterable[Path],
     source_fps: float | None = None,
     on_shot: Callable[[SplitVideo, Shot], None] | None = None,
+    on_transition: Callable[[], None] | None = None,
 ) -> Iterator[SplitVideo]:
     """Yields each video with the tokens of its shots, in order. A bad one carries its error.
 
@@ -72,6 +78,7 @@ def split_videos(
         paths: Video files and folders of images.
         source_fps: The rate of those that state none.
         on_shot: Called once each shot has been read, which is the only time that it has `frames`.
+        on_transition: Called for each transition that gets its tokens, to show progress.
     """
     fps, size = model.config.features.fps, model.config.features.image_size
     unfinished: collections.deque[SplitVideo] = collections.deque()
@@ -84,9 +91,7 @@ def split_videos(
                 yield frame
             video.seconds = marked.seconds
             if count < 2:
-                raise UserError(
-                    f"{video.path}: is too short. A token needs two frames, {1 / fps:g} s apart."
-                )
+                raise too_short(video.path, fps)
         except UserError as error:
             video.error = error
 
@@ -108,7 +113,14 @@ def split_videos(
             while unfinished[0] is not video:  # Tokens come in order, so it has all of its own.
                 yield unfinished.popleft()
             shot.tokens.append(np.array(motion))
+            if on_transition:
+                on_transition()
     yield from unfinished
+
+
+def too_short(path: Path, fps: float) -> UserError:
+    """Returns the error for a video that gives fewer than two frames at the model's rate."""
+    return UserError(f"{path}: is too short. A token needs two frames, {1 / fps:g} s apart.")
 
 
 def check_can_tag(model: "Encoder") -> None:
@@ -120,13 +132,16 @@ def check_can_tag(model: "Encoder") -> None:
         )
 
 
+def shown_name(path: Path) -> str:
+    """Starts a relative path with "./", so that no spreadsheet takes =A1 or -2 for a formula."""
+    return os.path.join(".", path)  # noqa: PTH118, as a Path would drop the "./".
+
+
 def rows_of(model: "Encoder", video: SplitVideo) -> list[Row]:
     """Returns one row of tags for each of a video's shots."""
     fps, matching, rows = model.config.features.fps, model.model.matching, []
-    # After "./", no spreadsheet takes a name such as =A1 or -2 for a formula or a number.
-    name = os.path.join(".", video.path)  # noqa: PTH118, as a Path would drop the "./".
-    ends = [*(shot.start for shot in video.shots[1:]), video.seconds]
-    for i, (shot, end) in enumerate(zip(video.shots, ends, strict=True)):
+    name = shown_name(video.path)
+    for i, (shot, end) in enumerate(zip(video.shots, video.ends, strict=True)):
         tokens = np.reshape(shot.tokens, (-1, 2, model.model.width))
         tags = read_tags(tokens[:, 0], tokens[:, 1], model.probes, fps, matching)
         place = dict(video=name, shot=i, start_s=round(shot.start, 3), end_s=round(end, 3))

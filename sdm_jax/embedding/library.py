@@ -1,0 +1,106 @@
+"""Keeps the folder that `sdm tag` writes: its manifest, and the journals of finished videos.
+
+Every run appends to a journal of its own, with one line of JSON for each video, so workers need no
+lock and a kill loses at most one line. The tables, the gallery and the index are made from these.
+"""
+
+import contextlib
+import json
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from sdm_jax.embedding.index import IndexedVideo
+from sdm_jax.errors import MALFORMED, UserError
+from sdm_jax.files import write_once
+
+FORMAT_VERSION = 1
+MANIFEST, JOURNALS = "tagging.json", "journals"
+OUTPUTS = CSV, JSON_LINES, GALLERY = "shots.csv", "shots.jsonl", "index.html"
+
+Record = dict[str, Any]  # what `records.record_of` returns
+
+
+class Line(NamedTuple):
+    """Where a video's newest record is, and enough of it to tell whether it still holds."""
+
+    journal: Path
+    offset: int
+    written: float
+    video: IndexedVideo
+    name: str  # the video's path as the user gave it
+    rate: float | None  # at which it was read, if it states none
+    has_pictures: bool
+
+    def read(self) -> Record:
+        with self.journal.open("rb") as file:
+            file.seek(self.offset)
+            return json.loads(file.readline())
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    """Reads the tagging.json of a folder, which says what model it is for."""
+    path = folder / MANIFEST
+    try:
+        manifest = json.loads(path.read_bytes())
+        if manifest["format"] <= FORMAT_VERSION:
+            return {key: manifest[key] for key in ("model", "probes", "matching", "model_path")}
+    except (OSError, *MALFORMED) as error:
+        raise UserError(f"{path}: is damaged. Delete it, and run `sdm tag` again.") from error
+    raise UserError(f"{path}: is in a newer format than this version reads. Upgrade sdm-jax.")
+
+
+def claim(folder: Path, manifest: dict[str, Any]) -> None:
+    """Makes a folder this model's, and refuses one that holds anything that tagging would spoil."""
+    if not (folder / MANIFEST).exists():
+        taken = [name for name in (*OUTPUTS, "embedding.json") if (folder / name).exists()]
+        if taken and not (folder / JOURNALS).exists():
+            raise UserError(f"{folder}: has a {taken[0]} that is not ours. Give another --out.")
+        content = json.dumps(dict(format=FORMAT_VERSION, **manifest), indent=1)
+        write_once(folder / MANIFEST, content.encode())
+    found = read_manifest(folder)
+    if (found["model"], found["probes"]) != (manifest["model"], manifest["probes"]):
+        raise UserError(f"{folder}: holds tags from another model or readouts. Give another --out.")
+
+
+@contextlib.contextmanager
+def journal(folder: Path) -> Iterator[Callable[[Record], None]]:
+    """Yields a function that appends a record. A marker beside the journal says that it is done."""
+    path = folder / JOURNALS / f"{uuid.uuid4().hex}.jsonl"
+    path.parent.mkdir(exist_ok=True)
+
+    def append(record: Record) -> None:
+        with path.open("ab") as file:
+            file.write(json.dumps(record | dict(written=time.time())).encode() + b"\n")
+
+    yield append
+    if path.exists():
+        path.with_suffix(".done").touch()
+
+
+def finished_journals(folder: Path) -> set[Path]:
+    return set((folder / JOURNALS).glob("*.done"))
+
+
+def scan(folder: Path) -> dict[str, Line]:
+    """Finds each video's newest whole record, by the video's absolute path."""
+    newest: dict[str, Line] = {}
+    for path in sorted((folder / JOURNALS).glob("*.jsonl")):
+        offset = 0
+        with path.open("rb") as file:
+            for text in file:
+                with contextlib.suppress(*MALFORMED):  # A kill or a full disk cut the line short.
+                    line = _line(path, offset, json.loads(text))
+                    earlier = newest.get(line.video.source)
+                    if not earlier or earlier.written <= line.written:
+                        newest[line.video.source] = line
+                offset += len(text)
+    return newest
+
+
+def _line(path: Path, offset: int, record: Record) -> Line:
+    video, name = IndexedVideo(*record["content"]), record["rows"][0]["video"]
+    pictures = bool(record["pictures"])
+    return Line(path, offset, record["written"], video, name, record["rate"], pictures)

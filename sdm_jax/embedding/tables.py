@@ -1,0 +1,59 @@
+"""Gathers a tagged folder's journals into its tables, its gallery and its index."""
+
+import csv
+import io
+import json
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+from sdm_jax.data.sources.notes import Notes
+from sdm_jax.embedding import content, gallery, index, library, records
+from sdm_jax.embedding.library import Line
+from sdm_jax.errors import printable
+from sdm_jax.files import write_atomically
+from sdm_jax.sdm.tagging.shots import COLUMNS
+
+log = logging.getLogger(__name__)
+
+
+def gather(folder: Path) -> tuple[int, int]:
+    """Writes every output from all workers' journals, and counts their videos and shots."""
+    finished = None
+    # If another worker finishes meanwhile, these outputs may have replaced its more complete ones.
+    while finished != (finished := library.finished_journals(folder)):
+        lines = _current_lines(folder)
+        shots = _write_tables(folder, lines)
+        gallery.write(folder, (line.read() for line in lines))
+        index.write(folder, ((line.video, records.shots_of(line.read())) for line in lines))
+    return len(lines), shots
+
+
+def _current_lines(folder: Path) -> list[Line]:
+    """Returns the record of each video that is still as it was tagged, in the order of names."""
+    lines, notes = [], Notes(str(folder))
+    for line in library.scan(folder).values():
+        if content.has_changed(line.video):
+            notes.add("videos left out because they have changed since they were tagged", line.name)
+        elif not Path(line.video.source).exists():
+            notes.add("videos left out because they are gone", line.name)
+        else:
+            lines.append(line)
+    for note in notes.lines():
+        log.warning("%s", printable(note))
+    return sorted(lines, key=lambda line: (line.name, line.video.source))
+
+
+def _write_tables(folder: Path, lines: Sequence[Line]) -> int:
+    table, json_lines = io.StringIO(), io.StringIO()
+    writer = csv.DictWriter(table, COLUMNS, lineterminator="\n")
+    writer.writeheader()
+    shots = 0
+    for line in lines:
+        for row in line.read()["rows"]:
+            writer.writerow(row | dict(video=printable(row["video"])))
+            print(json.dumps(row), file=json_lines)
+            shots += 1
+    write_atomically(folder / library.CSV, table.getvalue().encode(), shared=True)
+    write_atomically(folder / library.JSON_LINES, json_lines.getvalue().encode(), shared=True)
+    return shots

@@ -1,0 +1,153 @@
+import csv
+import dataclasses
+import json
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+from urllib.parse import unquote
+
+import pytest
+
+from sdm_jax.commands import embed, tag
+from sdm_jax.embedding import gallery, query
+from sdm_jax.main import main
+from sdm_jax.reporting import progress
+from sdm_jax.sdm.tagging import shots
+from sdm_jax.sdm.tagging.tags import Tags
+from tests.data.test_cuts import two_shots
+from tests.evaluation.probemotion.report.test_writing import CHROMIUM_FLAGS
+from tests.helpers import write_frames, write_video
+from tests.models import random_model, small_model
+
+NAMES = ["=1+1.mkv", "café 東京 #1?%.mkv", '<img src=x onerror="a()"><!--<script>.mkv']
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    """Tags into ./out with a small model, and returns the exit status and the videos it opened."""
+    monkeypatch.chdir(tmp_path)
+    marked = shots.MarkedVideo
+
+    def start(*arguments, model=None):
+        opened = []
+        for module in (tag, embed, query):
+            monkeypatch.setattr(module, "load", lambda _: model or small_model())
+        monkeypatch.setattr(shots, "MarkedVideo", lambda x, *a: opened.append(x) or marked(x, *a))
+        return main(["tag", "--out=out", *map(str, arguments)]), sorted(x.name for x in opened)
+
+    return start
+
+
+def rows(folder="out"):
+    return [json.loads(line) for line in Path(folder, "shots.jsonl").read_text().splitlines()]
+
+
+def nearest(capsys, *arguments):
+    capsys.readouterr()
+    assert main(["similar", *map(str, arguments), "--json"]) == 0
+    return json.loads(capsys.readouterr().out)["nearest"]
+
+
+def test_a_joined_video_has_the_rows_of_its_parts_everywhere(run, capsys, monkeypatch):
+    frames = two_shots(6, 8)
+    parts = [
+        write_frames(Path(f"in/{i}.mkv"), x, 2) for i, x in enumerate([frames[:6], frames[6:]])
+    ]
+    joined = write_frames(Path("in/joined.mkv"), frames, 2)
+    monkeypatch.setattr(progress, "LOG_SECONDS", 0)
+    assert run("in")[0] == 0 and "Tagging: video 3 of 3" in capsys.readouterr().err
+    first, second, *both = rows()
+    assert [(x["shot"], x["start_s"], x["end_s"]) for x in both] == [(0, 0, 3), (1, 3, 7)]
+    for part, shot in zip((first, second), both, strict=True):
+        assert [shot[x] for x in Tags._fields] == pytest.approx(
+            [part[x] for x in Tags._fields], abs=2e-4
+        )
+    assert small_model().tag(joined) == [pytest.approx(x, abs=2e-4) for x in both]
+    with Path("out/shots.csv").open(encoding="utf-8", newline="") as file:
+        assert list(csv.DictReader(file)) == [{k: str(x) for k, x in r.items()} for r in rows()]
+
+    for shot, part in enumerate(parts):
+        best = nearest(capsys, part, "--among=out")[0]
+        assert (Path(best["video"]).name, best["shot"]) == ("joined.mkv", shot)
+        assert best["distance"] < 1e-3
+    assert nearest(capsys, joined, "--among=out")[0]["video"].endswith("1.mkv")
+    unseen = write_frames(Path("unseen.mkv"), frames[:12], 2)
+    best = nearest(capsys, unseen, "--among=out", "--shot=0", "--by=object")[0]
+    assert (best["shot"], best["end_s"]) == (0, 3) and best["distance"] < 1e-3
+
+    assert main(["embed", "in", "--out=tokens", "--no-plots"]) == 0
+    with Path("tokens/joined.motion.csv").open(encoding="utf-8-sig", newline="") as file:
+        assert [x["end_s"] for x in csv.DictReader(file) if x["cut"] == "1"] == ["3.000"]
+    assert not list(Path("tokens").glob("*.png"))
+    for path in Path("tokens").glob("*.npz"):  # The index alone answers.
+        path.write_bytes(b"")
+    best = nearest(capsys, parts[0], "--among=tokens")[0]
+    assert (Path(best["video"]).name, best["shot"], best["end_s"]) == ("joined.mkv", 0, 3)
+
+
+def test_workers_and_reruns_give_the_table_of_one_unbroken_run(run):
+    videos = [write_video(Path(f"in/{i}.mkv"), 3 + i, seed=i) for i in range(5)]
+    assert run("in", "--workers=2", "--worker=1") == (0, ["1.mkv", "3.mkv"])
+    (journal,) = Path("out/journals").glob("*.jsonl")
+    journal.write_bytes(journal.read_bytes()[:-9])  # as a kill would leave it
+    assert run("in", "--workers=2", "--worker=0") == (0, ["0.mkv", "2.mkv", "4.mkv"])
+    assert run("in") == (0, ["3.mkv"]) and run("in") == (0, [])
+
+    videos[0].rename("in/renamed.mkv")
+    videos[1].unlink()
+    write_video(videos[2], 4, seed=9)
+    videos[3].write_text("no longer a video")
+    write_video(Path("in/short.mkv"), 1, seed=0)
+    assert run("in") == (2, ["2.mkv", "3.mkv", "short.mkv"])
+    assert run("in", "--out=fresh", "--no-pictures")[0] == 2 and not Path("fresh/pictures").exists()
+    assert [x["video"] for x in rows()] == ["./in/2.mkv", "./in/4.mkv", "./in/renamed.mkv"]
+    assert rows() == [pytest.approx(x, abs=2e-4) for x in rows("fresh")]
+
+
+def test_a_folder_or_a_model_that_does_not_fit_is_refused(run, capsys):
+    video = write_video(Path("a.mkv"), 3, seed=0)
+    Path("mine").mkdir()
+    Path("mine/index.html").write_text("my page")
+    assert run(video)[0] == 0 and run(".") == (0, [])  # Its own pictures are no videos.
+    for arguments, model, said in [
+        (["--out=mine"], None, "has a index.html that is not ours"),
+        ([], random_model(seed=1), "from another model"),
+        ([], dataclasses.replace(small_model(), probes={}), "Tags need a model with"),
+    ]:
+        assert run(video, *arguments, model=model) == (2, []) and said in capsys.readouterr().err
+    assert Path("mine/index.html").read_text() == "my page"
+
+
+DRIVER = """<iframe src="out/index.html" style="width:1200px;height:800px" onload="
+  const page = this.contentDocument, view = this.contentWindow, form = page.forms[0];
+  const count = () => page.getElementById('count').textContent;
+  const cards = () => page.querySelectorAll('figure').length;
+  const seen = {all: count(), drawn: cards(), broken: page.querySelectorAll('img[src=x]').length};
+  seen.names = [...page.querySelectorAll('.name')].slice(0, 3).map(x => x.textContent);
+  seen.links = [...page.querySelectorAll('figure a')].slice(0, 3).map(x => x.pathname);
+  view.scrollTo(0, 1e6); view.dispatchEvent(new Event('scroll')); seen.scrolled = cards();
+  form.querySelector('[value=roll_left]').click(); seen.rolling = count();
+  form.text.value = '7.MP4'; form.dispatchEvent(new Event('input')); seen.named = count();
+  document.body.textContent = encodeURIComponent(JSON.stringify(seen))"></iframe>"""
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="chromium is not on the PATH")
+def test_a_browser_filters_5000_shots_and_keeps_names_as_text(tmp_path):
+    names = [*NAMES, *(f"{i}.mp4" for i in range(3, 5000))]
+    records = []
+    for i, name in enumerate(names):
+        tags = Tags("pan_left+roll_left" if i % 5 == 2 else "static", "still")
+        row = dict(video=name, shot=0, start_s=0, end_s=1, **tags._asdict())
+        records.append(dict(content=[str(tmp_path / name)], rows=[row], pictures=[]))
+    gallery.write(tmp_path / "out", records)
+    (tmp_path / "driver.html").write_text(DRIVER)
+    flags = [*CHROMIUM_FLAGS.split(), *["--no-sandbox"] * (os.geteuid() == 0)]
+    command = ["chromium", *flags, f"--user-data-dir={tmp_path / 'p'}", tmp_path / "driver.html"]
+    output = subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout
+    seen = json.loads(unquote(re.search("<body>(.*)</body>", output, re.DOTALL)[1]))
+    assert (seen["all"], seen["broken"], seen["names"]) == ("5000 of 5000 shots", 0, NAMES)
+    assert [unquote(x) for x in seen["links"]] == [str(tmp_path / name) for name in NAMES]
+    assert 0 < seen["drawn"] < seen["scrolled"] < 500
+    assert (seen["rolling"], seen["named"]) == ("1000 of 5000 shots", "500 of 5000 shots")
