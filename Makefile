@@ -4,7 +4,7 @@ BIN := .venv/bin
 # Packages are installed uncompiled, so Python must be free to keep the bytecode of those it uses.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo model builtin scr4tch smoke test lint
+.PHONY: install demo model builtin scr4tch smoke test test-quick lint
 
 install: .venv/installed
 
@@ -29,8 +29,15 @@ scr4tch: .venv/installed
 smoke: .venv/installed
 	$(BIN)/sdm train --config configs/smoke.py
 
+# A worker takes whole files, in the order of tests/slow.txt. Compiled programs stay in .jax_cache.
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+
 test: .venv/installed-dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(PYTEST)
+
+# Leaves out the files in tests/slow.txt.
+test-quick: .venv/installed-dev
+	$(PYTEST) --quick
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -1,21 +1,60 @@
 import os
 import re
-import tempfile
 from pathlib import Path
 
 from sdm_jax.main import XLA_FLAGS, main
+from tests.startup import sitecustomize
 
-# Set in the environment, so that the commands that tests start get them too. Compiling takes
-# nearly all of the tests' time, so it is made cheap and done once.
-os.environ["JAX_PLATFORMS"] = "cpu"
-os.environ["XLA_FLAGS"] = " ".join(XLA_FLAGS["fast_compile"])
-_CACHE = tempfile.TemporaryDirectory(prefix="sdm-compiled-")
-os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", _CACHE.name)
+ROOT = Path(__file__).parents[1]
+
+# Set in the environment, so that the commands that tests start get them too. Compiling takes most
+# of the tests' time, so it is made cheap, and done once for all processes and later runs.
+SETTINGS = dict(
+    JAX_PLATFORMS="cpu",
+    XLA_FLAGS=" ".join([*XLA_FLAGS["fast_compile"], "--xla_cpu_parallel_codegen_split_count=1"]),
+    JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0",
+    # The compiler spends a sixth of its time in malloc, unless glibc keeps more small blocks.
+    GLIBC_TUNABLES="glibc.malloc.tcache_count=4000",
+    # Each worker has one core, and a library's idle threads would spin on the other's.
+    OMP_NUM_THREADS="1",
+    OPENBLAS_NUM_THREADS="1",
+)
+os.environ.update(SETTINGS)
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(ROOT / ".jax_cache"))
+_paths = [str(Path(sitecustomize.__file__).parent), str(ROOT), os.getenv("PYTHONPATH")]
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _paths))
 
 import jax  # noqa: E402
 import pytest  # noqa: E402
 
 jax.config.update("jax_num_cpu_devices", 4)
+
+
+_lines = (ROOT / "tests" / "slow.txt").read_text().splitlines()
+SLOW = [ROOT / "tests" / line for line in _lines if not line.startswith("#")]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="leave out the files in tests/slow.txt")
+
+
+def pytest_ignore_collect(collection_path, config):
+    return True if config.getoption("quick") and collection_path in SLOW else None
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: SLOW.index(item.path) if item.path in SLOW else len(SLOW))
+
+
+def pytest_runtest_teardown():
+    """A command adds its config's XLA flags to the environment, and they are in the cache's key."""
+    os.environ["XLA_FLAGS"] = SETTINGS["XLA_FLAGS"]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _xla_has_read_its_flags():
+    """XLA reads them once. Otherwise the first test's config would set them for all the others."""
+    jax.jit(lambda x: x + 1)(0)
 
 
 @pytest.fixture(scope="session")
