@@ -1,4 +1,4 @@
-"""Nothing here asserts a speed."""
+"""Nothing here asserts a speed. Each job is run and timed, and then given a time that we chose."""
 
 import json
 import subprocess
@@ -17,6 +17,12 @@ sys.modules.update(dict.fromkeys(absent.split()))
 import torch
 torch.compile = functools.partial(torch.compile, backend="eager")
 from sdm_jax.main import main
+from sdm_jax.performance import timing
+SECONDS = {"sdm_jax": [0.1, 0.4], "pytorch literal": [4, 4], "pytorch eager": [1, 1]}
+SECONDS |= {"pytorch compiled": [2, 2], "matmul 0": [8, 8], "matmul 1": [2, 2]}
+def interleave(jobs, rounds, timed=timing.interleave):
+    return {name: SECONDS[name][: len(x)] for name, x in timed(jobs, rounds).items() if min(x) > 0}
+timing.interleave, timing.MIN_SECONDS = interleave, 0
 sys.exit(main(["bench", "--config=smoke", "--json", "--rounds=2"]))
 """
 
@@ -25,26 +31,37 @@ def test_the_step_is_timed_with_no_data_library():
     figures = json.loads(subprocess.check_output([sys.executable, "-c", BARE]))
     ours, *theirs = figures["steps"].values()
     assert len(theirs) == 3
-    assert figures["speedup"] == ours["clips_per_s"] / max(x["clips_per_s"] for x in theirs)
     assert ours["flops_per_clip"] < theirs[1]["flops_per_clip"] < theirs[0]["flops_per_clip"]
-    for row in figures["steps"].values():
-        assert row["spread"][0] <= row["clips_per_s"] <= row["spread"][1]
-        rate = row["clips_per_s"] * row["flops_per_clip"]
-        assert row["mfu"] == pytest.approx(rate / figures["matmul_flops_per_s"])
-    assert f"Speedup: {figures['speedup']:.2f} over pytorch" in bench_sdm._text(figures)
+    # A step has 8 clips. Ours ran at 80 and 20 clips a second, and the best baseline at 8.
+    assert [x["clips_per_s"] for x in (ours, *theirs)] == [50, 2, 8, 4]
+    assert [x["spread"] for x in (ours, *theirs)] == [[20, 80], [2, 2], [8, 8], [4, 4]]
+    assert figures["speedup"] == 6.25
+    assert "Speedup: 6.25 over pytorch eager" in bench_sdm.as_text(figures)
+    # The faster product of two matrices of side 2,048 did its 17.18 GFLOP in 2 seconds.
+    assert figures["matmul_flops_per_s"] == 8_589_934_592
+    shares = [x["mfu"] / x["flops_per_clip"] for x in (ours, *theirs)]
+    assert shares == pytest.approx([5.821e-9, 2.328e-10, 9.313e-10, 4.657e-10], rel=1e-3, abs=0)
 
 
 def test_the_other_parts_are_timed_and_leave_nothing(capsys, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(bench_pipeline, "SIZES", (30, 300))
     monkeypatch.setattr(timing, "MIN_SECONDS", 0)
+    timed, seconds = timing.interleave, {"raw": [1], "30": [2], "300": [4]}
+
+    def interleave(jobs, rounds):
+        return {name: seconds.get(name, x) for name, x in timed(jobs, rounds).items()}
+
+    monkeypatch.setattr(timing, "interleave", interleave)
     parts = ["--parts", "pipeline", "extraction", "training"]
     assert main(["bench", "--config=smoke", "--json", "--rounds=1", *parts]) == 0
     figures = json.loads(capsys.readouterr().out)
     pipeline = figures["pipeline"]
-    slowest = min(x["clips_per_s"] for x in pipeline["by_clips"].values())
-    assert pipeline["share_of_raw"] == pytest.approx(slowest / pipeline["raw"]["clips_per_s"])
+    # A timing reads 16 batches of 8 clips, and the slower index sets the share.
+    assert [x["clips_per_s"] for x in pipeline["by_clips"].values()] == [64, 32]
+    assert pipeline["raw"]["clips_per_s"] == 128 and pipeline["share_of_raw"] == 0.25
     assert pipeline["bytes_per_clip"] == 3 * (16 * 64 + 4 * 64)
     assert 0 <= figures["training"]["data_wait_share"] < 1
-    assert all(x in bench_sdm._text(figures) for x in ("raw preadv", "Extraction: ", "Training: "))
+    text = bench_sdm.as_text(figures)
+    assert all(x in text for x in ("raw preadv", "Extraction: ", "Training: "))
     assert not list(tmp_path.iterdir())

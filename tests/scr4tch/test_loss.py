@@ -1,16 +1,18 @@
 import dataclasses
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
+from scipy.spatial.transform import Rotation
+from scipy.special import logit
 
 from sdm_jax.config import load_config
 from sdm_jax.data.synthetic.recipe import FOCAL_LENGTH
-from sdm_jax.scr4tch import poses, scene, synthetic
+from sdm_jax.scr4tch import scene, synthetic
 from sdm_jax.scr4tch.draws import Draws
 from sdm_jax.scr4tch.learner import Learner
-from sdm_jax.scr4tch.loss import Activations, Objective
-from sdm_jax.scr4tch.model import cameras_of
+from sdm_jax.scr4tch.model import FOCAL
 from sdm_jax.scr4tch.parts import Parts
 from sdm_jax.scr4tch.rasteriser import Rendered
 from tests.scr4tch.small import FRAMES, draws, network
@@ -23,49 +25,106 @@ def net():
     return network()
 
 
-def test_each_split_is_rendered_with_the_others_camera(net):
-    fixed = draws(net)
-    latents = jax.jit(net.bootstrap)(FRAMES, 1, fixed.splits)
+@pytest.fixture(scope="module")
+def fixed(net):
+    return draws(net)
+
+
+@pytest.fixture(scope="module")
+def latents(net, fixed):
+    return jax.jit(net.bootstrap)(FRAMES, 1, fixed.splits)
+
+
+class Scripted:
+    """A network in which the test writes some of the passes. The latent render is blank."""
+
+    def __init__(self, net, **passes):
+        self.net = net
+        vars(self).update(passes)
+
+    def __getattr__(self, name):
+        return getattr(self.net, name)
+
+    def latent_render(self, contexts, tokens, motion, kept, wanted):
+        return jnp.zeros((1, len(wanted), 3 * self.model.patch_size**2))
+
+
+def giving(value):
+    return lambda *_: value
+
+
+def objective_with(base=OBJECTIVE, **changes):
+    return dataclasses.replace(base, augment=lambda key, frames: frames, **changes)
+
+
+def with_mask(latents, moving):
+    """Every pixel's mask is exactly `moving`, which is 0 or 1."""
+    return latents._replace(mask_logits=jnp.full((3, 16, 16), 1e4 * (2 * moving - 1)))
+
+
+def drawing(depth):
+    """A rasteriser that covers every view, at this depth."""
+    return giving(Rendered(jnp.zeros((*depth.shape, 3)), jnp.ones(depth.shape), depth, 0.0))
+
+
+def test_each_split_is_rendered_with_the_others_camera(net, fixed, latents):
+    """A change to the target's pixels in split A reaches the gradient of B's cameras alone."""
+
+    def loss(cameras, frames):
+        bootstrap = giving(latents._replace(cameras=cameras))
+        scripted = Scripted(net, bootstrap=bootstrap, latent_render=net.latent_render)
+        return objective_with().stage_one(scripted, frames, fixed)["latent"]
+
     in_a = np.isin(np.arange(16), fixed.splits[0]).reshape(4, 4).repeat(4, 0).repeat(4, 1)
-
-    def error_in_a(cameras):
-        errors = OBJECTIVE._latent_errors(net, FRAMES, fixed, latents, cameras, [fixed.kept])
-        return (in_a[..., None] * errors**2).sum()
-
-    of_a, of_b = jax.jit(jax.grad(error_in_a))(latents.cameras)
+    changed = FRAMES.copy()
+    changed[1, in_a] += 1
+    gradient = jax.jit(jax.grad(loss))
+    of_a, of_b = gradient(latents.cameras, changed) - gradient(latents.cameras, FRAMES)
     assert of_b.all() and not of_a.any()
 
 
-def test_explicit_cameras_keep_the_splits_apart(net, monkeypatch):
-    def passed_on(self, net, frames, draws, latents, cameras, kept):
-        return np.ones((2, 1, 16, 16, 3)) * jax.numpy.sin(cameras[1]).sum()
+def test_explicit_cameras_keep_the_splits_apart(net, fixed):
+    def only_a(contexts, tokens, motion, kept, wanted):
+        """Draws split A from the camera tokens that it is given, and leaves B blank."""
+        return jnp.full((1, 8, 48), (wanted == fixed.splits[0]).all() * jnp.sin(tokens).sum())
 
-    monkeypatch.setattr(Objective, "_latent_errors", passed_on)
-    fixed, objective = draws(net), dataclasses.replace(OBJECTIVE, augment=lambda key, x: x)
-    of_b = jax.grad(lambda x: objective.stage_two(net, x, fixed, 0.5, rendered=False)["latent"])
-    seen = np.asarray(jax.jit(of_b)(FRAMES)).reshape(3, 4, 4, 4, 4, 3).any(axis=(0, 2, 4, 5))
-    assert np.flatnonzero(seen).tolist() == sorted(fixed.splits[1].tolist())
+    def loss(observed):
+        scripted = Scripted(
+            net,
+            bootstrap=lambda frames, *rest: net.bootstrap(observed, *rest),
+            time_tokens=giving(np.zeros((3, 16), np.float32)),
+            latent_render=only_a,
+        )
+        objective = objective_with(parts=Parts(reprojection=False))
+        return objective.stage_two(scripted, FRAMES, fixed, 0.5, rendered=False)["latent"]
+
+    seen = np.asarray(jax.jit(jax.grad(loss))(FRAMES)).reshape(3, 4, 4, 4, 4, 3)
+    assert np.flatnonzero(seen.any(axis=(0, 2, 4, 5))).tolist() == sorted(fixed.splits[1].tolist())
 
 
-def test_routing_lets_cameras_learn_from_static_pixels_of_the_undeformed_render_alone(net):
-    fixed = draws(net, kept=2)
-    latents = jax.jit(net.bootstrap)(FRAMES, 1, fixed.splits)
-    lifted = jax.jit(net.gaussian_pass)(FRAMES[::2], latents.cameras[0, ::2])
+def test_routing_lets_cameras_learn_from_static_pixels_of_the_undeformed_render_alone(
+    net, fixed, latents
+):
+    features, outputs = jax.jit(net.gaussian_pass)(FRAMES[::2], latents.cameras[0, ::2])
     decoded = 0.02 * np.random.default_rng(0).standard_normal((3, 7), np.float32)
+    objective = objective_with(parts=Parts(reprojection=False, consistency=False))
 
     def loss(decoded, outputs, static, routed, moving):
-        rest = latents, moving, cameras_of(decoded), lifted[0], outputs
-        _, terms = OBJECTIVE._gaussians(
-            net, Activations(FRAMES, fixed._replace(routed=routed), *rest)
+        scripted = Scripted(
+            net,
+            bootstrap=giving(with_mask(latents, moving)),
+            decode_cameras=giving(decoded),
+            gaussian_pass=giving((features, outputs)),
         )
+        drawn = fixed._replace(kept=np.array(2), routed=routed)
+        terms = objective.stage_two(scripted, FRAMES, drawn, 0.5, rendered=True)
         return static * terms["static"] + (1 - static) * terms["dynamic"]
 
     gradient = jax.jit(jax.grad(loss, (0, 1)))
 
     def learns(static, routed, moving):
         """Whether each view's camera does, and whether the Gaussians do."""
-        masks = np.full((3, 16, 16), moving, np.float32)
-        cameras, gaussians = gradient(decoded, lifted[1], float(static), routed, masks)
+        cameras, gaussians = gradient(decoded, outputs, float(static), routed, moving)
         return *cameras.any(axis=-1).tolist(), bool(gaussians.any())
 
     assert learns(static=True, routed=True, moving=0) == (True, True, True, True)
@@ -74,23 +133,32 @@ def test_routing_lets_cameras_learn_from_static_pixels_of_the_undeformed_render_
     assert learns(static=False, routed=True, moving=0) == (False, False, False, True)
 
 
-def test_each_depth_teaches_where_it_is_trusted(net):
-    fixed, rng = draws(net), np.random.default_rng(0)
-    outputs, depth = rng.random((2, 16, 16, 12), np.float32), 1 + rng.random((3, 16, 16))
+def test_each_depth_teaches_where_it_is_trusted(net, fixed, latents):
+    rng = np.random.default_rng(0)
+    outputs, depth = rng.random((2, 16, 16, 12), np.float32), 1 + rng.random((16, 16))
 
     def loss(params, outputs, depth, distilling, moving):
-        clip = Activations(FRAMES, fixed, None, moving, cameras_of(np.zeros((3, 7))), None, outputs)
-        views = Rendered(None, jax.numpy.ones(depth.shape), depth, 0)
-        clip = clip._replace(cameras=jax.tree.map(jax.numpy.asarray, clip.cameras))
-        terms = OBJECTIVE._depths(dataclasses.replace(net, params=params), clip, views)
+        def gaussian_pass(frames, cameras):
+            if len(frames) == 1:
+                return dataclasses.replace(net, params=params).gaussian_pass(frames, cameras)
+            return None, outputs
+
+        scripted = Scripted(
+            net,
+            bootstrap=giving(with_mask(latents, moving)),
+            decode_cameras=giving(jnp.zeros((3, 7))),
+            gaussian_pass=gaussian_pass,
+        )
+        parts = Parts(reprojection=False, deformation=False)
+        objective = objective_with(parts=parts, rasterise=drawing(depth))
+        terms = objective.stage_two(scripted, FRAMES, fixed, 0.5, rendered=True)
         return distilling * terms["distillation"] + (1 - distilling) * terms["consistency"]
 
     gradient = jax.jit(jax.grad(loss, (0, 1, 2)))
 
     def learns(distilling, moving):
         """Whether the single view's depth does, the contexts', and the rendered one."""
-        masks = np.full((3, 16, 16), moving, np.float32)
-        found = gradient(net.params, outputs, depth, float(distilling), masks)
+        found = jax.device_get(gradient(net.params, outputs, depth, float(distilling), moving))
         return [any(map(np.any, jax.tree.leaves(x))) for x in found]
 
     assert learns(distilling=True, moving=0) == [False, True, False]
@@ -98,14 +166,34 @@ def test_each_depth_teaches_where_it_is_trusted(net):
     assert learns(distilling=False, moving=1) == [False, False, True]
 
 
-def test_with_true_geometry_the_reprojection_teacher_marks_the_mover():
-    objective = Learner.of(load_config("scr4tch_quick")).objective
-    teach = jax.jit(lambda x, cameras, z: objective._unexplained(x, cameras, np.arange(3), z))
+def test_with_true_geometry_the_reprojection_teacher_marks_the_mover(net, fixed, latents):
+    """A pixel is marked if the mask loss would fall with a higher logit there."""
+    quick = Learner.of(load_config("scr4tch_quick")).objective
+    parts = Parts(reprojection=False, deformation=False, consistency=False)
+    model = net.model.clone(image_size=32, patch_size=8)
+
+    @jax.jit
+    @jax.grad
+    def gradient(logits, frames, decoded, outputs, depth):
+        scripted = Scripted(
+            net,
+            model=model,
+            bootstrap=giving(latents._replace(mask_logits=logits)),
+            decode_cameras=giving(decoded),
+            gaussian_pass=giving((None, outputs)),
+        )
+        objective = objective_with(quick, parts=parts, rasterise=drawing(depth))
+        return objective.stage_two(scripted, frames, fixed, 0.5, rendered=True)["mask"]
+
     marked, true = [], []
     for clip in (synthetic.render_clip("test", i, 3, 32) for i in range(8)):
-        cameras = (poses.camera(x, FOCAL_LENGTH) for x in clip.camera_to_world)
-        cameras = jax.tree.map(lambda *x: np.stack(x), *cameras)
-        marked.append(teach(clip.frames / np.float32(255), cameras, clip.depth))
+        rotations = Rotation.from_matrix(clip.camera_to_world[:, :3, :3]).as_rotvec()
+        zoom = np.full(3, np.log(FOCAL_LENGTH / FOCAL))
+        decoded = np.column_stack([rotations, clip.camera_to_world[:, :3, 3], zoom])
+        outputs = logit((1 / clip.depth[::2] - 0.01) / 0.99)[..., None].repeat(12, axis=-1)
+        np.testing.assert_allclose(scene.depth_of(outputs), clip.depth[::2], rtol=1e-4)
+        frames = clip.frames / np.float32(255)
+        marked.append(gradient(np.zeros((3, 32, 32)), frames, decoded, outputs, clip.depth[1]) < 0)
         true.append(clip.mask)
     marked, true = np.array(marked), np.array(true, bool)
     assert marked[true].mean() > 0.5 and marked[~true].mean() < 0.15 and marked[::4].mean() < 0.02
