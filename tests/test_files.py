@@ -18,8 +18,10 @@ import numpy as np
 import sdm_jax
 from sdm_jax.files import as_path
 from sdm_jax.main import main
+from sdm_jax.training import lease
 from tests.helpers import figures
 
+lease.RENEW_SECONDS = 1  # Each command waits a fifth of this for its lease.
 local, *overrides = sys.argv[1:]
 remote = "gs://bucket/runs/a"
 def sdm(command, workdir, *more):

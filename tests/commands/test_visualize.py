@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import pytest
 
@@ -33,16 +34,18 @@ def test_a_clip_past_the_end_or_the_limit_is_refused(arguments, refusal):
 def test_the_figures_show_the_models_own_predictions(tmp_path):
     model = small_model()
     frames = sdm_jax.read_video(write_video(tmp_path / "a.mkv", 3, seed=0), size=32)[0]
-    clip, sdm = rollouts.explain(model, frames), model.model.bind({"params": model.params})
-    tokens, once, twice = sdm(clip.features[None])
-    np.testing.assert_allclose(
-        [clip.once, clip.twice], sdm.head(np.concatenate([once, twice])), atol=1e-4
-    )
-    second = sdm.predict(
-        sdm.fusion(sdm.head(twice[:, :1])), type(tokens)(*(x[:, 1:] for x in tokens))
-    ).twice
+    clip = rollouts.explain(model, frames)
+
+    def by_hand(sdm):
+        tokens, once, twice = sdm(clip.features[None])
+        later = jax.tree.map(lambda x: x[:, 1:], tokens)
+        second = sdm.predict(sdm.fusion(sdm.head(twice[:, :1])), later).twice
+        return sdm.head(jax.numpy.concatenate([once, twice])), sdm.head(second)[0, 0]
+
+    both, second = jax.jit(lambda x: model.model.apply({"params": x}, method=by_hand))(model.params)
+    np.testing.assert_allclose([clip.once, clip.twice], both, atol=1e-4)
     rolled = rollouts.roll_out(model, clip.features[0], clip.tokens)
-    np.testing.assert_allclose(rolled, [clip.twice[0], sdm.head(second)[0, 0]], atol=1e-4)
+    np.testing.assert_allclose(rolled, [clip.twice[0], second], atol=1e-4)
     errors = views.stage_errors(clip._replace(twice=clip.features[1:]))
     assert errors[:2].min() > 1e-4 and errors[2].max() < 1e-6
 

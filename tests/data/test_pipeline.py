@@ -1,4 +1,5 @@
 import collections
+import functools
 import threading
 from fractions import Fraction
 
@@ -16,10 +17,16 @@ def streams(tmp_path_factory):
     write_videos(folder / "videos", [7, 8, 9, 10, 11, 2])
     _, store = prepared(own_videos(folder) | {"data.mix": "synthetic"})
     shares = {store.table(name): Fraction(1, 2) for name in ("synthetic", "videos")}
-    return mix.make_streams(shares, (2, 1, 1), frames=3)
+    return tuple(mix.make_streams(shares, (2, 1, 1), frames=3))
 
 
 def order(streams, batch_size=8, seed=0, clips=640):
+    return _order(streams, batch_size, seed, clips)
+
+
+@functools.cache
+def _order(streams, batch_size, seed, clips):
+    """Grain takes milliseconds to find each place in a short shuffled list."""
     sampler = pipeline.Sampler(streams, batch_size, 3, seed)
     return [sampler.window(*divmod(i, batch_size)) for i in range(clips)]
 

@@ -41,7 +41,7 @@ def test_bfloat16_is_close_to_float32_and_keeps_loss_and_gradients_in_float32(pa
         loss = jax.value_and_grad(lambda p: Objective().loss(model, p, FEATURES, LABELS))
         value, grads = jax.jit(loss)(params)
         assert {x.dtype for x in jax.tree.leaves((value, grads))} == {np.dtype("float32")}
-        return value, np.concatenate([x.ravel() for x in jax.tree.leaves(grads)])
+        return value, np.concatenate([np.ravel(np.asarray(x)) for x in jax.tree.leaves(grads)])
 
     (exact, exact_grads), (rough, rough_grads) = run(TINY), run(TINY.clone(dtype="bfloat16"))
     assert 0 < abs(rough - exact) < 0.02 * exact

@@ -40,7 +40,8 @@ def test_one_device_and_two_by_two_give_the_same_losses(root, kinds, slots):
             for batch in batches:
                 state, outputs = trainer.step(state, batch)
                 found += jax.device_get(outputs).values()
-        return [*found, *task.evaluate(state.params).values(), optax.tree.norm(state.params)]
+        norm = jax.jit(optax.tree.norm)(state.params)
+        return [*found, *task.evaluate(state.params).values(), norm]
 
     np.testing.assert_allclose(losses((2, 2)), losses((1, 1)), rtol=1e-4)
 
@@ -74,15 +75,19 @@ def loss_and_gradients(overrides):
     return [float(outputs["loss"]), *held_out.values()], gradients
 
 
-def test_accumulated_parts_give_the_whole_batchs_gradient(root):
-    whole = loss_and_gradients(root | {"batch_size": 16})
+@pytest.fixture(scope="module")
+def whole(root):
+    """The results of the feature feed, with the batch in one piece."""
+    return loss_and_gradients(root | {"batch_size": 16})
+
+
+def test_accumulated_parts_give_the_whole_batchs_gradient(root, whole):
     parts = loss_and_gradients(root | {"batch_size": 16, "speed.accumulate": 2})
     assert parts[0][0] == pytest.approx(whole[0][0], rel=1e-5)
     np.testing.assert_allclose(parts[1], whole[1], rtol=1e-4, atol=1e-6)
 
 
-def test_the_frames_feed_equals_the_feature_feed_up_to_quantisation(root):
-    features = loss_and_gradients(root | {"batch_size": 16})
+def test_the_frames_feed_equals_the_feature_feed_up_to_quantisation(root, whole):
     frames = loss_and_gradients(root | {"batch_size": 16, "data.feed": "frames"})
-    np.testing.assert_allclose(frames[0], features[0], rtol=1e-3)
-    assert 0 < np.linalg.norm(frames[1] - features[1]) < 0.01 * np.linalg.norm(features[1])
+    np.testing.assert_allclose(frames[0], whole[0], rtol=1e-3)
+    assert 0 < np.linalg.norm(frames[1] - whole[1]) < 0.01 * np.linalg.norm(whole[1])
