@@ -90,7 +90,7 @@ assert read_metrics(work) == [dict(step=1, loss=1.0)]
 
 taken = as_path("gs://bucket/taken")
 with pytest.raises(UserError, match="lost its lease"), workdir.writing(taken):
-    with lease._holders[0]._turn:
+    with lease._holders[0]._mutex:
         (taken / "lock").write_text("another run")
     train(taken)
 assert workdir.saved_step(taken) == 0 and not read_metrics(taken)

@@ -45,7 +45,7 @@ def test_a_lease_that_was_taken_over_is_neither_renewed_nor_deleted(tmp_path, mo
     with pytest.raises(UserError, match="lost its lease"), lease.lease(path):
         lease.confirm(tmp_path)
         (holder,) = lease._holders
-        with holder._turn:  # The holder is paused between two renewals.
+        with holder._mutex:  # The holder is paused between two renewals.
             path.write_bytes(other) if other else path.unlink()
         wait_until(lambda: holder.lost, seconds=30)
     assert [x.read_bytes() for x in tmp_path.iterdir()] == [other] * bool(other)
