@@ -1,11 +1,20 @@
 import os
 import re
+import zlib
 from pathlib import Path
 
 from sdm_jax.main import XLA_FLAGS, main
 from tests.startup import sitecustomize
 
 ROOT = Path(__file__).parents[1]
+
+
+def cache_folder():
+    """JAX's keys leave out named scopes, which profiles are read by. New ones get a new folder."""
+    sources = "".join(x.read_text("utf-8") for x in sorted((ROOT / "sdm_jax").rglob("*.py")))
+    scopes = "".join(re.findall("named_scope.*", sources))
+    return ROOT / ".jax_cache" / f"{zlib.crc32(scopes.encode()):08x}"
+
 
 # Set in the environment, so that the commands that tests start get them too. Compiling takes most
 # of the tests' time, so it is made cheap, and done once for all processes and later runs.
@@ -20,7 +29,7 @@ SETTINGS = dict(
     OPENBLAS_NUM_THREADS="1",
 )
 os.environ.update(SETTINGS)
-os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(ROOT / ".jax_cache"))
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache_folder()))
 _paths = [str(Path(sitecustomize.__file__).parent), str(ROOT), os.getenv("PYTHONPATH")]
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _paths))
 
