@@ -13,6 +13,7 @@ from PIL import Image
 
 import sdm_jax
 from sdm_jax.commands import embed
+from sdm_jax.embedding import query
 from sdm_jax.main import main
 from tests.helpers import snapshot, write_video
 from tests.models import exported, random_model, small_model
@@ -26,7 +27,8 @@ def run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
     def start(*arguments, model=None):
-        monkeypatch.setattr(embed, "load", lambda _: model or small_model())
+        for module in (embed, query):
+            monkeypatch.setattr(module, "load", lambda _: model or small_model())
         return main(["embed", "--model=m", "--out=out", *map(str, arguments)])
 
     return start
@@ -125,9 +127,9 @@ def test_a_second_run_does_only_what_changed(run, monkeypatch):
     write_video(Path("in/sub/1.mkv"), 6, seed=9)
     Path("in").rename("moved")
 
-    opened, iter_frames = [], embed.iter_frames
+    opened, read = [], embed.MarkedVideo
     monkeypatch.setattr(
-        embed, "iter_frames", lambda x, *a, **k: opened.append(x) or iter_frames(x, *a, **k)
+        embed, "MarkedVideo", lambda x, *a, **k: opened.append(x) or read(x, *a, **k)
     )
     assert run("moved", *options) == 0
     # With a new path and new content it is another video, so the old one's tokens are kept.
@@ -182,21 +184,22 @@ def test_similar_finds_a_copy_first(tmp_path, monkeypatch, capsys, refusal, prob
     for i in range(4):
         write_video(Path(f"in/{i}.mkv"), 5, seed=i % 3)
     assert main(["embed", "in", f"--model={exported(model, tmp_path / 'm')}", "--out=out"]) == 0
-    for query, by in [("in/0.mkv", "camera"), ("out/0.npz", "object")]:
+    for video, by in [("in/0.mkv", "camera"), ("out/0.npz", "object")]:
         capsys.readouterr()
-        assert main(["similar", query, "--among=out", f"--by={by}", "--top=2", "--json"]) == 0
+        assert main(["similar", video, "--among=out", f"--by={by}", "--top=2", "--json"]) == 0
         first, second = json.loads(capsys.readouterr().out)["nearest"]
         assert first["video"].endswith("3.mkv") and first["distance"] < 1e-3 < second["distance"]
-    assert "is not embedded" in refusal(
-        "similar", write_video(Path("new.mkv"), 3, 7), "--among=out"
-    )
+    new = write_video(Path("new.mkv"), 4, seed=1)  # The folder knows where its model is.
+    assert len(nearest(capsys, str(new))[0]) == 4
+    other = exported(random_model(seed=1), tmp_path / "other")
+    assert "needs the model that" in refusal("similar", new, "--among=out", f"--model={other}")
     assert "embedding.json: is missing" in refusal("similar", "in/0.mkv", "--among=in")
 
 
-def nearest(capsys, query, *options):
+def nearest(capsys, video, *options):
     """The names that `sdm similar` lists, and what it says of the others."""
     capsys.readouterr()
-    assert main(["similar", query, "--among=out", "--json", *options]) == 0
+    assert main(["similar", video, "--among=out", "--json", *options]) == 0
     out, err = capsys.readouterr()
     rows = json.loads(out, parse_constant=pytest.fail)["nearest"]
     return sorted(Path(x["video"]).name for x in rows), err
@@ -209,13 +212,16 @@ def test_similar_never_answers_for_content_that_is_gone(run, capsys, refusal):
     videos[2].write_text("no longer a video")
     write_video(videos[3], 4, seed=9)
     videos[4].touch()
+    assert nearest(capsys, "in/0.mkv")[0] == ["4.mkv", "5.mkv"]
     spoil_tokens("out/5.npz")
+    Path("out/shots.index").unlink()
     names, said = nearest(capsys, "in/0.mkv")
     assert names == ["4.mkv"] and all(x in said for x in ("are gone", "have changed", "damaged"))
     assert nearest(capsys, "in/0.mkv", "--keep-missing")[0] == ["1.mkv", "4.mkv"]
     assert nearest(capsys, "out/1.npz")[0] == ["0.mkv", "4.mkv"]
-    for query in ("in/3.mkv", "out/3.npz"):
-        assert "3.mkv: has changed since it was" in refusal("similar", query, "--among=out")
+    assert "3.mkv: has changed since it was" in refusal("similar", "out/3.npz", "--among=out")
+    write_video(videos[3], 3, seed=4)  # As a query, its new content counts, which is 4.mkv's.
+    assert nearest(capsys, "in/3.mkv")[0] == ["0.mkv"]
 
 
 def spoil_tokens(path):
@@ -230,7 +236,7 @@ def test_a_change_that_keeps_the_size_and_the_sampled_bytes_is_seen(run, refusal
         Image.fromarray(pixels).save(f"images/{t}.bmp")
     assert run("images", "--source-fps=2") == 0
     Image.fromarray(pictures[5]).save("images/1.bmp")
-    assert "has changed" in refusal("similar", "images", "--among=out")
+    assert "has changed" in refusal("similar", "out/images.npz", "--among=out")
     assert run("images", "--source-fps=2") == 0
     assert_holds("images.npz", "images")
 

@@ -66,9 +66,9 @@ def test_the_run_resumes_from_its_store_and_rendered_clips():
 def test_the_embedding_folder_is_searched_and_continued(monkeypatch, capsys):
     assert main(["similar", "videos/00.mkv", "--among=tokens", "--keep-missing", "--json"]) == 0
     assert len(json.loads(capsys.readouterr().out)["nearest"]) == 2
-    opened, read = [], embed.iter_frames
+    opened, read = [], embed.MarkedVideo
     monkeypatch.setattr(
-        embed, "iter_frames", lambda x, *a, **k: opened.append(x) or read(x, *a, **k)
+        embed, "MarkedVideo", lambda x, *a, **k: opened.append(x) or read(x, *a, **k)
     )
     assert main(["embed", "videos", "--model=export", "--out=tokens"]) == 0
     assert [x.name for x in opened] == ["03.mkv", "04.mkv", "05.mkv"]
