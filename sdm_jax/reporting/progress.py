@@ -42,5 +42,5 @@ class Progress(Generic[Item]):
             self._bar.update(videos)
         elif time.monotonic() >= self._logged + LOG_SECONDS:
             self._logged = time.monotonic()
-            counts = (self._taken, len(self._videos), self._frames)
-            log.info("%s: video %d of %d, %d frames", self._title, *counts)
+            frames = f", {self._frames:,} frames" if self._frames else ""
+            log.info("%s: video %d of %d%s", self._title, self._taken, len(self._videos), frames)
