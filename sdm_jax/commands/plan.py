@@ -11,6 +11,7 @@ from ml_collections import ConfigDict
 
 from sdm_jax.errors import UserError, first_line
 from sdm_jax.performance.plan import plan
+from sdm_jax.reporting.progress import stage
 from sdm_jax.reporting.terminal import columns, scaled
 from sdm_jax.training.workload import workload_of
 
@@ -26,8 +27,10 @@ def run(
     json: bool,
 ) -> int:
     """Prints the plan for `rate` clips/s per device, and for disks that read `disk` GB/s."""
-    chosen = _topology_devices(topology) if topology else _real_or_fake(devices)
-    metrics = plan(workload_of(config, chosen), rate, disk * 1e9)
+    with stage("Building the model"):
+        chosen = _topology_devices(topology) if topology else _real_or_fake(devices)
+        workload = workload_of(config, chosen)
+    metrics = plan(workload, rate, disk * 1e9)
     print(dumps(metrics) if json else _text(metrics, rate, disk))
     return 0
 

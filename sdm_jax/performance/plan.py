@@ -8,6 +8,7 @@ from ml_collections import ConfigDict
 from sdm_jax.data.batch import count_bytes
 from sdm_jax.data.shares import RENDERED, shares
 from sdm_jax.performance import counting
+from sdm_jax.reporting.progress import stage
 from sdm_jax.training.workload import Workload, device_bytes
 
 # A store keeps this many seconds of each public dataset, held-out videos included. Each is the
@@ -32,7 +33,10 @@ def plan(workload: Workload, rate: float, disk: float) -> dict[str, Any]:
         )
         for feed, (read, stored) in workload.feeds.items()
     }
-    flops = counting.flops_per_clip(workload)
+    with stage("Counting FLOPs"):
+        flops = counting.flops_per_clip(workload)
+    with stage("Compiling the step, to find its memory"):
+        memory = device_bytes(workload.traced.lower().compile())
     state = workload.trainer.shapes
     return dict(
         backend=mesh.devices.flat[0].platform,
@@ -41,7 +45,7 @@ def plan(workload: Workload, rate: float, disk: float) -> dict[str, Any]:
         flops_per_clip=sum(flops.values()),
         flops_by_stage=flops,
         skips_unneeded_work=workload.skips_unneeded_work,
-        bytes_per_device=device_bytes(workload.traced.lower().compile()),
+        bytes_per_device=memory,
         state_bytes_per_device=count_bytes(
             jax.tree.map(lambda x: x.update(shape=x.sharding.shard_shape(x.shape)), state)
         ),

@@ -107,7 +107,7 @@ class ClipFolder(abc.ABC):
             return 0
         if not self._manifest_path.exists():
             _write(self._manifest_path, json.dumps(self.versions).encode())
-        for index in tqdm(todo, desc=f"render {self.split}", unit="clip", disable=None):
+        for index in tqdm(todo, desc=f"render {self.split}", unit="clip", mininterval=1):
             _write(self.path(index), self.encoded(index))
         return len(todo)
 

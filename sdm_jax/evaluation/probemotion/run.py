@@ -18,6 +18,7 @@ from sdm_jax.evaluation.probemotion.tasks import registry
 from sdm_jax.files import absolute, named_errors, write_atomically
 from sdm_jax.reporting import maps
 from sdm_jax.reporting.page import REPORT
+from sdm_jax.reporting.progress import stage
 from sdm_jax.sdm import loading, views
 from sdm_jax.sdm.probes import saved
 from sdm_jax.sdm.probes.results import Results, Score, Summary, summarise
@@ -66,9 +67,10 @@ def run(config: ConfigDict, workdir: Sequence[Path], extract: bool) -> int:
 
     probed, failures = [], []
     for folder in folders:
-        model = loading.load_run(folder)
-        leakage.warn_if_trained_on(model.config, leakage.probe_test_videos(config))
-        evaluate = Evaluator(_as_trained(config, model.config), model, folder, extract)
+        with stage(f"Loading {folder}"):
+            model = loading.load_run(folder)
+            leakage.warn_if_trained_on(model.config, leakage.probe_test_videos(config))
+            evaluate = Evaluator(_as_trained(config, model.config), model, folder, extract)
         with named_errors(folder, "--workdir"):
             results, failed = _probe(evaluate, names)
             shown = ConfigDict(model.config.to_dict() | dict(probe=config.probe.to_dict()))
@@ -76,8 +78,9 @@ def run(config: ConfigDict, workdir: Sequence[Path], extract: bool) -> int:
             name = absolute(folder).name
             report_args = (folder / REPORT, name, shown, model.step, metrics, results)
             _write_json(folder / SCORES, results.scores)
-            pictures = _pictures(model, results)
-            write_report(*report_args, pictures=pictures)
+            with stage("Writing the report"):
+                pictures = _pictures(model, results)
+                write_report(*report_args, pictures=pictures)
         print(f"\n{folder} at step {model.step}\n{table.format_results(results)}")
         probed.append((report_args, pictures))
         failures += failed
@@ -85,8 +88,9 @@ def run(config: ConfigDict, workdir: Sequence[Path], extract: bool) -> int:
     if summary := summarise([report_args[-1] for report_args, _ in probed]):
         _write_json(folders[0] / SUMMARY, summary)
         print(table.format_summary(summary))
-        for report_args, pictures in probed:
-            write_report(*report_args, summary, pictures)
+        with stage("Adding the means to the reports"):
+            for report_args, pictures in probed:
+                write_report(*report_args, summary, pictures)
     print("", *(f"The report is {folder / REPORT}" for folder in folders), sep="\n")
     if failures:
         raise UserError(f"{' and '.join(dict.fromkeys(failures))} failed, as listed above.")
@@ -120,9 +124,10 @@ def _probe(evaluate: Evaluator, names: Sequence[str]) -> tuple[Results, list[str
     """
     folder, step, digest = evaluate.workdir, evaluate.run.step, evaluate.run.digest
     skipped, failed = {}, []
-    for name in names:
+    for i, name in enumerate(names, 1):
         try:
-            saved.save(folder, step, evaluate(registry.build(name, evaluate.config)), digest)
+            with stage(f"Task {i} of {len(names)}: {name}"):
+                saved.save(folder, step, evaluate(registry.build(name, evaluate.config)), digest)
         except UserError as error:
             skipped[name] = str(error)
             if not isinstance(error, AbsentError):

@@ -11,6 +11,7 @@ import flax.linen as nn
 import jax
 import numpy as np
 import optax
+from tqdm import tqdm
 
 from sdm_jax.evaluation.scr4tch import metrics
 from sdm_jax.evaluation.scr4tch.results import Comparison
@@ -64,7 +65,8 @@ def scores(
         return metrics.mask_scores((logits > 0)[true >= 0], true[true >= 0] > 0)
 
     everything = score(np.ones(true.shape, np.int8))
-    own = score(np.concatenate([model.latents(x.frames).mask_logits for x in test]))
+    clips = tqdm(test, "Predicting masks", mininterval=1)
+    own = score(np.concatenate([model.latents(x.frames).mask_logits for x in clips]))
     probed, control = (score(_probe_logits(x, train, test, steps)) for x in models)
     found = [Comparison(f"mask {x}", own[x], {"all moving": everything[x]}) for x in own]
     return found + [
@@ -77,12 +79,14 @@ def _probe_logits(
     model: Trained, train: list[Labelled], test: list[Labelled], steps: int
 ) -> np.ndarray:
     """Fits a probe to the training clips, and returns its logits [M, H, W] on the test clips."""
-    features = np.concatenate([model.latents(x.frames).features for x in train])
+    clips = tqdm(train, "Reading features", mininterval=1)
+    features = np.concatenate([model.latents(x.frames).features for x in clips])
     masks = np.concatenate([x.masks for x in train])
     probe = Probe(model.model.patch_size)
     params = jax.jit(probe.init)(jax.random.key(0), features[:1])
     state = params, _optimizer(steps).init(params)
-    for rows in np.random.default_rng(0).integers(len(features), size=(steps, BATCH)):
+    batches = np.random.default_rng(0).integers(len(features), size=(steps, BATCH))
+    for rows in tqdm(batches, "Fitting the mask probe", mininterval=1):
         state = _step(probe, steps, state, features[rows], masks[rows])
     return np.concatenate([_apply(probe, state[0], model.latents(x.frames).features) for x in test])
 

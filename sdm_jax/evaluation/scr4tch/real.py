@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from ml_collections import ConfigDict
 from PIL import Image
+from tqdm import tqdm
 
 from sdm_jax.data import images
 from sdm_jax.data.sources.masked import VOID, MaskedVideo
@@ -42,8 +43,10 @@ def sequence(model: Trained, name: str, posed: Posed, config: ConfigDict) -> Ite
 
 def davis(model: Trained, videos: Sequence[MaskedVideo], probe_steps: int) -> Result:
     """Scores motion masks on DAVIS's `val` videos, with a probe that is fitted to its `train`."""
-    train = [clip for x in videos if not x.test for clip in _labelled(model, x)]
-    test = [clip for x in videos if x.test for clip in _labelled(model, x)]
+    train: list[masks.Labelled] = []
+    test: list[masks.Labelled] = []
+    for video in tqdm(videos, "Reading DAVIS", unit="video", mininterval=1):
+        (test if video.test else train).extend(_labelled(model, video))
     if not (train and test):
         raise UserError("config.evaluation.davis: train and val each need a whole clip with masks.")
     note = f"{len(test)} clips of val. Every annotated object counts as moving. {masks.NOTE}"

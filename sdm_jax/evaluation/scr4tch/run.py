@@ -10,6 +10,7 @@ from sdm_jax.data.sources import leakage
 from sdm_jax.evaluation.scr4tch import real, report, synthetic
 from sdm_jax.files import absolute, named_errors, write_atomically
 from sdm_jax.reporting.page import REPORT
+from sdm_jax.reporting.progress import stage
 from sdm_jax.scr4tch import posed, sources, trained
 from sdm_jax.training.metrics import read_metrics
 
@@ -29,13 +30,16 @@ def run(config: ConfigDict, workdir: Sequence[Path], extract: bool) -> int:
     """
     options = config.evaluation
     root = Path(options.posed).expanduser().resolve()
-    sequences = posed.find(root) if options.posed else []
-    masked = sources.read_davis(config)
+    with stage("Loading the runs"):
+        sequences = posed.find(root) if options.posed else []
+        masked = sources.read_davis(config)
+        models = [(x, trained.load(x)) for x in workdir]
 
-    for folder, model in [(x, trained.load(x)) for x in workdir]:
-        leakage.warn_if_trained_on(model.config, sources.evaluation_videos(config))
-        size = model.model.image_size
-        loaded = {str(x.relative_to(root.parent)): posed.read(x, size) for x in sequences}
+    for folder, model in models:
+        with stage("Reading the test data"):
+            leakage.warn_if_trained_on(model.config, sources.evaluation_videos(config))
+            size = model.model.image_size
+            loaded = {str(x.relative_to(root.parent)): posed.read(x, size) for x in sequences}
         # These are generators, so that each test runs only when the loop below reaches it.
         tests = itertools.chain(
             synthetic.evaluate(model, options.clips, options.probe_steps),
@@ -45,11 +49,12 @@ def run(config: ConfigDict, workdir: Sequence[Path], extract: bool) -> int:
         metrics = [x for x in read_metrics(folder) if x["step"] <= model.step]
         results = []
         print(f"{folder} at step {model.step}")
-        for result in tests:  # The files are written each time, so that a failure loses nothing.
-            results.append(result)
-            print(f"\n{report.as_text(result)}", flush=True)
-            with named_errors(folder, "--workdir"):
-                write_atomically(folder / SCORES, report.as_json(model.step, results))
-                report.write(folder / REPORT, absolute(folder).name, model, metrics, results)
+        with stage(f"Testing {folder}"):
+            for result in tests:  # The files are written each time, so a failure loses nothing.
+                results.append(result)
+                print(f"\n{report.as_text(result)}", flush=True)
+                with named_errors(folder, "--workdir"):
+                    write_atomically(folder / SCORES, report.as_json(model.step, results))
+                    report.write(folder / REPORT, absolute(folder).name, model, metrics, results)
         print(f"\nThe report is {folder / REPORT}")
     return 0

@@ -63,7 +63,7 @@ def evaluate(model: Trained, count: int, probe_steps: int) -> Iterator[Result]:
     """
     train = _render_split(model, "probe", count)
     test = _render_split(model, "test", count)
-    found = [model.infer(x.frames).cameras for x in test]
+    found = [model.infer(x.frames).cameras for x in tqdm(test, "Finding cameras", mininterval=1)]
     predicted = np.array([poses.matrices(x) for x in found])
     focals = np.array([x.focal for x in found])
     true = np.array([x.scene.camera_to_world for x in test])
@@ -96,7 +96,7 @@ def _grid(model: Trained, clips: Sequence[SyntheticClip]) -> Result:
     shown: dict[str, bytes] = {}
     times, viewpoints = np.indices((count, count))
     unfilmed = times != viewpoints
-    for x in clips:
+    for x in tqdm(clips, "Rendering camera by time", mininterval=1):
         cells = pictures.camera_by_time(model, model.infer(x.frames))
         every_cell = synthetic.at(x.scene, viewpoints.ravel(), times.ravel())
         frames, _, moving = raycast.render_scene(every_cell, model.model.image_size)
@@ -133,7 +133,7 @@ def _leak(model: Trained, clips: Sequence[SyntheticClip]) -> Iterator[Comparison
         pairs = zip(clips, seen, strict=True)
         return np.array([model.latent_render(x.frames, kept, images) for x, images in pairs])
 
-    for kept in sorted({0, 1, model.model.motion_tokens}):
+    for kept in tqdm(sorted({0, 1, model.model.motion_tokens}), "Testing the leak", mininterval=1):
         plain, changed = render(kept, clean), render(kept, styled)
         psnr = float(metrics.psnr(plain, clean[:, targets]).mean())
         yield Comparison(f"PSNR, l = {kept}", psnr, {views.MEAN: baseline})

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 import numpy as np
+from tqdm import tqdm
 
 from sdm_jax.evaluation.scr4tch import metrics
 from sdm_jax.evaluation.scr4tch.results import Comparison
@@ -46,7 +47,7 @@ def scores(model: Trained, clips: Iterable[tuple[np.ndarray, np.ndarray]]) -> li
     """
     measures = dict(PSNR=metrics.psnr, SSIM=metrics.ssim)
     per_clip = []
-    for frames, true in clips:
+    for frames, true in tqdm(list(clips), "Drawing withheld views", mininterval=1):
         _, targets = model.model.views(len(frames))
         images = frames[targets] / 255
         guesses = withheld(model, frames, true).values()

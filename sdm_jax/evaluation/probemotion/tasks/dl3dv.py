@@ -2,6 +2,7 @@
 
 import numpy as np
 from ml_collections import ConfigDict
+from tqdm import tqdm
 
 from sdm_jax.data.sources import dl3dv
 from sdm_jax.data.sources.notes import Notes
@@ -21,7 +22,7 @@ def task(config: ConfigDict) -> Task:
     source, notes = dl3dv.from_config(config), Notes("DL3DV")
     train: list[Example] = []
     test: list[Example] = []
-    for scene in source.scenes:
+    for scene in tqdm(source.scenes, "Reading poses", unit="scene", delay=5, mininterval=1):
         try:
             targets = scene_targets(scene, config.features.fps, units, notes)
         except UserError as error:
