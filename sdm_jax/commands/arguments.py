@@ -33,6 +33,8 @@ def parse(arguments: Sequence[str]) -> dict[str, Any]:
                 f"There is no {one} {options[one]} among {options[many]}. Give at least one "
                 f"{one}, and number them from 0."
             )
+    if options["command"] == "probe":
+        _check_probe(options)
     address = (options.get("coordinator") or "").rpartition(":")
     if (options.get("processes", 1) > 1 or any(address)) and not (
         address[0] and address[2].isdecimal()
@@ -48,6 +50,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     commands = parser.add_subparsers(dest="command", required=True)
     _add_config_commands(commands)
     _add_model_commands(commands)
+    _add_own_labels(commands)
     return parser, commands.choices
 
 
@@ -59,7 +62,7 @@ def _add_config_commands(commands: Any) -> None:
         command = _add(commands, name, summary, epilog)
         command.add_argument(
             "--config",
-            required=True,
+            required=name != "probe",
             help="a config file, or the name of a shipped one, such as quick",
         )
         return command
@@ -81,7 +84,7 @@ def _add_config_commands(commands: Any) -> None:
     ):
         shared.add_argument("--workers", type=int, default=1, help="processes that share the job")
         shared.add_argument("--worker", type=int, default=0, help="which of them this is, from 0")
-    probe = add("probe", "score a run (SDM's with ProbeMotion), and write its report")
+    probe = add("probe", "score a run (SDM's with ProbeMotion), or fit your own --labels")
     probe.add_argument(
         "--workdir",
         type=as_path,
@@ -203,6 +206,44 @@ def _add_evaluate(commands: Any) -> argparse.ArgumentParser:
     evaluate.add_argument("--each", action="store_true", help="also score each sequence")
     evaluate.add_argument("--json", action="store_true", help="print one JSON object")
     return evaluate
+
+
+def _add_own_labels(commands: Any) -> None:
+    """Adds the options of `sdm probe --labels`, and the command that applies its probe."""
+    own = commands.choices["probe"].add_argument_group("your own labels, in place of --config")
+    own.add_argument("--labels", type=_on_a_disk, metavar="CSV", help="videos and their labels")
+    own.add_argument("--out", type=_on_a_disk, help="the folder for the probe and its scores")
+    own.add_argument(
+        "--model", help="a work directory, an export, or a Hugging Face name (default: builtin)"
+    )
+    own.add_argument("--videos", type=_on_a_disk, help="their folder (default: the CSV's)")
+    own.add_argument("--label-column", metavar="NAME", help="if the CSV has several")
+    own.add_argument("--group-column", metavar="NAME", help="videos that must share a split")
+    own.add_argument("--kind", choices=["classes", "numbers"], help="(default: from the labels)")
+    label = _add(commands, "label", "label videos with a probe from `sdm probe --labels`")
+    label.add_argument("videos", type=Path, nargs="+", metavar="VIDEO", help="a file or a folder")
+    label.add_argument("--probe", type=_on_a_disk, required=True, help="the probe's folder")
+    label.add_argument("--out", type=_on_a_disk, required=True, help="the CSV file to write")
+    label.add_argument("--model", help="where the probe's model is, if it has moved")
+    for command in (own, label):
+        command.add_argument(
+            "--source-fps", type=float, help="the rate of image folders, and of files with none"
+        )
+
+
+def _check_probe(options: dict[str, Any]) -> None:
+    """Refuses a mixture of the two forms of `sdm probe`."""
+    of_a_run = ("config", "workdir", "extract")
+    given = [name for name, x in options.items() if x not in (None, False) and name != "command"]
+    form = "labels" if options["labels"] else "config"
+    if form not in given or (form == "labels" and "out" not in given):
+        raise UserError("`sdm probe` needs either --config, or both --labels and --out.")
+    for name in given:
+        if (name in of_a_run) != (form == "config"):
+            raise UserError(
+                f"--{name.replace('_', '-')} does not go with --{form}. Give a run as --workdir "
+                "with --config, or as --model with --labels."
+            )
 
 
 def _add(commands: Any, name: str, summary: str, epilog: str = "") -> argparse.ArgumentParser:

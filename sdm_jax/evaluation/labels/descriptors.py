@@ -1,0 +1,105 @@
+"""Describes whole videos, by a model's tokens or by its frozen backbone.
+
+Axes: T frames, S transitions, C channels, D a descriptor's width.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from PIL import Image
+
+from sdm_jax.data.cuts import MarkedVideo
+from sdm_jax.data.prefetching import prefetched
+from sdm_jax.errors import UserError
+from sdm_jax.sdm.readout import check_finite
+from sdm_jax.sdm.tagging.shots import split_videos
+from sdm_jax.sdm.trained import CPU_BATCH, Encoder
+
+TOKENS = ("primary", "residual", "both")
+BASELINES = ("cls_concat", "cls_diff", "mean_concat", "mean_diff")
+LOOKS, SIDE = 4, 16  # Copies are recognised by this many grey frames, of this many pixels a side.
+
+Described = dict[str, np.ndarray]  # These are one video's descriptors [D] by name.
+Outcome = tuple[Path, Described | UserError]
+
+
+def by_tokens(model: Encoder, videos: Iterable[Path], rate: float | None) -> Iterator[Outcome]:
+    """Yields each video with its descriptors in TOKENS, or with the reason that it has none.
+
+    Transitions across cuts are left out. `rate` is that of videos that state none.
+    """
+    for video in split_videos(model, videos, rate):
+        tokens = np.array([row for shot in video.shots for row in shot.tokens])  # [S, 2, width]
+        if video.error or not len(tokens):
+            yield video.path, video.error or _only_cuts(video.path)
+            continue
+        primary, residual = over_time(tokens[:, 0]), over_time(tokens[:, 1])
+        yield video.path, dict(primary=primary, residual=residual, both=np.r_[primary, residual])
+
+
+def by_backbone(model: Encoder, videos: Iterable[Path], rate: float | None) -> Iterator[Outcome]:
+    """Does the same for BASELINES, and adds the thumbnails "looks" by which copies are found."""
+    backbone, fps, size = (
+        model.backbone,
+        model.config.features.fps,
+        model.config.features.image_size,
+    )
+    channels = backbone.channels - backbone.vit.brightness**2
+    last_block = slice(channels - channels // len(backbone.blocks), channels)
+
+    @jax.jit
+    def pool(params: Any, frames: np.ndarray) -> jax.Array:
+        patches, cls = backbone.apply(params, frames)
+        return jax.numpy.stack([cls[:, last_block], patches.mean(axis=1)[:, last_block]], axis=1)
+
+    def decoded(path: Path) -> Iterator[Any]:
+        yield from MarkedVideo(path, fps, size, rate)
+
+    def describe(path: Path, marked: Iterator[Any]) -> Described:
+        pooled, joined, thumbnails = [], [], []
+        while chunk := list(itertools.islice(marked, CPU_BATCH)):
+            frames = [x.frame for x in chunk]
+            padded = np.stack(frames + frames[-1:] * (CPU_BATCH - len(frames)))
+            pooled.append(np.asarray(pool(backbone.params, padded))[: len(frames)])
+            joined += [x.cut is None for x in chunk]
+            thumbnails += map(_thumbnail, frames)
+        if not any(joined[1:]):
+            raise _only_cuts(path)
+        shown = np.linspace(0, len(thumbnails) - 1, LOOKS).round().astype(int)
+        described = dict(looks=np.ravel([thumbnails[i] for i in shown]))
+        for name, x in zip(("cls", "mean"), np.concatenate(pooled).swapaxes(0, 1), strict=True):
+            earlier, later = x[:-1][joined[1:]], x[1:][joined[1:]]  # [S, C]
+            described[f"{name}_concat"] = np.r_[earlier.mean(axis=0), later.mean(axis=0)]
+            described[f"{name}_diff"] = over_time(later - earlier)
+        return described
+
+    with contextlib.closing(prefetched((path, decoded(path)) for path in videos)) as ahead:
+        for path, marked in ahead:
+            try:
+                yield path, describe(path, marked)
+            except UserError as error:
+                yield path, error
+
+
+def over_time(values: np.ndarray) -> np.ndarray:
+    """Reduces values [S, C] to their mean and their mean size, [2 C].
+
+    A linear probe needs the sizes to tell how much moves, whichever way it goes.
+    """
+    check_finite(values)
+    return np.r_[values.mean(axis=0), np.abs(values).mean(axis=0)]
+
+
+def _thumbnail(frame: np.ndarray) -> np.ndarray:
+    return np.asarray(
+        Image.fromarray(frame).convert("L").resize((SIDE, SIDE), Image.Resampling.BOX)
+    )
+
+
+def _only_cuts(path: Path) -> UserError:
+    return UserError(f"{path}: has no two frames in one shot. Give a longer video.")

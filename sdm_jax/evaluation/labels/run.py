@@ -1,0 +1,133 @@
+"""Fits a probe to a table of labels, scores it beside the baselines, and writes both to a folder.
+
+Axes: M videos, D descriptor width.
+"""
+
+import json
+import logging
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from sdm_jax.errors import UserError, printable
+from sdm_jax.evaluation.labels import cache, fitting, predictions, probe, scores, splits
+from sdm_jax.evaluation.labels.descriptors import BASELINES, TOKENS, by_backbone, by_tokens
+from sdm_jax.evaluation.labels.table import Table, read_table
+from sdm_jax.files import in_bucket, write_atomically
+from sdm_jax.reporting.progress import stage
+from sdm_jax.sdm.loading import load
+from sdm_jax.training.workdir import writing
+
+CACHE, VIDEOS = "descriptors.sqlite", "split.csv"
+
+log = logging.getLogger(__name__)
+
+
+def run(
+    labels: Path, out: Path, model: str | None, source_fps: float | None, **reading: Any
+) -> int:
+    """Fits and scores a probe, prints the scores, and returns 2 if a video was unreadable, or 0.
+
+    Args:
+        labels: The CSV of videos and their labels.
+        out: The folder to write.
+        model: The model, as `sdm_jax.load` takes it.
+        source_fps: The rate of image folders, and of files that state none.
+        **reading: The other arguments of `read_table`.
+    """
+    table = read_table(labels, **reading)
+    _check_out(out, labels)
+    kind = f"{len(table.classes)} classes" if table.classes else "numbers"
+    said = "%d videos have labels in %r, which are read as %s. --kind sets that."
+    log.info(said, len(table.rows), table.column, kind)
+    splits.check_enough(np.arange(len(table.rows)), _labels(table), table.classes)
+    with stage("Loading the model"):
+        encoder = load(model)
+    with writing(out, "--out", ".lock"):
+        paths = [row.video for row in table.rows]
+        ours = dict(cache.described(out / CACHE, by_tokens, encoder, paths, source_fps))
+        frozen = dict(cache.described(out / CACHE, by_backbone, encoder, list(ours), source_fps))
+        table = table._replace(rows=[row for row in table.rows if row.video in frozen])
+        truth = _labels(table)
+        splits.check_enough(np.arange(len(truth)), truth, table.classes)
+        described = [ours[row.video] | frozen[row.video] for row in table.rows]
+        x = {name: np.stack([found[name] for found in described]) for name in described[0]}
+
+        with stage("Looking for copies"):
+            groups = splits.related(x["looks"], [row.group for row in table.rows])
+        if (count := groups.max() + 1) < len(groups):
+            log.info("Copies and groups stay together, which leaves %d units to split.", count)
+        parts = splits.assign_parts(groups, truth, table.classes)
+        weights, report = fit_and_score(x, truth, groups, parts, table.classes)
+
+        source = str(Path(model).resolve()) if model and _on_a_disk(model) else model
+        fitted = probe.Probe(source, encoder.digest, report["chosen"], table.classes, weights)
+        about = dict(format=scores.FORMAT_VERSION, model=encoder.digest, column=table.column)
+        fitted.save(out)
+        write_atomically(out / scores.FILE, json.dumps(about | report, indent=1).encode())
+        rows = []
+        for row, found, group, part in zip(table.rows, described, groups, parts, strict=True):
+            label = table.classes[int(row.label)] if table.classes else row.label
+            split = "test" if part == splits.TEST else "fit"
+            rows.append([row.video, label, split, group, *fitted.cells(found)])
+        predictions.write(out / VIDEOS, ["video", "label", "split", "group", *fitted.columns], rows)
+    print(scores.as_text(report))
+    print(printable(f"Apply it with: sdm label VIDEOS --probe {out} --out predicted.csv"))
+    return 2 if len(table.rows) < len(paths) else 0
+
+
+def fit_and_score(
+    descriptors: Mapping[str, np.ndarray],
+    labels: np.ndarray,
+    groups: np.ndarray,
+    parts: np.ndarray,
+    classes: list[str],
+) -> tuple[np.ndarray, dict[str, Any]]:
+    """Returns the weights of the token probe that validates best, and the scores of all probes.
+
+    Args:
+        descriptors: The values [M, D] of each of TOKENS and BASELINES.
+        labels: The numbers, or the indices of the classes, [M].
+        groups: The numbers [M] that related videos share.
+        parts: Each video's fold, or TEST, [M].
+        classes: The names of the classes, or none for numbers.
+    """
+    test = parts == splits.TEST
+    known = labels[~test]
+    weights, errors, validation = {}, {}, {}
+    for name in tqdm((*TOKENS, *BASELINES), "Fitting", unit="descriptor", mininterval=1):
+        x = descriptors[name]
+        fitted = fitting.cross_validate(x[~test], known, parts[~test], len(classes))
+        weights[name], validation[name] = fitted.weights, fitted.validation
+        errors[name] = fitting.errors(fitting.apply(fitted.weights, x[test]), labels[test])
+    guess = np.bincount(known, minlength=len(classes)) if classes else known.mean(keepdims=True)
+    constant = fitting.errors(np.tile(guess, (len(labels), 1)), labels)
+    errors[scores.CONSTANT], validation[scores.CONSTANT] = constant[test], constant[~test].mean()
+
+    report = scores.summarise(errors, validation, groups[test], bool(classes))
+    right = errors[report["chosen"]] == 0
+    by_class = {
+        name: dict(tested=int((labels[test] == i).sum()), right=int(right[labels[test] == i].sum()))
+        for i, name in enumerate(classes)
+    }
+    counts = dict(fitted_on=len(known), tested_on=int(test.sum()), classes=by_class)
+    return weights[report["chosen"]], report | counts
+
+
+def _labels(table: Table) -> np.ndarray:
+    return np.array([row.label for row in table.rows], int if table.classes else float)
+
+
+def _on_a_disk(model: str) -> bool:
+    return not in_bucket(model) and os.path.isdir(model)  # noqa: PTH112, as a Path may raise.
+
+
+def _check_out(out: Path, labels: Path) -> None:
+    """Refuses to replace the labels themselves, or any file that an earlier probe did not write."""
+    for path in (out / name for name in (probe.FILE, scores.FILE, VIDEOS)):
+        if os.path.exists(path) and (path.samefile(labels) or not (out / CACHE).exists()):  # noqa: PTH110
+            raise UserError(f"{path}: would be replaced. Give another --out.")

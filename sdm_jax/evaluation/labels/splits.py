@@ -1,0 +1,82 @@
+"""Divides labelled videos into a test split and folds. Related videos always stay together.
+
+Axes: M videos, L grey levels of a video's thumbnails.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+from scipy.spatial import KDTree
+
+from sdm_jax.errors import UserError
+
+FOLDS = 4  # The test split is one more part of the same size, so it is a fifth of the videos.
+TEST = FOLDS  # This is the test split's number among the parts.
+FEWEST, FEWEST_IN_CLASS = 10, 3
+TOLERANCE = 8  # The thumbnails of copies differ by at most this many grey levels in every pixel.
+
+
+def related(looks: np.ndarray, groups: Sequence[str]) -> np.ndarray:
+    """Numbers the videos [M], so that copies and the members of a named group share a number.
+
+    The numbers depend on the pictures alone, and not on the videos' names or order.
+
+    Args:
+        looks: Each video's thumbnails, uint8 [M, L].
+        groups: The name of each video's group, or "" if it has none.
+    """
+    distinct, node = np.unique(looks, axis=0, return_inverse=True)
+    pairs = KDTree(distinct).query_pairs(TOLERANCE, p=np.inf, output_type="ndarray").tolist()
+    first: dict[str, int] = {}
+    pairs += [[first.setdefault(x, i), i] for x, i in zip(groups, node, strict=True) if x]
+    ends = np.array(pairs, int).reshape(-1, 2).T
+    graph = coo_array((np.ones(len(pairs)), tuple(ends)), shape=(len(distinct),) * 2)
+    return connected_components(graph, directed=False)[1][node]
+
+
+def assign_parts(groups: np.ndarray, labels: np.ndarray, classes: Sequence[str]) -> np.ndarray:
+    """Returns each video's part [M]: a fold from 0, or TEST. Each gets its share of every label.
+
+    Args:
+        groups: The numbers [M] from `related`.
+        labels: The numbers, or the indices of the classes, [M].
+        classes: The names of the classes, or none for numbers.
+    """
+    check_enough(groups, labels, classes)
+    rng, parts = np.random.default_rng(0), FOLDS + 1
+    members = [np.flatnonzero(groups == group) for group in rng.permutation(groups.max() + 1)]
+    assigned = np.empty(len(groups), int)
+    if not classes:  # Each run of five groups, in order of their labels, gives one to each part.
+        members.sort(key=lambda rows: labels[rows].mean())
+        turns = np.concatenate([rng.permutation(parts) for _ in members[::parts]])
+        for rows, part in zip(members, turns, strict=False):
+            assigned[rows] = part
+        return assigned
+    held = np.zeros((parts, len(classes)))  # This is the share of each class that each part holds.
+    for rows in sorted(members, key=len, reverse=True):
+        shares = np.bincount(labels[rows], minlength=len(classes)) / np.bincount(labels)
+        # The test split takes each class's first group, so that it lacks no class.
+        untested = (held[TEST] == 0) @ shares > 0
+        part = TEST if untested else np.lexsort([held.sum(axis=1), held @ shares])[0]
+        assigned[rows] = part
+        held[part] += shares
+    if len(set(assigned)) < parts:
+        raise UserError("The groups hold too few of each class to be split. Label more videos.")
+    return assigned
+
+
+def check_enough(groups: np.ndarray, labels: np.ndarray, classes: Sequence[str]) -> None:
+    """Raises UserError unless there are enough unrelated videos to fit, choose and test a probe."""
+    alike = "Copies and the videos of one group count as one."
+    if (count := len(set(groups))) < FEWEST:
+        raise UserError(f"A probe needs {FEWEST} labelled videos, and there are {count}. {alike}")
+    if len(set(labels)) < 2:
+        raise UserError("Every video has the same label. Add videos with other labels.")
+    counts = {name: len(set(groups[labels == i])) for i, name in enumerate(classes)}
+    if rare := [f"{name!r} has {n}" for name, n in counts.items() if n < FEWEST_IN_CLASS]:
+        raise UserError(
+            f"Each class needs {FEWEST_IN_CLASS} videos, but {', '.join(rare[:5])}. {alike} Check "
+            "the spelling, label more videos, or give --kind numbers if the labels are amounts."
+        )

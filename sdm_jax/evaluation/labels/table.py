@@ -1,0 +1,223 @@
+"""Reads a CSV of videos and their labels, as a spreadsheet saves it."""
+
+import collections
+import csv
+import io
+import logging
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import charset_normalizer
+
+from sdm_jax.data.sources.folder import VIDEO_SUFFIXES
+from sdm_jax.errors import UserError, printable
+from sdm_jax.evaluation.labels.names import Finder, folded
+from sdm_jax.evaluation.labels.values import read_values
+
+MAX_BYTES = 50_000_000
+DELIMITERS = "\t;|,"  # The first wins a tie, since a comma may also be a decimal mark.
+VIDEO_HEADER = re.compile(r"(video|clip|file|path)s?[ _-]?(file)?[ _-]?(name|path)?")
+LABEL_HEADERS = ("label", "labels", "class", "category", "target", "predicted")
+SAMPLE = 50  # This many rows are searched for the column of videos.
+
+log = logging.getLogger(__name__)
+
+Rows = dict[int, list[str]]  # These are the cells by line, with as many in every row.
+
+
+class Labelled(NamedTuple):
+    """A video with its label, which is a number or a class's index, and its group or ""."""
+
+    video: Path
+    label: float
+    group: str
+
+
+class Table(NamedTuple):
+    """The labelled videos, the name of the label's column, and the classes, if it holds any."""
+
+    rows: list[Labelled]
+    column: str
+    classes: list[str]
+
+
+def read_table(
+    path: Path,
+    videos: Path | None = None,
+    label_column: str | None = None,
+    group_column: str | None = None,
+    kind: str | None = None,
+) -> Table:
+    """Reads labelled videos from a CSV file, and leaves out the rows that have no label.
+
+    Args:
+        path: The CSV file.
+        videos: The folder of the videos. Without it, they are sought beside the file, and then from
+            the current folder.
+        label_column: The header of the labels, or their column's number from 1.
+        group_column: The same for a column that names groups of related videos.
+        kind: "classes" or "numbers", or None to tell from the labels.
+
+    Raises:
+        UserError: If the file is unreadable or ambiguous, or names a video that is not there.
+    """
+    if videos and not videos.is_dir():
+        raise UserError(f"--videos: {videos} is not a folder. Give the one that holds the videos.")
+    finder = Finder([videos] if videos else [path.parent, Path()])
+    try:
+        rows, delimiter = _read_rows(path)
+        header, rows, video = _find_videos(rows, finder)
+        group = _named(header, group_column, "--group-column") if group_column else None
+        label = _label_column(header, rows, label_column, taken=(video, group))
+        cells = {line: row[label] for line, row in rows.items() if row[label] and row[video]}
+        if not cells:
+            raise UserError(f"has no labels in column {header[label] or label + 1}. Fill it in.")
+        labels, classes = read_values(cells, kind, delimiter)
+        paths = _paths({line: rows[line][video] for line in labels}, finder)
+        lines = _once_each(paths, labels)
+    except UserError as error:
+        raise UserError(printable(f"{path}: {error}")) from error
+    if unused := sorted(rows.keys() - labels.keys()):
+        said = "%s: left out %d rows with no video or no label, such as line %d."
+        log.warning(said, path, len(unused), unused[0])
+    groups = {line: "" if group is None else folded(rows[line][group]) for line in lines}
+    labelled = [Labelled(paths[line], labels[line], groups[line]) for line in lines]
+    return Table(labelled, header[label] or "label", classes)
+
+
+def _read_rows(path: Path) -> tuple[Rows, str]:
+    """Returns the rows that are not empty, and the delimiter that splits most of them alike."""
+    cure = "Save the sheet as CSV, with a column of videos and a column of labels."
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise UserError(f"{error.strerror}. Give --labels a CSV file.") from error
+    if len(data) > MAX_BYTES:
+        raise UserError(f"is past the limit of {MAX_BYTES // 10**6} MB. {cure}")
+    # Among all code pages, a few accents in a short file would often be guessed wrongly.
+    encodings = ["utf_8", "utf_16", "cp1252"]
+    decoded = charset_normalizer.from_bytes(data, cp_isolation=encodings, threshold=1).best()
+    if decoded is None or "\0" in str(decoded):
+        raise UserError(f"is not text in UTF-8, UTF-16 or Windows-1252. {cure}")
+
+    def split(delimiter: str) -> Rows:
+        text = io.StringIO(str(decoded), newline="")
+        reader = csv.reader(text, delimiter=delimiter, skipinitialspace=True)
+        try:
+            rows = {reader.line_num: [cell.strip() for cell in row] for row in reader}
+        except csv.Error as error:
+            raise UserError(f"line {reader.line_num}: {error}. {cure}") from error
+        return {line: row for line, row in rows.items() if any(row)}
+
+    tables = {delimiter: split(delimiter) for delimiter in DELIMITERS}
+    delimiter = max(tables, key=lambda x: sum(any(row[1:]) for row in tables[x].values()))
+    rows = tables[delimiter]
+    if (width := max(map(len, rows.values()), default=0)) < 2:
+        raise UserError(f"has fewer than two columns. {cure}")
+    return {line: row + [""] * (width - len(row)) for line, row in rows.items()}, delimiter
+
+
+def _find_videos(rows: Rows, finder: Finder) -> tuple[list[str], Rows, int]:
+    """Returns the header, which may be all blank, the rows below it, and the column of videos."""
+    sample = list(rows.values())[:SAMPLE]
+    columns = range(len(sample[0]))
+
+    def is_video_header(cell: str) -> bool:
+        return bool(VIDEO_HEADER.fullmatch(folded(cell)))
+
+    for find in (finder.at, finder.matching):  # Only the second has to search the folder.
+        counts = [len({tuple(x) for row in sample if (x := find(row[i]))}) for i in columns]
+        if 2 * max(counts) >= len(sample):
+            break
+    if not max(counts):
+        raise UserError(
+            f"names no video that is in {finder.folders[0].resolve()}. Give their folder with "
+            "--videos."
+        )
+    # A column of row numbers also matches, if the videos are called 1.mp4, 2.mp4 and so on.
+    headed = [any(is_video_header(row[i]) for row in sample) for i in columns]
+    video = max(columns, key=lambda i: (counts[i] > 0 and headed[i], counts[i]))
+
+    header, titles = [""] * len(columns), 0
+    for row in sample:
+        if row[video].lower().endswith(VIDEO_SUFFIXES) or finder.at(row[video]):
+            break
+        if is_video_header(row[video]) and sum(map(bool, row)) > 1:
+            header, titles = row, titles + 1
+            break
+        if finder.matching(row[video]):
+            break
+        header, titles = row if sum(map(bool, row)) > 1 else header, titles + 1
+    body = {line: row for line, row in list(rows.items())[titles:] if row != header}
+    for line, row in body.items() if any(header) else ():
+        last = max(i for i in columns if header[i])
+        if last + 1 in columns and row[last + 1].isdecimal() and row[last][-1:].isdecimal():
+            raise UserError(
+                f"line {line}: has more cells than the header, as if {row[last]},{row[last + 1]} "
+                "were split in two. Put such numbers in quotes, or name the last column."
+            )
+    return header, body, video
+
+
+def _label_column(
+    header: list[str], rows: Rows, wanted: str | None, taken: Sequence[int | None]
+) -> int:
+    if wanted:
+        return _named(header, wanted, "--label-column")
+    free = [i for i in range(len(header)) if i not in taken]
+    known = [i for i in free if folded(header[i]) in LABEL_HEADERS]
+    filled = [i for i in free if any(row[i] for row in rows.values())]
+    choices = known or [i for i in filled if header[i]] or filled
+    if not choices:
+        raise UserError("has no labels. Put them in a column beside the videos.")
+    if len(choices) > 1:
+        names = ", ".join(header[i] or str(i + 1) for i in choices)
+        raise UserError(f"has several columns ({names}). Choose one with --label-column.")
+    return choices[0]
+
+
+def _named(header: list[str], name: str, option: str) -> int:
+    """Returns the index of the column that has this name, or this number from 1."""
+    found = [i for i, cell in enumerate(header) if folded(cell) == folded(name)]
+    found = found or [i for i in range(len(header)) if str(i + 1) == name]
+    if len(found) != 1:
+        names = ", ".join(cell or str(i + 1) for i, cell in enumerate(header))
+        raise UserError(
+            f"has {len(found) or 'no'} columns named {name!r}. Give {option} one of {names}, or "
+            "a column's number."
+        )
+    return found[0]
+
+
+def _paths(names: dict[int, str], finder: Finder) -> dict[int, Path]:
+    found = {line: finder.matching(name) for line, name in names.items()}
+    for line, paths in found.items():
+        if len(paths) > 1:
+            raise UserError(
+                f"line {line}: {names[line]!r} may be {paths[0]} or {paths[1]}. Write more of "
+                "its path."
+            )
+    if missing := [f"{names[line]!r} on line {line}" for line in found if not found[line]]:
+        raise UserError(
+            f"{len(missing)} of its {len(found)} videos are not in {finder.folders[0].resolve()}, "
+            f"such as {', '.join(missing[:3])}. Correct or remove those rows, or give --videos."
+        )
+    return {line: paths[0] for line, paths in found.items()}
+
+
+def _once_each(paths: dict[int, Path], labels: dict[int, float]) -> list[int]:
+    """Returns the first line of each video. Raises UserError if its other lines disagree."""
+    by_video = collections.defaultdict(list)
+    for line, path in paths.items():
+        by_video[os.path.realpath(path)].append(line)
+    for first, *others in by_video.values():
+        for line in others:
+            if labels[line] != labels[first]:
+                raise UserError(
+                    f"lines {first} and {line} give {paths[line]} different labels. Keep one."
+                )
+    return [lines[0] for lines in by_video.values()]
