@@ -8,7 +8,7 @@ from tests.helpers import flags, own_videos
 
 COMMANDS = (
     "train render extract probe plan bench profile embed visualize export similar reconstruct"
-    " evaluate"
+    " evaluate label"
 )
 
 

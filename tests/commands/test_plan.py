@@ -46,5 +46,6 @@ def test_sharding_and_accumulating_save_memory_and_a_slow_disk_calls_for_frames(
 
 def test_the_text_names_what_it_could_not_count(capsys):
     assert main(["plan", "--config=smoke", "--devices=4", "--config.data.videos=mine"]) == 0
-    said = capsys.readouterr().out
+    said, progress = capsys.readouterr()
+    assert "Compiling the step" in progress and "Compiling" not in said
     assert "as compiled for cpu" in said and "leave out videos" in said and "skip no work" in said

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from scipy.stats import binomtest
 
 from sdm_jax.evaluation.labels.descriptors import BASELINES, TOKENS
 from sdm_jax.evaluation.probemotion.scoring import resample
@@ -12,7 +13,7 @@ from sdm_jax.reporting.terminal import columns
 FORMAT_VERSION = 1
 FILE = "scores.json"
 CONSTANT = "constant"  # This baseline always answers the most common class, or the mean.
-FEW = 30  # With fewer test videos than this, a bootstrap interval tends to be too narrow.
+FEW = 30  # With fewer unrelated test videos than this, a bootstrap interval tends to be too narrow.
 
 
 def summarise(
@@ -45,7 +46,13 @@ def summarise(
         name: with_interval(tests[name], draws[name]) | dict(validation=metric(validation[name]))
         for name in errors
     }
+    for name, x in errors.items() if has_classes else ():
+        # A bootstrap of flawless answers has no spread, so Wilson's interval is the narrowest.
+        low, high = binomtest(int((x == 0).sum()), len(x)).proportion_ci(method="wilson")
+        score = scores[name]
+        score.update(low=min(score["low"], 100 * low), high=max(score["high"], 100 * high))
     return dict(
+        test_groups=len(set(groups)),
         metric="accuracy" if has_classes else "rmse",
         chosen=chosen,
         baseline=rival,
@@ -76,8 +83,8 @@ def as_text(report: Mapping[str, Any]) -> str:
         f"The probe minus the best baseline: {number(gap['test'])} ({interval(gap)}). Both were "
         "chosen by validation.",
     ]
-    if report["tested_on"] < FEW:
-        lines.append(f"With under {FEW} test videos, the intervals may be too narrow.")
+    if (count := report["test_groups"]) < FEW:
+        lines.append(f"With only {count} unrelated test videos, the intervals may be too narrow.")
     if accuracy:
         counts = [[repr(x), f"{n['right']} of {n['tested']}"] for x, n in report["classes"].items()]
         lines += ["", columns([["class", "right in the test"], *counts])]

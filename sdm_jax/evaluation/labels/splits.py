@@ -55,11 +55,12 @@ def assign_parts(groups: np.ndarray, labels: np.ndarray, classes: Sequence[str])
             assigned[rows] = part
         return assigned
     held = np.zeros((parts, len(classes)))  # This is the share of each class that each part holds.
+    totals = left = np.bincount(labels)
     for rows in sorted(members, key=len, reverse=True):
-        shares = np.bincount(labels[rows], minlength=len(classes)) / np.bincount(labels)
-        # The test split takes each class's first group, so that it lacks no class.
-        untested = (held[TEST] == 0) @ shares > 0
-        part = TEST if untested else np.lexsort([held.sum(axis=1), held @ shares])[0]
+        counts = np.bincount(labels[rows], minlength=len(classes))
+        shares, left = counts / totals, left - counts
+        last_chance = ((left == 0) & (held[TEST] == 0)).any()  # The test must lack no class.
+        part = TEST if last_chance else np.lexsort([held.sum(axis=1), held @ shares])[0]
         assigned[rows] = part
         held[part] += shares
     if len(set(assigned)) < parts:

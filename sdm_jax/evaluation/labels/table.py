@@ -4,6 +4,7 @@ import collections
 import csv
 import io
 import logging
+import math
 import os
 import re
 from collections.abc import Sequence
@@ -18,6 +19,8 @@ from sdm_jax.evaluation.labels.names import Finder, folded
 from sdm_jax.evaluation.labels.values import read_values
 
 MAX_BYTES = 50_000_000
+# The first that fits is used, since guesses from the few accents of a short file are often wrong.
+ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 DELIMITERS = "\t;|,"  # The first wins a tie, since a comma may also be a decimal mark.
 VIDEO_HEADER = re.compile(r"(video|clip|file|path)s?[ _-]?(file)?[ _-]?(name|path)?")
 LABEL_HEADERS = ("label", "labels", "class", "category", "target", "predicted")
@@ -98,24 +101,24 @@ def _read_rows(path: Path) -> tuple[Rows, str]:
         raise UserError(f"{error.strerror}. Give --labels a CSV file.") from error
     if len(data) > MAX_BYTES:
         raise UserError(f"is past the limit of {MAX_BYTES // 10**6} MB. {cure}")
-    # Among all code pages, a few accents in a short file would often be guessed wrongly.
-    encodings = ["utf_8", "utf_16", "cp1252"]
-    decoded = charset_normalizer.from_bytes(data, cp_isolation=encodings, threshold=1).best()
+    matches = charset_normalizer.from_bytes(data, cp_isolation=ENCODINGS, threshold=math.inf)
+    decoded = min(matches, key=lambda match: ENCODINGS.index(match.encoding), default=None)
     if decoded is None or "\0" in str(decoded):
         raise UserError(f"is not text in UTF-8, UTF-16 or Windows-1252. {cure}")
 
-    def split(delimiter: str) -> Rows:
+    def split(delimiter: str, strict: bool = False) -> Rows:
         text = io.StringIO(str(decoded), newline="")
-        reader = csv.reader(text, delimiter=delimiter, skipinitialspace=True)
+        reader = csv.reader(text, delimiter=delimiter, skipinitialspace=True, strict=strict)
+        rows, line = {}, 1
         try:
-            rows = {reader.line_num: [cell.strip() for cell in row] for row in reader}
+            for row in reader:
+                rows[line], line = [cell.strip() for cell in row], reader.line_num + 1
         except csv.Error as error:
-            raise UserError(f"line {reader.line_num}: {error}. {cure}") from error
+            raise UserError(f"line {line}: {error}. Check its quotes. {cure}") from error
         return {line: row for line, row in rows.items() if any(row)}
 
-    tables = {delimiter: split(delimiter) for delimiter in DELIMITERS}
-    delimiter = max(tables, key=lambda x: sum(any(row[1:]) for row in tables[x].values()))
-    rows = tables[delimiter]
+    delimiter = max(DELIMITERS, key=lambda x: sum(any(row[1:]) for row in split(x).values()))
+    rows = split(delimiter, strict=True)  # Or an open quote would swallow the rows after it.
     if (width := max(map(len, rows.values()), default=0)) < 2:
         raise UserError(f"has fewer than two columns. {cure}")
     return {line: row + [""] * (width - len(row)) for line, row in rows.items()}, delimiter

@@ -1,7 +1,6 @@
 """Reads a column of labels as classes or as numbers."""
 
 import collections
-import math
 import re
 from collections.abc import Mapping
 
@@ -74,9 +73,9 @@ def _numbers(cells: Mapping[int, str], delimiter: str) -> dict[int, float]:
 def _number(cell: str, mark: str) -> float | None:
     """Returns the cell's value if `mark` is the decimal mark, or None if it then has none."""
     text = cell.replace("\N{MINUS SIGN}", "-").removesuffix("%").strip()
-    separator = rf"[{',' if mark == '.' else '.'}\s'\N{RIGHT SINGLE QUOTATION MARK}]"
+    separator = r"[.,\s'\u2019]".replace(mark, "")  # of thousands
     whole = rf"\d*|[1-9]\d{{0,2}}({separator}\d{{3}})+"
     if not re.fullmatch(rf"[+-]?(?=[{mark}]?\d)({whole})([{mark}]\d*)?([eE][+-]?\d+)?", text):
         return None
     number = float(re.sub(separator, "", text).replace(",", "."))
-    return number if math.fabs(number) < LARGEST else None
+    return number if abs(number) < LARGEST else None
