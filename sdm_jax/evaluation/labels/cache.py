@@ -43,7 +43,8 @@ def described(
             new = [video for video in videos if keys[video] not in known]
             title = f"Describing {method.replace('_', ' ')}"
             outcomes = describe(model, new, rate) if new else ()
-            for video, found in tqdm(outcomes, title, len(new), unit="video", mininterval=1):
+            bar = tqdm(outcomes, title, len(new), unit="video", mininterval=1, disable=not new)
+            for video, found in bar:
                 if isinstance(found, UserError):
                     log.error("Skipped %s", printable(str(found)))
                 else:

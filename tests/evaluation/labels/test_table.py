@@ -30,9 +30,9 @@ def column(*labels):
     "text",
     [
         'video,label\na.mp4,été\n"café, 2.mp4",no\nsub/c.MOV,été\n',
-        "sep=;\r\nMy clips\r\n;\r\nClass;File name\r\nété;a.mp4\r\nno;café, 2.mp4\r\n ÉTÉ ;sub\\c.MOV",
+        "sep=;\r\nMine\r\n;\r\nClass;File\r\nété;a.mp4\r\nno;café, 2.mp4\r\n ÉTÉ ;sub\\c.MOV",
         "A\tété\rCAFÉ, 2\tno\rc\tété\r",
-        "nr;Film;Note;Label\n1;a.mp4;;été\n2;café, 2.mp4;hm;no\n3;D:\\old\\sub\\c.mov;;été\n4;z.mp4;;",
+        "n;Film;To;Label\n1;a.mp4;;été\n2;café, 2.mp4;x;no\n3;D:\\z\\sub\\c.mov;;été\n4;z.mp4;;",
         "video;label\na.mp4;été\ncafé, 2.mp4;no\nvideo;label\n./a.mp4;été\nsub/c.MOV;été\n",
     ],
 )
