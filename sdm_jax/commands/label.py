@@ -10,7 +10,7 @@ from sdm_jax.evaluation.labels import cache, predictions
 from sdm_jax.evaluation.labels.descriptors import by_tokens
 from sdm_jax.evaluation.labels.probe import Probe
 from sdm_jax.files import named_errors
-from sdm_jax.reporting.progress import stage
+from sdm_jax.reporting.heartbeat import stage
 from sdm_jax.sdm.loading import load
 
 log = logging.getLogger(__name__)

@@ -11,7 +11,7 @@ from ml_collections import ConfigDict
 
 from sdm_jax.errors import UserError, first_line
 from sdm_jax.performance.plan import plan
-from sdm_jax.reporting.progress import stage
+from sdm_jax.reporting.heartbeat import stage
 from sdm_jax.reporting.terminal import columns, scaled
 from sdm_jax.training.workload import workload_of
 

@@ -8,7 +8,7 @@ from ml_collections import ConfigDict
 from sdm_jax.data.batch import count_bytes
 from sdm_jax.data.shares import RENDERED, shares
 from sdm_jax.performance import counting
-from sdm_jax.reporting.progress import stage
+from sdm_jax.reporting.heartbeat import stage
 from sdm_jax.training.workload import Workload, device_bytes
 
 # A store keeps this many seconds of each public dataset, held-out videos included. Each is the

@@ -18,7 +18,7 @@ from sdm_jax.evaluation.labels import cache, fitting, predictions, probe, scores
 from sdm_jax.evaluation.labels.descriptors import BASELINES, TOKENS, by_backbone, by_tokens
 from sdm_jax.evaluation.labels.table import Table, read_table
 from sdm_jax.files import in_bucket, write_atomically
-from sdm_jax.reporting.progress import stage
+from sdm_jax.reporting.heartbeat import stage
 from sdm_jax.sdm.loading import load
 from sdm_jax.training.workdir import writing
 

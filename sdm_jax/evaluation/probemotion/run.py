@@ -17,8 +17,8 @@ from sdm_jax.evaluation.probemotion.report.writing import write_report
 from sdm_jax.evaluation.probemotion.tasks import registry
 from sdm_jax.files import absolute, named_errors, write_atomically
 from sdm_jax.reporting import maps
+from sdm_jax.reporting.heartbeat import stage
 from sdm_jax.reporting.page import REPORT
-from sdm_jax.reporting.progress import stage
 from sdm_jax.sdm import loading, views
 from sdm_jax.sdm.probes import saved
 from sdm_jax.sdm.probes.results import Results, Score, Summary, summarise
