@@ -21,6 +21,7 @@ PARTS = (
     "data/tracks",
     "data/decoding",
     "data/video",
+    "data/clips",
     "sdm/exported/hub",
     "layers/luma",
     "sdm/matching/grid",
@@ -29,7 +30,10 @@ PARTS = (
     "export/torch_matching",
     "export/torch_fitting",
     "export/torch_dynamics",
+    "export/torch_data",
+    "export/torch_placement",
     "export/torch_model",
+    "export/torch_transformers",
 )
 HEADER = '''"""The Structured Dynamics Model in PyTorch, written by `sdm export`.
 
@@ -38,6 +42,7 @@ HEADER = '''"""The Structured Dynamics Model in PyTorch, written by `sdm export`
     motion = SDM.from_pretrained("this/folder").encode("clip.mp4")
 
 It needs torch, safetensors, numpy, pillow and av; for a hub name, also huggingface_hub.
+With transformers, `AutoModel.from_pretrained("this/folder", trust_remote_code=True)` loads it too.
 Licence: Apache-2.0.
 """
 '''

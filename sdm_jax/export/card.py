@@ -21,7 +21,9 @@ from modeling_sdm import SDM  # pip install torch safetensors numpy pillow av
 
 motion = SDM.from_pretrained(".").encode("clip.mp4")
 motion.primary, motion.residual  # a row for each pair of neighbouring frames
-```"""
+```
+
+`transformers.AutoModel.from_pretrained(".", trust_remote_code=True)` gives the same model."""
 USE_IN_JAX = """```python
 import sdm_jax
 

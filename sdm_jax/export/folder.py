@@ -11,6 +11,7 @@ from sdm_jax.export import bundle, card
 from sdm_jax.files import write_atomically
 from sdm_jax.sdm.exported import tensors
 from sdm_jax.sdm.exported.hub import (
+    AUTO_MAP,
     CARD,
     CONFIG,
     EXPORT_FORMAT,
@@ -57,7 +58,7 @@ def write(model: Encoder, folder: Path, with_backbone: bool = True) -> None:
     }
     tree = dict(dynamics=model.params, probes=probes)
     if with_backbone:
-        tree["backbone"] = backbone.params
+        tree["backbone"], config["auto_map"] = backbone.params, AUTO_MAP
     elif is_hub_name(name := model.config.features.backbone):
         config["backbone_digest"] = backbone.digest
     else:

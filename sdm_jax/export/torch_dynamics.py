@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from sdm_jax.export.torch_fitting import Displacement, PrimaryFit, ResidualFit
-from sdm_jax.export.torch_layers import FeedForward, attention, layer_norm, rope_angles
+from sdm_jax.export.torch_layers import FeedForward, Precise, attention, layer_norm, rope_angles
 from sdm_jax.export.torch_matching import Matcher, Warp
 
 ROPE_BASE = 100.0
@@ -119,7 +119,7 @@ def _patch_coordinates(like: Tensor, maps: int) -> tuple[Tensor, Tensor, Tensor]
     return index // side**2, index // side % side, index % side
 
 
-class Dynamics(nn.Module):
+class Dynamics(Precise):
     """The trainable part of SDM, which works on one transition at a time.
 
     Args:
@@ -131,6 +131,7 @@ class Dynamics(nn.Module):
     def __init__(self, channels: int, size: SimpleNamespace) -> None:
         super().__init__()
         self.joint, self.matching, self.warping = size.joint, size.matching, size.warping
+        self.precise = size.matching or size.warping
         self.initial_primary = nn.Parameter(torch.zeros(size.width))
         self.initial_residual = nn.Parameter(torch.zeros(size.width))
         if not (size.matching and size.warping):

@@ -3,6 +3,9 @@
 Axes: L tokens, K keys, D width, H heads, P = D / H / 2 rotated pairs.
 """
 
+from collections.abc import Callable
+from typing import Self
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -18,6 +21,25 @@ class Tables(nn.Module):
 
     def __getitem__(self, name: str) -> Tensor:
         return getattr(self, name)
+
+
+class Precise(nn.Module):
+    """A module that stays in float32 when its model is cast to 16 bits, if `precise` is set.
+
+    Matching and warping place patches to a fraction of a pixel, which 16 bits cannot hold.
+    """
+
+    precise = False
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Applies the conversion of `to`, `half` or `bfloat16`, which all come through here."""
+
+        def unrounded(tensor: Tensor) -> Tensor:
+            converted = fn(tensor)
+            narrowed = converted.dtype in (torch.float16, torch.bfloat16)
+            return tensor.to(converted.device, torch.float32) if narrowed else converted
+
+        return super()._apply(unrounded if self.precise else fn, recurse)
 
 
 def layer_norm(width: int) -> nn.LayerNorm:

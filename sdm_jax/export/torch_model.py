@@ -4,25 +4,28 @@ Axes: B clips, T frames, S = T - 1 transitions, H and W pixels, N patches, C cha
 """
 
 import copy
+import dataclasses
 import itertools
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from sdm_jax.data.images import checked_frames, resize
-from sdm_jax.data.video import at_rate, iter_frames
+from sdm_jax.data.clips import listed_clips, named_clip
 from sdm_jax.errors import MALFORMED, UserError
+from sdm_jax.export.torch_data import VideoDataset, VideoInput, check_count, collate, model_frames
 from sdm_jax.export.torch_dynamics import Dynamics
+from sdm_jax.export.torch_layers import Precise
+from sdm_jax.export.torch_placement import chosen_device, chosen_dtype
 from sdm_jax.export.torch_vit import ViT
 from sdm_jax.sdm.exported.hub import (
+    AUTO_MAP,
     CARD,
     CONFIG,
     MODULE,
@@ -39,9 +42,6 @@ from sdm_jax.sdm.windows import check_window, restarts_at
 
 STATIC_SCENE, STATIC_CAMERA, UNLABELLED = range(3)
 FRAMES_PER_BATCH = 8
-
-# A video is a file, a folder of images, or uint8 RGB frames [H, W, 3] of any size.
-VideoInput = str | os.PathLike[str] | Iterable[np.ndarray] | Iterable[Tensor]
 
 
 class Motion(NamedTuple):
@@ -61,7 +61,17 @@ class Explained(NamedTuple):
     twice: Tensor  # that map, moved by the residual token
 
 
-class Projection(nn.Module):
+@dataclasses.dataclass(eq=False)
+class _Progress:
+    """How far `encode_batch` has come through one clip."""
+
+    index: int
+    frames: Iterator[Tensor]
+    source: Tensor | None = None  # the map of the last frame that was read
+    rows: list[Tensor] = dataclasses.field(default_factory=list)  # each [2, D]
+
+
+class Projection(Precise):
     """Centres the backbone's features and projects them to fewer channels."""
 
     mean: Tensor
@@ -90,12 +100,19 @@ class SDM(nn.Module):
             reads residual tokens.
     """
 
+    collate = staticmethod(collate)
+
     def __init__(self, config: dict[str, Any]) -> None:
         super().__init__()
+        self.config = config
+        self._build(config)
+
+    def _build(self, config: dict[str, Any]) -> None:
+        """Creates the layers that the content of a config.json describes."""
         trained = config["training"]["config"]
         # Export format 1 has no `brightness`.
         vit = SimpleNamespace(**dict(brightness=0) | config["backbone"])
-        self.config, self.image_size, self.fps = config, config["image_size"], config["fps"]
+        self._about, self.image_size, self.fps = config, config["image_size"], config["fps"]
         channels = len(vit.blocks) * vit.width + vit.brightness**2
         kept = trained["features"]["projection"]
         self.backbone = ViT(vit).requires_grad_(False)
@@ -103,19 +120,47 @@ class SDM(nn.Module):
         grid = dict(patches=(self.image_size // vit.patch_size) ** 2, brightness=vit.brightness)
         size = dict(matching=False, warping=False) | trained["model"] | grid
         self.dynamics = Dynamics(kept or channels, SimpleNamespace(**size))
+        if isinstance(self.projection, Projection):
+            self.projection.precise = self.dynamics.precise
         self.probes: dict[str, Readout] = {}
 
+    @property
+    def device(self) -> torch.device:
+        """The device that the model is on."""
+        return self.backbone.patches.weight.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The type that the backbone computes in."""
+        return self.backbone.patches.weight.dtype
+
     @classmethod
-    def from_pretrained(cls, name: str | os.PathLike[str]) -> "SDM":
-        """Loads an export on the CPU, in float32.
+    def from_pretrained(
+        cls,
+        name: str | os.PathLike[str],
+        dtype: torch.dtype | str | None = None,
+        device: torch.device | str | int | None = None,
+    ) -> "SDM":
+        """Loads an export, and checks its weights.
 
         Args:
             name: The export's folder, or its Hugging Face name.
+            dtype: The type to compute in, which is float32 by default. In a model with matching or
+                warping, 16 bits apply only to the backbone, and the tokens stay float32.
+            device: The device to load onto, which is the CPU by default. "auto" picks the
+                accelerator if there is one.
 
         Raises:
             UserError: If the export cannot be found, is damaged, or does not hold its backbone.
         """
-        folder = fetch(name)
+        return cls._load(fetch(name), cls, dtype, device)
+
+    @staticmethod
+    def _load(
+        folder: Path, build: Callable[[dict[str, Any]], "SDM"], dtype: Any, device: Any
+    ) -> "SDM":
+        """Fills the model that `build` makes from an export's config with its weights."""
+        dtype, device = chosen_dtype(dtype), chosen_device(device)
         config = read_config(folder)
         if "backbone_digest" in config:
             raise UserError(
@@ -123,7 +168,7 @@ class SDM(nn.Module):
             )
         try:
             check_weights(folder / WEIGHTS, config)
-            model, tensors = cls(config), safetensors.torch.load_file(folder / WEIGHTS)
+            model, tensors = build(config), safetensors.torch.load_file(folder / WEIGHTS)
             if not all(x.isfinite().all() for x in tensors.values()):
                 raise ValueError("a weight is not finite")
             for of, about in config["probes"].items():
@@ -135,7 +180,7 @@ class SDM(nn.Module):
             model.load_state_dict(tensors)
         except (OSError, *MALFORMED, RuntimeError, safetensors.SafetensorError) as error:
             raise damaged_weights(folder) from error
-        return model.eval()
+        return model.to(device, dtype).eval()
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Writes the model, with its current weights, as an export.
@@ -146,10 +191,13 @@ class SDM(nn.Module):
         Args:
             folder: The folder to write into. An earlier export there is replaced.
         """
-        config = copy.deepcopy(self.config)
-        config["probes"] = {}
+        self._save(folder, self.state_dict())
+
+    def _save(self, folder: str | os.PathLike[str], weights: dict[str, Tensor]) -> None:
+        config = copy.deepcopy(self._about)
+        config.update(probes={}, auto_map=AUTO_MAP)
         config["training"].update(held_out={}, scores=[], changed_in_pytorch=True)
-        tensors = {name: x.float().contiguous() for name, x in self.state_dict().items()}
+        tensors = {name: x.float().contiguous() for name, x in weights.items()}
         out = Path(folder).expanduser()
         check_replaceable(out)
         out.mkdir(parents=True, exist_ok=True)
@@ -170,10 +218,73 @@ class SDM(nn.Module):
             source_fps: The rate of the frames, of a folder of images, or of a file that states
                 none. Without it, frames are taken to be at the model's rate.
         """
-        rows = [torch.stack(motion) for motion in self.stream(clip, window, source_fps)]
-        token = self.dynamics.initial_primary
-        tokens = torch.stack(rows, dim=1) if rows else token.new_zeros(2, 0, len(token))
-        return Motion(*tokens)
+        return self._motion([torch.stack(x) for x in self.stream(clip, window, source_fps)])
+
+    @torch.no_grad()
+    def encode_batch(
+        self,
+        clips: Iterable[VideoInput],
+        window: int = 0,
+        source_fps: float | None = None,
+        batch_size: int = FRAMES_PER_BATCH,
+    ) -> list[Motion]:
+        """Returns what `encode` gives for each of several videos, of any lengths and sizes.
+
+        Args:
+            clips: The videos, each as `encode` takes it.
+            window: The recurrence restarts for each run of this many frames, or never if it is 0.
+            source_fps: The rate of arrays, of folders of images, and of files that state none.
+            batch_size: This many videos advance together, a frame at a time. When one ends, the
+                next takes its place, so nothing is padded.
+
+        Raises:
+            UserError: If a video cannot be read. The message gives its index.
+        """
+        check_window(window)
+        check_count("batch_size", batch_size, 1)
+        videos = [
+            _Progress(i, self._frames(x, source_fps)) for i, x in enumerate(listed_clips(clips))
+        ]
+        waiting = iter(videos)
+        frames: dict[_Progress, Tensor] = {}
+        while True:
+            candidates, frames = itertools.chain(frames, waiting), {}
+            for video in candidates:
+                with named_clip(video.index):
+                    frame = next(video.frames, None)
+                if frame is None:
+                    video.source = None
+                else:
+                    frames[video] = frame
+                if len(frames) == batch_size:
+                    break
+            if not frames:
+                return [self._motion(video.rows) for video in videos]
+            self._advance(frames, window)
+
+    def dataset(
+        self,
+        videos: Iterable[VideoInput],
+        labels: Iterable[Any] | None = None,
+        max_frames: int | None = None,
+        source_fps: float | None = None,
+    ) -> VideoDataset:
+        """Returns a Dataset of videos at the model's rate and size. Batch it with `collate`.
+
+        Args:
+            videos: The videos, each as `encode` takes it.
+            labels: One label for each video.
+            max_frames: If it is given, only this many frames are read from the start of each video.
+            source_fps: The rate of arrays, of folders of images, and of files that state none.
+        """
+        return VideoDataset(
+            videos,
+            labels,
+            fps=self.fps,
+            image_size=self.image_size,
+            max_frames=max_frames,
+            source_fps=source_fps,
+        )
 
     @torch.no_grad()
     def stream(
@@ -208,7 +319,8 @@ class SDM(nn.Module):
                 f"The frames are {frames.dtype} {list(frames.shape)}. Give uint8 "
                 f"[..., {size}, {size}, 3], as `preprocess` returns."
             )
-        features = self.projection(self.backbone(frames.flatten(0, -4)))
+        features = self.backbone(frames.flatten(0, -4).to(self.device))
+        features = self.projection(features.to(self.dynamics.initial_primary.dtype))
         return features.unflatten(0, frames.shape[:-3])
 
     def forward(self, clips: Tensor, last: tuple[Tensor, Tensor] | None = None) -> Explained:
@@ -246,20 +358,28 @@ class SDM(nn.Module):
         once = dynamics.once(source, primary)
         return dynamics.head(once), dynamics.head(dynamics.twice(source, once, primary, residual))
 
-    def loss(self, explained: Explained, labels: Tensor | None = None) -> Tensor:
+    def loss(
+        self, explained: Explained, labels: Tensor | None = None, mask: Tensor | None = None
+    ) -> Tensor:
         """Returns the batch's mean of the loss that the model was trained with.
 
         Args:
             explained: The result of calling the model on a batch.
             labels: Each clip's label [B], which is STATIC_SCENE, STATIC_CAMERA or UNLABELLED. By
                 default, every clip is UNLABELLED.
+            mask: Which transitions [B, S] count, as in the `mask` of a padded batch.
         """
-        options = self.config["training"]["config"]["loss"]
+        options = self._about["training"]["config"]["loss"]
 
         def error(prediction: Tensor, truth: Tensor) -> Tensor:
             gap = prediction.float() - truth.float()
-            return (gap.abs() if options["distance"] == "l1" else gap.square()).mean((1, 2, 3))
+            errors = (gap.abs() if options["distance"] == "l1" else gap.square()).mean((2, 3))
+            if mask is None:
+                return errors.mean(dim=1)
+            counted = mask.to(errors)
+            return (errors * counted).sum(dim=1) / counted.sum(dim=1).clamp(min=1)
 
+        labels = None if labels is None else labels.to(self.device)
         before, after = explained.features[:, :-1], explained.features[:, 1:]
         losses = error(explained.twice, after)
         if labels is not None and options["static_scene"]:
@@ -269,6 +389,30 @@ class SDM(nn.Module):
             losses = losses + (labels == STATIC_CAMERA) * still
         return losses.mean()
 
+    def _advance(self, frames: dict[_Progress, Tensor], window: int) -> None:
+        """Takes each of several videos on to its next frame [H, W, 3], in one batch."""
+        dynamics = self.dynamics
+        maps = dynamics.maps(self.features(torch.stack(list(frames.values()))))
+        initial = torch.stack([dynamics.initial_primary, dynamics.initial_residual])
+        begun, inputs = [], []
+        for video, target in zip(frames, maps, strict=True):
+            if video.source is not None:
+                last = initial if restarts_at(len(video.rows) + 1, window) else video.rows[-1]
+                begun.append(video)
+                inputs.append((*last, video.source, target))
+            video.source = target
+        if begun:
+            p, r, sources, targets = (torch.stack(x) for x in zip(*inputs, strict=True))
+            rows = torch.stack(dynamics((p, r), sources, targets)[:2], dim=1)
+            check_finite(rows.float().cpu().numpy())
+            for video, row in zip(begun, rows, strict=True):
+                video.rows.append(row)
+
+    def _motion(self, rows: list[Tensor]) -> Motion:
+        """Joins the tokens [2, D] of any number of transitions."""
+        token = self.dynamics.initial_primary
+        return Motion(*(torch.stack(rows, dim=1) if rows else token.new_zeros(2, 0, len(token))))
+
     def _maps(self, frames: Iterator[Tensor]) -> Iterator[Tensor]:
         """Yields each frame's map, running the backbone on a batch of frames at a time."""
         while batch := list(itertools.islice(frames, FRAMES_PER_BATCH)):
@@ -276,10 +420,5 @@ class SDM(nn.Module):
 
     def _frames(self, clip: VideoInput, source_fps: float | None) -> Iterator[Tensor]:
         """Yields each frame at the model's rate and size, on its device."""
-        if isinstance(clip, str | os.PathLike):
-            clip = iter_frames(clip, self.fps, self.image_size, source_fps=source_fps)
-            source_fps = None
-        arrays = (checked_frames([x.cpu().numpy() if isinstance(x, Tensor) else x]) for x in clip)
-        for frames in at_rate(arrays, self.fps, source_fps):
-            pixels = resize(frames, self.image_size)[0]
-            yield torch.from_numpy(pixels).to(self.dynamics.initial_primary.device)
+        for frame in model_frames(clip, self.fps, self.image_size, source_fps):
+            yield frame.to(self.device)

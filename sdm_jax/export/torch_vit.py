@@ -65,7 +65,8 @@ class ViT(nn.Module):
                 patches = x[:, self.prefix_length :]
                 chosen.append(nn.functional.layer_norm(patches, x.shape[-1:], eps=1e-6))
         if self.vit.brightness:
-            chosen.append(self._brightness(frames, side).to(x.dtype))
+            # These samples are float32, so the features are too, even from a 16-bit backbone.
+            chosen.append(self._brightness(frames, side))
         return torch.cat(chosen, dim=-1)
 
     def _brightness(self, frames: Tensor, side: int) -> Tensor:

@@ -19,6 +19,7 @@ import xxhash
 from ml_collections import ConfigDict
 
 from sdm_jax.backbones.backbone import Backbone
+from sdm_jax.data.clips import listed_clips, named_clip
 from sdm_jax.data.images import checked_frames, resize
 from sdm_jax.data.projection import Projection
 from sdm_jax.data.video import at_rate, iter_frames
@@ -97,6 +98,35 @@ class Encoder:
             rows = list(self.stream(checked_frames(frames), window, source_fps))
         tokens = np.array(rows, np.float32).reshape(-1, 2, self.model.width)
         return Motion(primary=tokens[:, 0], residual=tokens[:, 1])
+
+    def encode_batch(
+        self,
+        clips: Iterable[np.ndarray | str | os.PathLike[str]],
+        window: int = 0,
+        source_fps: float | None = None,
+    ) -> list[Motion]:
+        """Returns what `encode` gives for each of several videos, which share batches.
+
+        Args:
+            clips: The videos, of any lengths and sizes, each as `encode` takes it.
+            window: The recurrence restarts for each run of this many frames, or never if it is 0.
+            source_fps: The rate of arrays, of folders of images, and of files that state none.
+        """
+        fps, size = self.config.features.fps, self.config.features.image_size
+
+        def frames(index: int, clip: Any) -> Iterator[np.ndarray]:
+            with named_clip(index):
+                if isinstance(clip, str | os.PathLike):
+                    yield from iter_frames(clip, fps, size, source_fps=source_fps)
+                else:
+                    yield from at_rate(checked_frames(clip), fps, source_fps)
+
+        videos = [(i, frames(i, clip)) for i, clip in enumerate(listed_clips(clips))]
+        rows: list[list[Motion]] = [[] for _ in videos]
+        for index, motion in self.stream_many(videos, window):
+            rows[index].append(motion)
+        tokens = (np.array(x, np.float32).reshape(-1, 2, self.model.width) for x in rows)
+        return [Motion(primary=x[:, 0], residual=x[:, 1]) for x in tokens]
 
     def tag(self, video: str | os.PathLike[str], source_fps: float | None = None) -> list[Row]:
         """Splits a video at its cuts, and says how the camera and the objects move in each shot.

@@ -14,6 +14,8 @@ from sdm_jax.errors import UserError
 # Format 2 adds matching, warping, network readouts, and a backbone that is given only by its name.
 EXPORT_FORMAT = 2
 CONFIG, WEIGHTS, MODULE, CARD = "config.json", "model.safetensors", "modeling_sdm.py", "README.md"
+# This entry of the config tells transformers which classes of the module to load.
+AUTO_MAP = dict(AutoConfig="modeling_sdm.SDMConfig", AutoModel="modeling_sdm.SDMModel")
 
 
 def is_hub_name(name: str) -> bool:
