@@ -1,4 +1,4 @@
-"""`sdm visualize`: draws what a model predicts for a video."""
+"""`sdm visualize`: draws the motion that a model finds in a video, and what it predicts."""
 
 import itertools
 import logging
@@ -6,12 +6,15 @@ from pathlib import Path
 
 import numpy as np
 
+from sdm_jax.data.cuts import MarkedVideo
 from sdm_jax.data.video import iter_frames
 from sdm_jax.errors import UserError
 from sdm_jax.files import named_errors, write_atomically
 from sdm_jax.reporting import maps
 from sdm_jax.sdm import views
+from sdm_jax.sdm.flow import has_flow
 from sdm_jax.sdm.loading import load
+from sdm_jax.sdm.motion_video import motion_video
 
 MAX_FRAMES = 120  # at the paper's size, about 7 GB of maps
 
@@ -34,8 +37,9 @@ def run(
     encoder = load(model)
     fps, size = encoder.config.features.fps, encoder.config.features.image_size
     first = round(start * fps)
-    stream = iter_frames(video, fps, size, source_fps=source_fps)
-    if len(clip := np.array(list(itertools.islice(stream, first, first + frames)))) < 2:
+    stream = MarkedVideo(video, fps, size, source_fps)
+    marked = list(itertools.islice(stream, first, first + frames))
+    if len(clip := np.array([x.frame for x in marked])) < 2:
         raise UserError(
             f"{video}: is too short. The figures need two frames, {1 / fps:g} s apart, from "
             f"{start:g} s on."
@@ -44,10 +48,14 @@ def run(
     figures = views.figures(encoder, clip, second, first / fps)
     files = {f"{name}.png": maps.encoded(page, "PNG") for name, page in figures.items()}
     files["stages.mp4"] = views.video(encoder, clip, first / fps)
+    if has_flow(encoder):
+        files["motion.mp4"] = motion_video(encoder, video, marked, first, source_fps)
     with named_errors(out, "--out"):
         for name, content in files.items():
             write_atomically(out / name, content)
     log.info("%s has %s.", out, ", ".join(files))
+    if not has_flow(encoder):
+        log.info("motion.mp4 needs a model with matching, warping or probes. Run `sdm probe`.")
     if not other:
         log.info("Give a second video for swapping.png.")
     return 0

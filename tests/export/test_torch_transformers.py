@@ -1,6 +1,7 @@
 """An export as `transformers.AutoModel` loads it."""
 
 import json
+import re
 import runpy
 import shutil
 import sys
@@ -17,6 +18,7 @@ from tests.helpers import write_frames
 from tests.models import exported, in_pytorch, random_model, small_model
 from tests.pictures import filmed
 
+ROOT = Path(__file__).parents[2]
 MATCHING = {"model.matching": True, "model.warping": True, "features.brightness": 4}
 FRAMES = filmed(0.03, 0.01, frames=3)
 
@@ -132,6 +134,17 @@ def test_a_hub_name_loads_at_its_revision(export, tmp_path):
     assert model.probes.keys() == {"camera", "object"}
 
 
+def test_the_manuals_code_runs(export, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(export, "models/builtin")
+    write_frames(Path("a.mp4"), FRAMES, rate=2)
+    write_frames(Path("b.mp4"), FRAMES[:2], rate=2)
+    text, names = (ROOT / "docs" / "pytorch.md").read_text("utf-8"), {}
+    exec("".join(re.findall("```python\n(.*?)```", text, re.DOTALL)), names)
+    assert [len(x.primary) for x in names["motions"]] == [2, 1, 4]
+    assert names["pooled"].shape == (2, 32)
+
+
 def test_the_example_learns_which_way_the_camera_moves(matching, tmp_path):
     moves = dict(left=(-1, 0), right=(1, 0), down=(0, 1))
     for name, (right, down) in moves.items():
@@ -139,5 +152,5 @@ def test_the_example_learns_which_way_the_camera_moves(matching, tmp_path):
             frames = filmed(speed * right, speed * down, frames=2 + i % 2, size=(128, 96 + 8 * i))
             write_frames(tmp_path / name / f"{i}.MKV", frames, rate=2)
         (tmp_path / name / "._0.MKV").write_text("what macOS leaves")
-    example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "train_classifier.py"))
+    example = runpy.run_path(str(ROOT / "examples" / "train_classifier.py"))
     assert example["main"]([str(matching), str(tmp_path), "--workers=0"]) == 1
