@@ -79,6 +79,7 @@ def get_config() -> ConfigDict:
         mix="videos",  # or synthetic, or both with weights
         videos="",  # a folder of video files or image folders
         source_fps=0.0,  # the frame rate of image folders, and of files that state none
+        skip_cuts=False,  # True leaves out clips that span a cut between two shots.
         synthetic=dict(clips=10_000, validation_clips=192, frames=16),
         threads=8,
         allow_changes=False,

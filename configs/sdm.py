@@ -73,13 +73,18 @@ def get_config() -> ConfigDict:
         store="features",  # the store's folder under the root
         feed="features",  # or "frames", which the training step encodes: see sdm_frames.py
         frames=5,  # per clip
-        # The mix lists sources with their weights. Others are synthetic, world, tfds and videos.
+        # The mix lists sources with their weights. docs/training.md gives the other sources.
         mix="kubric:2,ssv2:1,dl3dv:1",
         # These weigh the kinds of rendered clip: static scene, static camera, and both moving.
         kinds=(2, 1, 1),
         # A folder of your own videos fills half of each batch, unless the mix gives its weight.
         videos="",
         source_fps=0.0,  # the frame rate of your image folders, and of files that state none
+        skip_cuts=False,  # True leaves out clips that span a cut between two shots.
+        # A folder of features that you extracted joins the mix likewise. See docs/own-features.md.
+        features="",
+        features_videos="",  # a folder with some of their videos, if none lies beside its array
+        features_fps=0.0,  # their frame rate, if it is above features.fps
         synthetic=dict(clips=180_000, validation_clips=512, frames=10),
         world=dict(clips=180_000, validation_clips=512, frames=5),  # ours: see docs/world.md
         photos="",  # a folder of photographs, which then give half of the world's textures

@@ -23,7 +23,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from tqdm import tqdm
 
 from sdm_jax.backbones.backbone import Backbone
-from sdm_jax.data import shards
+from sdm_jax.data import shards, stored_cuts
 from sdm_jax.data.projection import Projection
 from sdm_jax.data.quantise import quantise
 from sdm_jax.data.sources.source import Video
@@ -43,10 +43,15 @@ class _End(NamedTuple):
     """Marks the end of a video in a stream of frames, with the error that ended it, if any."""
 
     error: UserError | None
+    cuts: list[int] | None = None  # These frames begin a new shot, if cuts were looked for.
 
 
 def extract_videos(
-    store: Store, source: str, videos: Mapping[str, Video], backbone: Backbone | None
+    store: Store,
+    source: str,
+    videos: Mapping[str, Video],
+    backbone: Backbone | None,
+    find_cuts: bool = False,
 ) -> dict[str, str]:
     """Extracts videos and writes them to new shards of a store.
 
@@ -55,14 +60,22 @@ def extract_videos(
         source: The name of the videos' source.
         videos: The videos to extract, by fingerprint.
         backbone: Encodes the frames. With None, the frames themselves are stored.
+        find_cuts: Whether to save the videos' cuts too, which are found in the same pass.
 
     Returns:
         The error message of each video that could not be read, by fingerprint.
     """
     failures = {}
-    decoded = _decode(videos.values(), store.manifest["fps"], store.manifest["image_size"])
-    with contextlib.closing(decoded), shards.writing(store.folder / source / SHARDS) as writer:
-        stream = _records(store, backbone, decoded)
+    decoded = _decode(videos.values(), store, find_cuts)
+    with (
+        contextlib.closing(decoded),
+        shards.writing(store.folder / source / SHARDS) as writer,
+        stored_cuts.writing(store.folder / source) as save_cuts,
+    ):
+        if any(video.features for video in videos.values()):
+            stream = _given_records(store, videos.values())
+        else:
+            stream = _records(store, backbone, decoded)
         for fingerprint in tqdm(videos, f"Extracting {source}", unit="video", mininterval=1):
             while not isinstance(item := next(stream), _End):
                 writer.append(fingerprint, item)
@@ -71,8 +84,41 @@ def extract_videos(
                 failures[fingerprint] = str(item.error)
             else:
                 writer.keep(fingerprint)
+            if item.cuts is not None:
+                save_cuts(fingerprint, item.cuts)
         writer.commit()
     return failures
+
+
+def add_cuts(store: Store, source: str, videos: Mapping[str, Video]) -> dict[str, str]:
+    """Decodes videos that are already stored, only to save their cuts.
+
+    The arguments and the result are those of `extract_videos`.
+    """
+    failures = {}
+    decoded = _decode(videos.values(), store, find_cuts=True)
+    with contextlib.closing(decoded), stored_cuts.writing(store.folder / source) as save_cuts:
+        ends = (item for item in decoded if isinstance(item, _End))
+        for fingerprint in tqdm(videos, f"Finding cuts in {source}", unit="video", mininterval=1):
+            if (end := next(ends)).error:
+                failures[fingerprint] = str(end.error)
+            else:
+                save_cuts(fingerprint, end.cuts or [])
+    return failures
+
+
+def _given_records(store: Store, videos: Iterable[Video]) -> Iterator[shards.Record | _End]:
+    """Yields the records of videos that come as features, and each one's `_End`."""
+    projection = jax.device_put(store.projection)
+    for video in videos:
+        assert video.features
+        try:
+            for patches, cls in video.features():
+                packed = jax.device_get(_pack(projection, patches, cls))
+                yield jax.tree.map(np.ascontiguousarray, packed)
+            yield _End(None)
+        except UserError as error:
+            yield _End(error)
 
 
 def _records(
@@ -99,9 +145,15 @@ def _encode(
 ) -> Encoded:
     """Encodes uint8 [B, H, W, 3] frames as quantised patches, CLS tokens and mean patches."""
     patches, cls = (x.astype(jnp.float32) for x in backbone.apply(params, frames))
+    return _pack(projection, patches, cls)
+
+
+@jax.jit
+def _pack(projection: Projection | None, patches: jax.Array, cls: jax.Array) -> Encoded:
+    """Turns float32 patches [..., N, C] and CLS tokens [..., C] into the parts of a shard."""
     return dict(
         patches=quantise(projection(patches) if projection else patches),
-        pooled=(cls, patches.mean(axis=1)),
+        pooled=(cls, patches.mean(axis=-2)),
     )
 
 
@@ -141,20 +193,27 @@ def _unpack(group: list[np.ndarray | _End], encoded: Encoded) -> Iterator[shards
             yield {part: [field[row] for field in fields] for part, fields in arrays.items()}
 
 
-def _decode(videos: Iterable[Video], fps: float, size: int) -> Generator[np.ndarray | _End]:
+def _decode(videos: Iterable[Video], store: Store, find_cuts: bool) -> Generator[np.ndarray | _End]:
     """Yields each video's frames, uint8 [H, W, 3], and then its `_End`.
 
     Threads decode several videos at once, but the order never depends on their timing.
     """
-    stop = threading.Event()
+    stop, fps, size = threading.Event(), store.manifest["fps"], store.manifest["image_size"]
 
     def fill(video: Video, frames: queue.Queue) -> _End:
         try:
-            for frame in video.frames(fps, size):
+            if find_cuts and video.marked:
+                marked = video.marked(fps, size)
+            else:
+                marked = ((frame, None) for frame in video.frames(fps, size))
+            cuts = []
+            for index, (frame, cut) in enumerate(marked):
                 if stop.is_set():
                     break
+                if index and cut is not None:
+                    cuts.append(index)
                 frames.put(frame)
-            return _End(None)
+            return _End(None, cuts if find_cuts else None)
         except UserError as error:
             return _End(error)
         finally:

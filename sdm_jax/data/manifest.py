@@ -140,18 +140,26 @@ def _sample_tokens(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Returns sampled patch features, float32 [M, C], and the mean at each position, [N, C]."""
     frames: list[np.ndarray] = []
+    given: list[Video] = []  # These come as features, which are too large to keep in memory.
+    each, count = FIT_FRAMES // max(len(chosen), 1), 0
     for video in chosen:
         try:
-            stream = video.frames(manifest["fps"], manifest["image_size"])
-            frames += itertools.islice(stream, FIT_FRAMES // len(chosen))
+            if video.features:
+                count += sum(1 for _ in itertools.islice(video.features(), each))
+                given.append(video)
+            else:
+                stream = video.frames(manifest["fps"], manifest["image_size"])
+                frames += itertools.islice(stream, each)
         except UserError:  # Extraction reports the video later.
             continue
     rng = np.random.default_rng(0)
     tokens: list[np.ndarray] = [np.empty((0, backbone.channels), np.float32)]
     means = np.zeros((manifest["patches"], backbone.channels), np.float32)
-    for start in range(0, len(frames), 32):
-        features = backbone(np.stack(frames[start : start + 32]))
-        means += features.sum(axis=0) / len(frames)
-        per_frame = math.ceil(FIT_TOKENS / len(frames))
+    count += len(frames)
+    encoded = (backbone(np.stack(frames[i : i + 32])) for i in range(0, len(frames), 32))
+    read = (x[None] for v in given if v.features for x, _ in itertools.islice(v.features(), each))
+    for features in itertools.chain(encoded, read):
+        means += features.sum(axis=0) / count
+        per_frame = math.ceil(FIT_TOKENS / count)
         tokens += (rng.permutation(patches)[:per_frame].copy() for patches in features)
     return np.concatenate(tokens), means

@@ -9,10 +9,13 @@ from fractions import Fraction
 import numpy as np
 
 from sdm_jax.data.labels import Label
+from sdm_jax.data.sources.source import fingerprint
 from sdm_jax.data.store import Table
 from sdm_jax.errors import UserError
 
 NAMED = 10  # The log names at most this many of a source's videos that are too short.
+
+Cuts = Mapping[int, Sequence[int]]  # It gives the frames that begin a new shot, by row of a table.
 
 log = logging.getLogger(__name__)
 
@@ -26,10 +29,18 @@ class Stream:
     share: Fraction  # This is the fraction of all slots that the stream fills.
     training: np.ndarray  # int [V], rows of the table
     held_out: np.ndarray  # int [V], rows of the table
+    cuts: Cuts = dataclasses.field(default_factory=dict)  # No clip spans one of these.
+
+    def shots(self, video: int) -> list[range]:
+        """Returns the frames of each shot of a video. Without cuts, it is all one shot."""
+        return _shots(self.table, self.cuts, video)
 
 
 def make_streams(
-    shares: Mapping[Table, Fraction], kinds: Sequence[int], frames: int
+    shares: Mapping[Table, Fraction],
+    kinds: Sequence[int],
+    frames: int,
+    cuts: Mapping[Table, Cuts] | None = None,
 ) -> list[Stream]:
     """Returns a stream for each source and label that has any weight, sorted by label.
 
@@ -38,6 +49,7 @@ def make_streams(
         kinds: The weights by which a labelled source's fraction is divided between the three
             labels.
         frames: The number of frames in a clip. Shorter videos are left out.
+        cuts: The cuts that no clip may span, for each table that has any.
 
     Raises:
         UserError: If a stream would have no video to train on.
@@ -45,6 +57,8 @@ def make_streams(
     streams = []
     for table, share in shares.items():
         weights = kinds if (table.labels != Label.UNLABELLED).any() else (0, 0, 1)
+        own_cuts = (cuts or {}).get(table, {})
+        longest = _longest_shots(table, own_cuts)
         for label, weight in zip(Label, weights, strict=True):
             if not weight:
                 continue
@@ -55,26 +69,31 @@ def make_streams(
                     f"config.data.kinds: {table.source!r} has no {kind} video to train on. Give "
                     f"the kinds that it lacks no weight, as in {','.join(map(str, present))}."
                 )
-            usable = (table.labels == label) & (table.frames >= frames)
+            usable = (table.labels == label) & (longest >= frames)
             training = np.flatnonzero(usable & ~table.held_out)
             held_out = np.flatnonzero(usable & table.held_out)
             if not len(training):
                 raise UserError(
                     f"config.data.frames: no {kind} training video of {table.source!r} has "
-                    f"{frames} frames at {table.store.manifest['fps']:g} fps. Lower it, or add "
-                    "longer videos."
+                    f"{frames} frames at {table.store.manifest['fps']:g} fps"
+                    f"{' without a cut' if own_cuts else ''}. Lower it, or add longer videos."
                 )
             fraction = share * weight / sum(weights)
-            streams.append(Stream(table, label, fraction, training, held_out))
+            streams.append(Stream(table, label, fraction, training, held_out, own_cuts))
     return sorted(streams, key=lambda stream: stream.label)
 
 
-def describe(shares: Mapping[Table, Fraction]) -> dict[str, dict[str, str]]:
-    """Returns each source's fraction of a batch and its table's digest, for a run's record."""
-    return {t.source: dict(share=str(x), digest=t.digest) for t, x in shares.items()}
+def describe(
+    shares: Mapping[Table, Fraction], cuts: Mapping[Table, Cuts] | None = None
+) -> dict[str, dict[str, str]]:
+    """Returns each source's fraction of a batch and digests of its data, for a run's record."""
+    facts = {t.source: dict(share=str(x), digest=t.digest) for t, x in shares.items()}
+    for table, own_cuts in (cuts or {}).items():
+        facts[table.source]["cuts"] = fingerprint(sorted(own_cuts.items()))
+    return facts
 
 
-def report(tables: Iterable[Table], frames: int) -> None:
+def report(tables: Iterable[Table], frames: int, cuts: Mapping[Table, Cuts] | None = None) -> None:
     """Logs each source's numbers of training and held-out videos, and those that are too short."""
     for table in tables:
         for line in itertools.islice(too_short(table, frames), NAMED):
@@ -82,6 +101,14 @@ def report(tables: Iterable[Table], frames: int) -> None:
         usable = table.frames >= frames
         if (unnamed := (~usable).sum() - NAMED) > 0:
             log.warning("Skipped %d more that are too short; `sdm extract` names all.", unnamed)
+        if cuts and table in cuts:
+            choppy = usable & (_longest_shots(table, cuts[table]) < frames)
+            usable &= ~choppy
+            log.info(
+                "%s: %d cuts in %d videos; %d videos have no shot as long as a clip",
+                *(table.source, sum(map(len, cuts[table].values())), len(cuts[table])),
+                choppy.sum(),
+            )
         training, held_out = (usable & ~table.held_out).sum(), (usable & table.held_out).sum()
         log.info("%s: %d videos to train on, %d held out", table.source, training, held_out)
 
@@ -94,3 +121,16 @@ def too_short(table: Table, frames: int) -> Iterator[str]:
             f"{table.names[video]}: is too short to train on. It gives {table.frames[video]} of "
             f"the {frames} frames in a clip, which span {(frames - 1) / fps:g} s at {fps:g} fps."
         )
+
+
+def _shots(table: Table, cuts: Cuts, video: int) -> list[range]:
+    edges = [0, *cuts.get(video, ()), table.frames[video]]
+    return list(itertools.starmap(range, itertools.pairwise(edges)))
+
+
+def _longest_shots(table: Table, cuts: Cuts) -> np.ndarray:
+    """Returns the number of frames in each video's longest shot, int [V]."""
+    longest = table.frames.copy()
+    for video in cuts:
+        longest[video] = max(map(len, _shots(table, cuts, video)))
+    return longest

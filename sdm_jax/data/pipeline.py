@@ -58,8 +58,11 @@ class Sampler:
         """Returns a stream's endless shuffled sequence of clips, each with a random start."""
 
         def window(video: int, rng: np.random.Generator) -> Window:
-            starts = stream.table.frames[video] - self.frames + 1
-            return Window(stream, int(video), int(rng.integers(starts)))
+            starts = _starts(stream, video, self.frames)
+            index = int(rng.integers(sum(map(len, starts))))
+            while index >= len(starts[0]):
+                index -= len(starts.pop(0))
+            return Window(stream, int(video), starts[0][index])
 
         own_seed = zlib.crc32(f"{seed} {stream.table.source} {stream.label:d}".encode())
         videos = grain.MapDataset.source(stream.training).seed(own_seed)
@@ -72,13 +75,19 @@ def held_out_windows(stream: Stream, frames: int, limit: int) -> list[Window]:
     They are taken from each video in turn, so that neighbouring clips differ.
     """
     videos = stream.held_out[np.argsort(stream.table.fingerprints[stream.held_out])][:limit]
-    lengths = stream.table.frames[videos]
+    starts = [itertools.chain(*(x[::frames] for x in _starts(stream, v, frames))) for v in videos]
     windows = (
         Window(stream, int(video), start)
-        for start in range(0, lengths.max(initial=0), frames)
-        for video in videos[lengths >= start + frames]
+        for turn in itertools.zip_longest(*starts)
+        for video, start in zip(videos, turn, strict=True)
+        if start is not None
     )
     return list(itertools.islice(windows, limit))
+
+
+def _starts(stream: Stream, video: int, frames: int) -> list[range]:
+    """Returns the frames at which a clip can start, for each shot of a video."""
+    return [range(shot.start, shot.stop - frames + 1) for shot in stream.shots(video)]
 
 
 def read_batch(

@@ -16,9 +16,9 @@ from ml_collections import ConfigDict
 
 from sdm_jax.backbones.backbone import Backbone
 from sdm_jax.backbones.loading import load_backbone
-from sdm_jax.data import holdout, manifest, shards
+from sdm_jax.data import holdout, manifest, shards, stored_cuts
 from sdm_jax.data.batch import count_bytes
-from sdm_jax.data.extract import extract_videos
+from sdm_jax.data.extract import add_cuts, extract_videos
 from sdm_jax.data.projection import Projection
 from sdm_jax.data.sources.source import Source, Video
 from sdm_jax.data.store import SHARDS, SIDES, Store, Table, layout, store_folder
@@ -60,7 +60,7 @@ def prepare(
     """
     folder, wanted = store_folder(config), manifest.describe(config, backbone)
     store = manifest.open_matching(folder, wanted, projection)
-    stale = [source for source in sources if not is_current(store, source)]
+    stale = [x for x in sources if not is_current(store, x, stored_cuts.are_wanted(config, x))]
     for source in stale:
         _refuse_large(folder, wanted, source, command)
     if stale:
@@ -95,10 +95,14 @@ def extract(
     folder, wanted = store_folder(config), manifest.describe(config, backbone)
     manifest.open_matching(folder, wanted)
     listed = [(source, source.videos()) for source in sources]  # Bad input stops here.
+    for source in sources:
+        source.check(backbone)
+
+    def own(videos: dict[str, Video]) -> dict[str, Video]:
+        return {key: video for key, video in videos.items() if int(key, 16) % workers == worker}
 
     def own_pending(source: Source, videos: Sequence[Video]) -> dict[str, Video]:
-        pending = _pending(folder, source, videos).items()
-        return {key: video for key, video in pending if int(key, 16) % workers == worker}
+        return own(_pending(folder, source, videos))
 
     with _named_errors(folder), contextlib.ExitStack() as whole_job:
         # A lone worker holds the lock throughout, so that a second `train` or `extract` waits and
@@ -122,10 +126,15 @@ def extract(
         lines = []
         for source, videos in listed:
             shards.sweep(folder / source.name / SHARDS)
-            mine = own_pending(source, videos)
-            failures = extract_videos(store, source.name, mine, backbone) if mine else {}
+            mine, cuts = own_pending(source, videos), stored_cuts.are_wanted(config, source)
+            failures = extract_videos(store, source.name, mine, backbone, cuts) if mine else {}
+            if cuts:  # Videos that were stored earlier may lack theirs.
+                done = stored_cuts.read(folder / source.name).keys() | failures.keys()
+                if rest := own({v.fingerprint: v for v in videos if v.fingerprint not in done}):
+                    failures |= add_cuts(store, source.name, rest)
+                    mine |= rest
             with locked():
-                _index(store, source, videos, failures)
+                _index(store, source, videos, failures, cuts)
             for video in videos:
                 key = video.fingerprint
                 if key not in failures:
@@ -137,11 +146,14 @@ def extract(
         return lines
 
 
-def is_current(store: Store | None, source: Source) -> bool:
-    """Returns whether the store holds the source's videos as they are now."""
+def is_current(store: Store | None, source: Source, cuts: bool = False) -> bool:
+    """Returns whether the store holds the source's videos as they are now, and any `cuts`."""
     if store is None or not store.has(source.name):
         return False
-    return store.table(source.name).stamp == source.stamp
+    table = store.table(source.name)
+    if cuts and set(table.fingerprints) - stored_cuts.read(store.folder / source.name).keys():
+        return False
+    return table.stamp == source.stamp
 
 
 def _pending(folder: Path, source: Source, videos: Sequence[Video]) -> dict[str, Video]:
@@ -211,7 +223,8 @@ def _with_splits(config: ConfigDict, path: Path, videos: list[Video]) -> list[Vi
 
     def fills_a_clip(key: str) -> bool:
         try:
-            frames = undecided[key].frames(config.features.fps, config.features.image_size)
+            video, options = undecided[key], (config.features.fps, config.features.image_size)
+            frames: Iterator[Any] = video.features() if video.features else video.frames(*options)
             return next(itertools.islice(frames, config.data.frames - 1, None), None) is not None
         except UserError:
             return False
@@ -221,9 +234,14 @@ def _with_splits(config: ConfigDict, path: Path, videos: list[Video]) -> list[Vi
     return [dataclasses.replace(v, held_out=splits.get(v.fingerprint, v.held_out)) for v in videos]
 
 
-def _index(store: Store, source: Source, videos: list[Video], failures: dict[str, str]) -> None:
+def _index(
+    store: Store, source: Source, videos: list[Video], failures: dict[str, str], cuts: bool
+) -> None:
     """Writes the source's table, unless other workers still have videos to extract."""
     places = shards.scan(store.folder / source.name / SHARDS)
+    if cuts:  # A video is then finished only once its cuts are known too.
+        searched = stored_cuts.read(store.folder / source.name)
+        places = {key: place for key, place in places.items() if key in searched}
     if left := {video.fingerprint for video in videos} - places.keys() - failures.keys():
         log.info("%s: %d videos are left to other workers.", source.name, len(left))
         return

@@ -9,8 +9,9 @@ from ml_collections import ConfigDict
 from sdm_jax.data.labels import Label
 from sdm_jax.errors import UserError
 
-NAMES = ("synthetic", "kubric", "world", "ssv2", "dl3dv", "tfds", "videos")
+NAMES = ("synthetic", "kubric", "world", "ssv2", "dl3dv", "tfds", "videos", "features")
 RENDERED = NAMES[:3]
+OWN = ("videos", "features")  # These join the mix once the key of the same name gives a folder.
 MAX_PERIOD = 100_000
 
 
@@ -23,8 +24,9 @@ def shares(config: ConfigDict) -> dict[str, Fraction]:
             cause = "is named twice" if name in weights else "is not a source"
             raise UserError(f"config.data.mix: {name!r} {cause}. Choose from {', '.join(NAMES)}.")
         weights[name] = _weight(name, weight) if colon else Fraction(1)
-    if config.data.videos and "videos" not in weights:
-        weights["videos"] = sum(weights.values(), Fraction()) or Fraction(1)
+    if unnamed := [name for name in OWN if config.data.get(name) and name not in weights]:
+        half = sum(weights.values(), Fraction()) or Fraction(1)
+        weights |= dict.fromkeys(unnamed, half / len(unnamed))
     total = sum(weights.values())
     if not total:
         raise UserError("config.data.mix: is empty. Give sources and weights, as in synthetic:1.")

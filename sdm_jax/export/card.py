@@ -15,6 +15,7 @@ SOURCES = dict(
     dl3dv="DL3DV-10K",
     tfds="a TFDS dataset",
     videos="the trainer's own videos",
+    features="the trainer's own extracted features",
 )
 USE = """```python
 from modeling_sdm import SDM  # pip install torch safetensors numpy pillow av

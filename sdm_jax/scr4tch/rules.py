@@ -62,5 +62,6 @@ SCHEMA = Schema(
     _RULES,
     _conflicts,
     types={"architecture": str, "parts.masks": bool},
+    later_keys=("data.skip_cuts",),
     record_fields=("border",),
 )

@@ -26,6 +26,7 @@ FIXED = (
     "optimizer.skip_norm",
     "features",
     "data.frames",
+    "data.skip_cuts",
 )
 
 log = logging.getLogger(__name__)

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 from ml_collections import ConfigDict
 
+from sdm_jax.data.cuts import MarkedVideo
 from sdm_jax.data.sources import davis, leakage, registry
 from sdm_jax.data.sources.folder import Folder, find_videos
 from sdm_jax.data.sources.masked import MaskedVideo
@@ -38,7 +39,12 @@ class SquareVideos(Folder):
     def _video(self, path: Path, files: list[Path]) -> Video:
         video = super()._video(path, files)
         frames = functools.partial(iter_squares, path, source_fps=self.source_fps)
-        return Video(video.name, fingerprint(video.fingerprint, "square"), frames)
+
+        def marked(fps: float, size: int) -> Iterator[tuple[np.ndarray, float | None]]:
+            whole = MarkedVideo(path, fps, None, self.source_fps)
+            return ((square(frame, size), cut) for frame, cut in whole)
+
+        return Video(video.name, fingerprint(video.fingerprint, "square"), frames, marked=marked)
 
 
 @dataclasses.dataclass

@@ -77,10 +77,11 @@ class Scr4tchTask:
 
     def _choose(self, step: int, slot: int) -> Chosen:
         """Picks the clip for one slot of a step's batch. The same seed picks the same clip."""
-        stream, video, _ = self._sampler.window(step, slot)
+        stream, video, start = self._sampler.window(step, slot)
         rng = np.random.default_rng([self._config.seed, step, slot])
         widest = self._schedule.widest_spacing(step)
-        frames = spaced(rng, stream.table.frames[video], self._config.data.frames, widest)
+        shot = next(shot for shot in stream.shots(video) if start in shot)
+        frames = shot.start + spaced(rng, len(shot), self._config.data.frames, widest)
         key = rng.integers(2**32, size=2, dtype=np.uint32)
         return [Window(stream, video, int(t)) for t in frames], key
 

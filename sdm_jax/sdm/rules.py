@@ -14,6 +14,10 @@ LATER_KEYS = (
     "features.brightness",
     "data.world",
     "data.photos",
+    "data.skip_cuts",
+    "data.features",
+    "data.features_videos",
+    "data.features_fps",
     "probe.world",
     "readouts",
 )
@@ -59,6 +63,7 @@ _RULES: dict[str, Rule] = {
     "probe.kubric.clips": at_least(0),
     "probe.kubric.test_clips": at_least(0),
     "data.dl3dv_fps": at_least(0),
+    "data.features_fps": (lambda x: 0 <= x <= 1_000, "0 to 1,000"),
 }
 
 
@@ -89,6 +94,13 @@ def _conflicts(values: Mapping[str, Any]) -> Iterator[str]:
         yield (
             "config.features.projection: needs the features feed. Set it to 0, or give "
             "--config.data.feed=features."
+        )
+    if values["data.feed"] == "frames" and values["data.features"]:
+        yield "config.data.features: needs the features feed. Give --config.data.feed=features."
+    if 0 < (rate := values["data.features_fps"]) < values["features.fps"]:
+        yield (
+            f"config.data.features_fps: {rate:g} is below config.features.fps, so frames would "
+            f"repeat. Give --config.features.fps={rate:g}."
         )
 
 

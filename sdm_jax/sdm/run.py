@@ -36,6 +36,7 @@ FIXED = (
     "features.brightness",
     "data.frames",
     "data.kinds",
+    "data.skip_cuts",
 )
 
 

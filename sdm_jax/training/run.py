@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 
 from sdm_jax.backbones.backbone import Backbone
 from sdm_jax.config.models import model_name, model_of
-from sdm_jax.data import mix, prepare
+from sdm_jax.data import mix, prepare, stored_cuts
 from sdm_jax.data.mix import Stream
 from sdm_jax.data.projection import Projection
 from sdm_jax.data.shares import shares
@@ -110,10 +110,12 @@ def _set_up(run: Run, sources: Sequence[Source], mesh: Mesh, workdir: Path) -> S
     earlier = workdirs.earlier_run(workdir, model, config, run.FIXED)
     store = prepare.prepare(config, sources, *run.features(earlier))
     tables = {store.table(name): share for name, share in shares(config).items()}
-    mix.report(tables, config.data.frames)
-    streams = mix.make_streams(tables, run.kinds(), config.data.frames)
+    searched = {source.name for source in sources if stored_cuts.are_wanted(config, source)}
+    cuts = {table: stored_cuts.of_table(table) for table in tables if table.source in searched}
+    mix.report(tables, config.data.frames, cuts)
+    streams = mix.make_streams(tables, run.kinds(), config.data.frames, cuts)
 
-    facts = dict(data=mix.describe(tables), **run.facts(store, earlier))
+    facts = dict(data=mix.describe(tables, cuts), **run.facts(store, earlier))
     if earlier:
         workdirs.check_data(workdir, earlier, facts, config.data.allow_changes)
     hosts.check_same(facts, f"{store.folder}: holds other videos or features on each host")

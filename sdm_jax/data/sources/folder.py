@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from sdm_jax.data.animations import animation_kind
+from sdm_jax.data.cuts import MarkedVideo
 from sdm_jax.data.images import list_images
 from sdm_jax.data.sources.notes import Notes
 from sdm_jax.data.sources.source import Source, Video, fingerprint, fingerprint_files
@@ -38,6 +39,7 @@ class Folder(Source):
     name: str = "videos"
     # These are the files of each video that tests a probe. They and their copies are left out.
     barred: Sequence[Sequence[Path]] = dataclasses.field(default=(), repr=False)
+    marks_cuts = True
 
     @property
     def stamp(self) -> str:
@@ -84,7 +86,9 @@ class Folder(Source):
     def _video(self, path: Path, files: list[Path]) -> Video:
         rate = applied_rate(path, self.source_fps)
         frames = functools.partial(iter_frames, path, source_fps=self.source_fps)
-        return Video(path.relative_to(self.root).as_posix(), fingerprint_files(files, rate), frames)
+        marked = functools.partial(MarkedVideo, path, source_fps=self.source_fps)
+        name = path.relative_to(self.root).as_posix()
+        return Video(name, fingerprint_files(files, rate), frames, marked=marked)
 
 
 def find_videos(root: Path) -> Iterator[Found]:

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from ml_collections import ConfigDict
 
-from sdm_jax.data.shares import shares
-from sdm_jax.data.sources import dl3dv, kubric, ssv2, world
+from sdm_jax.data.shares import OWN, shares
+from sdm_jax.data.sources import dl3dv, features, kubric, ssv2, world
 from sdm_jax.data.sources.folder import Folder
 from sdm_jax.data.sources.leakage import probe_test_videos
 from sdm_jax.data.sources.source import Source
@@ -61,6 +61,7 @@ SOURCES: dict[str, Factory] = dict(
     dl3dv=dl3dv.from_config,
     tfds=_tfds,
     videos=lambda config: own_videos(config, probe_test_videos(config)),
+    features=features.from_config,
 )
 
 
@@ -94,7 +95,7 @@ def training_sources(
         except AbsentError as error:
             absent.append(f"\n  {name}: {error}")
     if absent:
-        other = "videos" if config.data.videos else "synthetic (the built-in ray caster)"
+        other = ",".join(filter(config.data.get, OWN)) or "synthetic (the built-in ray caster)"
         raise AbsentError(
             f"config.data.mix needs data that is not here.{''.join(absent)}\n"
             f"Or train on other data, such as --config.data.mix={other}."

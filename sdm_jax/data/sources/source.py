@@ -3,14 +3,17 @@
 import abc
 import dataclasses
 import json
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import xxhash
 
 from sdm_jax.data.labels import Label
+
+if TYPE_CHECKING:
+    from sdm_jax.backbones.backbone import Backbone
 
 _SAMPLE_BYTES = 1 << 16
 
@@ -25,6 +28,10 @@ class Video:
     frames: Callable[[float, int], Iterator[np.ndarray]]
     label: Label = Label.UNLABELLED
     held_out: bool | None = None  # It is None if the source has no split of its own.
+    # `marked(fps, size)` yields the same frames, each with the time of a cut before it, or None.
+    marked: Callable[[float, int], Iterable[tuple[np.ndarray, float | None]]] | None = None
+    # A video that comes as features yields each frame's patches [N, C] and CLS token [C] instead.
+    features: Callable[[], Iterator[tuple[np.ndarray, np.ndarray]]] | None = None
 
 
 class Source(abc.ABC):
@@ -33,6 +40,7 @@ class Source(abc.ABC):
     name: str  # This names the source in `data.mix`, and names its folder in the store.
     # The usual number of frames in a video only serves to judge whether extraction is a small job.
     typical_frames: int = 20
+    marks_cuts = False  # It is True if the videos may have cuts, and so have `marked`.
 
     @property
     @abc.abstractmethod
@@ -49,6 +57,9 @@ class Source(abc.ABC):
     def find(self, names: Collection[str]) -> list[Video]:
         """Returns the videos with these names. A source that is slow to list overrides this."""
         return [video for video in self.videos() if video.name in names]
+
+    def check(self, backbone: "Backbone | None") -> None:  # noqa: B027
+        """Raises a UserError if the source holds features, and they are not this backbone's."""
 
     def provide(self, videos: Collection[Video] | None = None) -> None:  # noqa: B027
         """Makes these videos readable, or raises AbsentError. Most sources have nothing to do.

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from ml_collections import ConfigDict
 
+from sdm_jax.data.cuts import MarkedVideo
 from sdm_jax.data.sources.download import Download, read_json, unreadable, walk
 from sdm_jax.data.sources.source import Source, Video, fingerprint, fingerprint_files
 from sdm_jax.data.video import iter_frames
@@ -33,6 +34,7 @@ class Ssv2(Source):
     validation: dict[str, str]
     name: str = "ssv2"
     typical_frames: int = 8
+    marks_cuts = True
 
     @property
     def stamp(self) -> str:
@@ -58,8 +60,8 @@ class Ssv2(Source):
         if (path := self.files.get(key)) is None:
             cause = f"{key}.webm: is in the labels, but not under {self.root}. Fetch it again."
             return unreadable(key, cause, held_out)
-        frames = functools.partial(iter_frames, path)
-        return Video(key, fingerprint_files([path]), frames, held_out=held_out)
+        frames, marked = (functools.partial(reader, path) for reader in (iter_frames, MarkedVideo))
+        return Video(key, fingerprint_files([path]), frames, held_out=held_out, marked=marked)
 
 
 def from_config(config: ConfigDict) -> Ssv2:

@@ -1,0 +1,1 @@
+"""Reads features that users extracted themselves, and checks them against the backbone."""

@@ -1,0 +1,159 @@
+"""Checks that saved arrays hold the backbone's features, by computing some again from videos.
+
+A trained model reads new videos through the backbone, so it is right only if the two agree. Shapes
+cannot show that, as the features of another block, crop or frame rate have the same shape.
+
+Axes: M patch tokens, B chosen blocks, D the backbone's width, and C channels.
+"""
+
+import collections
+import dataclasses
+import logging
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from sdm_jax.backbones.backbone import Backbone
+from sdm_jax.backbones.vit import ViT
+from sdm_jax.data.arrays.conversion import Conversion, split_blocks
+from sdm_jax.data.arrays.files import ArrayFile, open_array
+from sdm_jax.data.arrays.layouts import Layout, possible_layouts
+from sdm_jax.data.arrays.pairing import Footage, Pair, Sampling
+from sdm_jax.errors import UserError, printable
+
+SAMPLES = 8  # This many arrays are compared with their videos.
+TOLERANCE = 0.2  # The limit of `_difference`. docs/own-features.md gives measured values.
+ROUNDING = 0.05  # A larger difference that is within the limit gets a warning.
+RATE_TOLERANCE = 0.05  # Every 12th frame of 25 a second passes for 2 a second.
+
+log = logging.getLogger(__name__)
+
+
+class _Sample(NamedTuple):
+    array: ArrayFile
+    video: str
+    seconds: float  # This is the video's length.
+    layout: Layout
+    pairs: list[Pair]
+
+
+def check(
+    candidates: Iterable[tuple[Path, Path]], backbone: Backbone, sampling: Sampling
+) -> Conversion:
+    """Finds the conversion that turns saved arrays into the backbone's features of their videos.
+
+    Args:
+        candidates: At least one array's file, with its video. The first few that can be read are
+            compared. Extraction reports those that cannot.
+        backbone: Gives the features that the arrays must hold.
+        sampling: The image size and the frame rates.
+
+    Raises:
+        UserError: If no array can be compared, or one differs from its video.
+    """
+    samples, errors = [], []
+    for path, video in candidates:
+        try:
+            samples.append(_sample(open_array(path), video, backbone, sampling))
+        except UserError as error:
+            errors.append(error)
+        if len(samples) == SAMPLES:
+            break
+    if not samples:
+        raise errors[0]
+    [(layout, _)] = collections.Counter(x.layout for x in samples).most_common(1)
+    samples = [x for x in samples if x.layout == layout]
+    for sample in samples:
+        if not _is_as_long(sample, sampling):
+            rate = sampling.arrays_fps
+            raise UserError(
+                f"{sample.array.name}: has {layout.count_frames(sample.array)} frames, but the "
+                f"{sample.seconds:.1f} s of {sample.video} give {int(sample.seconds * rate) + 1} "
+                f"at {rate:g} fps. {_rate_advice(sampling)}"
+            )
+
+    pairs = [pair for sample in samples for pair in sample.pairs]
+    conversion = _fit(pairs, layout, backbone.vit)
+    differences = [(_difference(conversion, pair), x, pair) for x in samples for pair in x.pairs]
+    difference, sample, pair = max(differences, key=lambda x: x[0])
+    if not difference <= TOLERANCE:
+        first_agrees = _difference(conversion, sample.pairs[0]) <= TOLERANCE
+        raise UserError(
+            f"{sample.array.name}: frame {pair.frame} differs by {difference:.0%} from what "
+            f"{backbone.name} gives for {sample.video}, past the limit of {TOLERANCE:.0%}. A model "
+            "trained on it would misread videos. "
+            + (_rate_advice(sampling) if first_agrees else _content_advice(backbone, sampling))
+        )
+    log.info(
+        "Checked %d arrays %s against their videos: they differ from %s by at most %.1f%%.",
+        *(len(samples), layout, backbone.name, 100 * difference),
+    )
+    if difference > ROUNDING:
+        log.warning("That is more than rounding. %s", _content_advice(backbone, sampling))
+    return conversion.expecting(np.concatenate([pair.saved for pair in pairs]))
+
+
+def _sample(array: ArrayFile, video: Path, backbone: Backbone, sampling: Sampling) -> _Sample:
+    """Pairs an array with its video, in the possible layout that suits the video best."""
+    samples = []
+    for layout in possible_layouts(array, backbone.vit, sampling.image_size):
+        footage = Footage(video, sampling, layout.count_frames(array))
+        pairs = footage.pairs(array, layout, backbone)
+        samples.append(_Sample(array, printable(str(video)), footage.seconds, layout, pairs))
+    return max(samples, key=lambda x: (_is_as_long(x, sampling), *(y.likeness for y in x.pairs)))
+
+
+def _is_as_long(sample: _Sample, sampling: Sampling) -> bool:
+    """Returns whether an array lasts as long as its video. Only that shows a still one's rate."""
+    count, periods = sample.layout.count_frames(sample.array), sample.seconds * sampling.arrays_fps
+    return abs(count - 0.5 - periods) <= 1 + RATE_TOLERANCE * periods
+
+
+def _fit(pairs: Sequence[Pair], layout: Layout, vit: ViT) -> Conversion:
+    """Finds the chosen blocks among the saved ones, and the weights of any final norm.
+
+    The backbone does not keep those weights. They scale and shift each channel, so a straight line
+    from the saved to the computed values undoes them.
+    """
+    blocks = np.sum([pair.correlations for pair in pairs], axis=0).argmax(axis=1)
+    ones = np.ones((len(blocks), vit.width), np.float32)
+    plain = Conversion(vit, layout, len(pairs[0].saved), blocks, ones, 0 * ones)
+
+    saved = np.concatenate([split_blocks(x.saved, vit)[0][:, blocks] for x in pairs])
+    computed = np.concatenate([split_blocks(x.computed, vit)[0] for x in pairs])
+    centred = saved - saved.mean(axis=0)
+    # The ratio of deviations, unlike a least-squares slope, does not shrink with noise.
+    sign = np.sign((centred * computed).sum(axis=0))
+    gain = sign * computed.std(axis=0) / np.maximum(centred.std(axis=0), 1e-12)
+    offset = computed.mean(axis=0) - gain * saved.mean(axis=0)
+    fitted = dataclasses.replace(plain, gain=gain, offset=offset)
+    # A line also absorbs a little noise, so it is taken only where it clearly helps.
+    before, after = (np.median([_difference(x, pair) for pair in pairs]) for x in (plain, fitted))
+    return fitted if after < 0.75 * before else plain
+
+
+def _difference(conversion: Conversion, pair: Pair) -> float:
+    """Returns the RMS error of a converted frame, in its worst block or in its brightness.
+
+    A block's error is relative to the RMS of its features, which is 1.
+    """
+    blocks, grey = split_blocks(conversion(pair.saved) - pair.computed, conversion.vit)
+    squares = [*np.square(blocks).mean(axis=(0, 2)), np.square(grey).sum() / max(grey.size, 1)]
+    return float(np.sqrt(np.max(squares)))
+
+
+def _rate_advice(sampling: Sampling) -> str:
+    return (
+        f"Extract whole videos at a steady {sampling.arrays_fps:g} fps, or give the rate that you "
+        "used as config.data.features_fps. To train at a lower rate, set config.features.fps."
+    )
+
+
+def _content_advice(backbone: Backbone, sampling: Sampling) -> str:
+    return (
+        f"Check that it holds blocks {list(backbone.blocks)} (counted from 0) of those weights, "
+        f"for RGB frames that were resized whole to {sampling.image_size} pixels with an "
+        "antialiased bicubic filter, not cropped, and scaled by the backbone's mean and deviation."
+    )
