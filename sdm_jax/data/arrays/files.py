@@ -5,6 +5,7 @@ import dataclasses
 import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from tokenize import TokenError
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,6 +15,8 @@ from sdm_jax.errors import UserError, first_line, printable
 
 SUFFIXES = (".npy", ".safetensors")
 _SAFETENSORS_FLOATS = ("F16", "BF16", "F32", "F64")  # Importing JAX teaches NumPy bfloat16.
+# NumPy parses a header as a Python literal, and lets the parser's errors through.
+_UNREADABLE = (OSError, EOFError, ValueError, SyntaxError, TokenError, safetensors.SafetensorError)
 
 Index = tuple[slice, ...]
 
@@ -82,7 +85,7 @@ def _readable(name: str) -> Iterator[None]:
         yield
     except UserError:
         raise
-    except (OSError, EOFError, ValueError, safetensors.SafetensorError) as error:
+    except _UNREADABLE as error:
         raise UserError(
             f"{name}: cannot be read as an array ({first_line(error)}). Save one array of "
             "numbers in it, with np.save or safetensors."

@@ -157,9 +157,10 @@ def test_each_bad_file_is_named_and_the_others_are_stored(vit, saved, tmp_path, 
         np.save(folder / f"bad{i}.npy", array)
     (folder / "bad6.npy").write_bytes((folder / "d.npy").read_bytes()[:-9])
     (folder / "bad7.safetensors").write_bytes(b"")
+    (folder / "bad8.npy").write_bytes((folder / "d.npy").read_bytes().replace(b"}", b"(", 1))
     assert main(["extract", "--config=smoke", *flags(overrides)]) == 2
     lines = [x for x in capsys.readouterr().err.splitlines() if x.startswith("Skipped")]
-    for i, (line, cause) in enumerate(zip(lines, [*bad, *["cannot be read"] * 2], strict=True)):
+    for i, (line, cause) in enumerate(zip(lines, [*bad, *["cannot be read"] * 3], strict=True)):
         assert f"bad{i}." in line and cause in line
     assert len(prepared(overrides)[1].table("features")) == 4
 
