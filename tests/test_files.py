@@ -18,8 +18,10 @@ import numpy as np
 import sdm_jax
 from sdm_jax.files import as_path
 from sdm_jax.main import main
+from sdm_jax.training import lease
 from tests.helpers import figures
 
+lease.RENEW_SECONDS = 1  # Each command waits a fifth of this for its lease.
 local, *overrides = sys.argv[1:]
 remote = "gs://bucket/runs/a"
 def sdm(command, workdir, *more):
@@ -88,7 +90,7 @@ assert read_metrics(work) == [dict(step=1, loss=1.0)]
 
 taken = as_path("gs://bucket/taken")
 with pytest.raises(UserError, match="lost its lease"), workdir.writing(taken):
-    with lease._holders[0]._turn:
+    with lease._holders[0]._mutex:
         (taken / "lock").write_text("another run")
     train(taken)
 assert workdir.saved_step(taken) == 0 and not read_metrics(taken)
