@@ -16,7 +16,7 @@ from sdm_jax.data.arrays.conversion import normalise, split_blocks
 from sdm_jax.data.arrays.files import ArrayFile
 from sdm_jax.data.arrays.layouts import Layout
 from sdm_jax.data.images import LazyImage, resize_image
-from sdm_jax.data.video import at_rate, iter_frames
+from sdm_jax.data.video import at_rate, iter_timed_frames
 
 LAST_FRAME = 10  # No later frame is compared, since a rate that is only rounded drifts.
 SAME_FRAME = 0.99  # At this correlation, no other frame of the video is tried.
@@ -75,7 +75,7 @@ class Footage:
                 elif time < wanted:
                     latest[i] = (wanted - time, load)
 
-        frames = iter_frames(path, sampling.fps, size, source_fps=sampling.source_fps, watch=watch)
+        frames = iter_timed_frames(path, sampling.fps, size, sampling.source_fps, watch)
         collections.deque(frames, maxlen=0)
         for i, (distance, load) in latest.items():
             if not self._near[i]:  # A frame that is held for long is still on show.
