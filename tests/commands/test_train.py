@@ -22,7 +22,8 @@ from tests.helpers import (
     write_videos,
 )
 
-SCHEDULE = {"steps": 150, "log_every": 1, "checkpoint_every": 30, "keep_checkpoints": 5}
+# A run that is stopped after step 35 has many steps left, and passes two more checkpoints.
+SCHEDULE = {"steps": 90, "log_every": 1, "checkpoint_every": 30, "keep_checkpoints": 5}
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +35,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def arguments(folder):
-    overrides = own_videos(folder) | SCHEDULE | {"data.mix": "synthetic", "eval_every": 50}
+    overrides = own_videos(folder) | SCHEDULE | {"data.mix": "synthetic", "eval_every": 40}
     return ["--config", "smoke", *flags(overrides)]
 
 
@@ -49,10 +50,10 @@ def unbroken(folder, arguments):
 
 def test_a_run_learns_and_logs(unbroken):
     rows = read_metrics(unbroken)
-    assert [row["step"] for row in rows] == list(range(1, 151))
+    assert [row["step"] for row in rows] == list(range(1, 91))
     assert all(row["clips_per_s"] > 0 and row["data_wait"] >= 0 for row in rows)
     held_out = [row for row in rows if "held_out_loss" in row]
-    assert [row["step"] for row in held_out] == [1, 50, 100, 150]
+    assert [row["step"] for row in held_out] == [1, 40, 80, 90]
     assert held_out[-1]["held_out_loss"] < held_out[0]["held_out_loss"] / 2
     assert len({row["held_out_no_change"] for row in held_out}) == 1
 
@@ -65,7 +66,7 @@ def test_a_stopped_run_goes_on_as_if_unbroken(unbroken, arguments, tmp_path, sto
             lambda: process.poll() or (saved_step(tmp_path) and len(read_metrics(tmp_path)) >= 35)
         )
         process.send_signal(stop)
-    assert process.returncode == status and saved_step(tmp_path) < 150
+    assert process.returncode == status and saved_step(tmp_path) < 90
     if stop == signal.SIGTERM:
         assert saved_step(tmp_path) == len(read_metrics(tmp_path))
     again = subprocess.run(command, capture_output=True, check=True)
@@ -75,15 +76,15 @@ def test_a_stopped_run_goes_on_as_if_unbroken(unbroken, arguments, tmp_path, sto
 
 def test_a_checkpoint_from_one_device_goes_on_on_four(unbroken, arguments, tmp_path):
     copy = shutil.copytree(unbroken, tmp_path / "work")
-    shutil.rmtree(copy / "checkpoints" / "150")
+    shutil.rmtree(copy / "checkpoints" / "90")
     assert main([*arguments, f"--workdir={copy}", "--config.mesh.fsdp=2"]) == 0
-    for found, expected in zip(figures(copy)[120:], figures(unbroken)[120:], strict=True):
+    for found, expected in zip(figures(copy)[60:], figures(unbroken)[60:], strict=True):
         np.testing.assert_allclose(list(found.values()), list(expected.values()), rtol=1e-4)
 
 
 def test_a_finished_run_is_left_alone(unbroken, arguments):
     before = snapshot(unbroken)
-    others = flags({"steps": 100, "learning_rate": 0.5})
+    others = flags({"steps": 60, "learning_rate": 0.5})
     assert main([*arguments, f"--workdir={unbroken}", *others]) == 0
     assert snapshot(unbroken) == before
 
@@ -150,7 +151,7 @@ def test_a_large_extraction_is_not_started_by_training(refusal, tmp_path):
 def test_a_full_disk_stops_the_run_and_loses_nothing(unbroken, arguments, tmp_path, limit, said):
     """The lower limit stops the logs, and the higher one a checkpoint."""
     work = shutil.copytree(unbroken, tmp_path / "work")
-    for step in range(60, 151, 30):
+    for step in (60, 90):
         shutil.rmtree(work / "checkpoints" / str(step))
     command = [*SDM, *arguments, "--workdir", work]
     full = subprocess.run([*with_file_limit(limit), *command], capture_output=True, text=True)
