@@ -57,7 +57,9 @@ def run(
 
     if not (encoder := load(model)).probes:
         raise UserError(f"{model}: has no readouts or probes to score. `sdm probe` fits probes.")
-    methods = dict(model=readers.of_model(encoder)) | ({} if no_baselines else _baselines(encoder))
+    methods = dict(model=readers.model_reader(encoder)) | (
+        {} if no_baselines else _baselines(encoder)
+    )
     found: dict[str, dict[str, list]] = collections.defaultdict(lambda: {x: [] for x in methods})
     source = readable() if folder else clips.world_clips(world, cover)
     for clip in tqdm(source, "Evaluating", world or len(labelled), unit="clip", mininterval=1):

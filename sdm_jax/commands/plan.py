@@ -12,7 +12,7 @@ from ml_collections import ConfigDict
 from sdm_jax.errors import UserError, first_line
 from sdm_jax.performance.plan import plan
 from sdm_jax.reporting.heartbeat import stage
-from sdm_jax.reporting.terminal import columns, scaled
+from sdm_jax.reporting.terminal import columns, with_si_prefix
 from sdm_jax.training.workload import workload_of
 
 MAX_DEVICES = 1024
@@ -61,17 +61,19 @@ def _topology_devices(topology: str) -> Sequence[Any]:
 
 
 def _text(metrics: dict[str, Any], rate: float, disk: float) -> str:
-    state = scaled(metrics["state_bytes_per_device"], "B")
-    memory = f"{scaled(metrics['bytes_per_device'], 'B')} as compiled for {metrics['backend']}"
+    state = with_si_prefix(metrics["state_bytes_per_device"], "B")
+    memory = (
+        f"{with_si_prefix(metrics['bytes_per_device'], 'B')} as compiled for {metrics['backend']}"
+    )
     rows = [
         ("Devices", str(metrics["devices"])),
         ("Parameters", f"{metrics['params']:,}"),
-        ("Work per clip", scaled(metrics["flops_per_clip"], "FLOP")),
+        ("Work per clip", with_si_prefix(metrics["flops_per_clip"], "FLOP")),
         ("Memory per device", f"{memory}; {state} of it is weights and optimiser state"),
-        ("Sent per device and step", scaled(metrics["collective_bytes_per_device"], "B")),
+        ("Sent per device and step", with_si_prefix(metrics["collective_bytes_per_device"], "B")),
     ]
     feeds = [("Feed", "Store (estimate)", f"Reading at {rate:g} clips/s per device")] + [
-        (name, scaled(x["store_bytes"], "B"), scaled(x["read_bytes_per_s"], "B/s"))
+        (name, with_si_prefix(x["store_bytes"], "B"), with_si_prefix(x["read_bytes_per_s"], "B/s"))
         for name, x in metrics["feeds"].items()
     ]
     notes = [f"With disks that read {disk:g} GB/s, use data.feed={metrics['recommended_feed']}."]

@@ -13,7 +13,7 @@ from sdm_jax.config.models import model_name
 from sdm_jax.files import named_errors
 from sdm_jax.performance import counting, trace
 from sdm_jax.performance.stages import STAGES
-from sdm_jax.reporting.terminal import columns, scaled
+from sdm_jax.reporting.terminal import columns, with_si_prefix
 from sdm_jax.training import tracing
 from sdm_jax.training import workdir as workdirs
 from sdm_jax.training.workload import RunningStep, Workload, workload_class, workload_of
@@ -76,7 +76,7 @@ def _text(metrics: dict[str, Any]) -> str:
             name,
             f"{1e3 * x['seconds']:,.1f}",
             f"{x['seconds'] / total['seconds']:.1%}",
-            scaled(x["flops_per_clip"], "FLOP") if x["flops_per_clip"] else "",
+            with_si_prefix(x["flops_per_clip"], "FLOP") if x["flops_per_clip"] else "",
         )
         for name, x in (stages | dict(total=total)).items()
     ]

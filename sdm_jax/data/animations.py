@@ -13,10 +13,10 @@ from PIL import Image
 
 from sdm_jax.data.images import (
     LazyImage,
-    check_sides,
+    check_frame_size,
+    display_image,
     open_image,
     peak_value,
-    shown_image,
     without_warnings,
 )
 from sdm_jax.data.notices import ASSUMED_FPS, Notices
@@ -62,7 +62,7 @@ def animation_frames(
             seconds = i / (source_fps or ASSUMED_FPS) if is_paged else milliseconds / 1000
             milliseconds += page.info.get("duration") or _UNSTATED_MILLISECONDS
             # The next page overwrites this one, so it cannot wait to be converted.
-            yield seconds, functools.partial(Image.Image.copy, shown_image(page, lambda: peak))
+            yield seconds, functools.partial(Image.Image.copy, display_image(page, lambda: peak))
         if is_cut:
             notices.damaged(milliseconds / 1000)
 
@@ -73,7 +73,7 @@ def _pages(path: Path, image: Image.Image, notices: Notices) -> Iterator[Image.I
         try:
             with without_warnings():
                 image.seek(i)
-            check_sides(path, *image.size)
+            check_frame_size(path, *image.size)
             image.load()
         except EOFError:
             return

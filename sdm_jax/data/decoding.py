@@ -17,8 +17,8 @@ from PIL import Image
 from sdm_jax.data.animations import animation_frames, animation_kind
 from sdm_jax.data.colour import frame_to_rgb
 from sdm_jax.data.containers import Margins, has_container, joined_files, track_margins
-from sdm_jax.data.images import LazyImage, check_sides, resize_image
-from sdm_jax.data.notices import ASSUMED_FPS, Notices, blamed_on
+from sdm_jax.data.images import LazyImage, check_frame_size, resize_image
+from sdm_jax.data.notices import ASSUMED_FPS, Notices, as_user_error
 from sdm_jax.data.tracks import has_flag, is_untimed, main_track, open_container, track_decoder
 from sdm_jax.errors import UserError
 
@@ -70,7 +70,7 @@ def decode(path: Path, source_fps: float | None = None) -> Iterator[tuple[float,
         path: A video file, or an animated image.
         source_fps: The frame rate of a file that states none.
     """
-    with blamed_on(path, "a video"):
+    with as_user_error(path, "a video"):
         notices = Notices(path)
         if animation_kind(path):
             yield from animation_frames(path, source_fps, notices)
@@ -89,7 +89,7 @@ def states_no_rate(path: Path) -> bool:
     A file that cannot be read gives False.
     """
     try:
-        with blamed_on(path, "a video"):
+        with as_user_error(path, "a video"):
             if not path.is_file() or has_container(path):
                 return False
             if animation_kind(path) == "TIFF":
@@ -232,7 +232,7 @@ def _timed_frames(
         if damaged and not recent:
             notices.damaged(0)
         frame = picture.frame
-        check_sides(path, frame.width, frame.height)
+        check_frame_size(path, frame.width, frame.height)
         seconds = end if picture.stamp is None else picture.stamp + offset
         is_new = picture.track is not track
         if is_new or _clock_broke(picture, seconds, end, recent):
@@ -293,8 +293,8 @@ def _shown(
     if min(track.margins) < 0 or left + right >= frame.width or top + bottom >= frame.height:
         left = top = right = bottom = 0
     width = max(1, round((frame.width - left - right) * track.aspect))
-    check_sides(path, width, frame.height)
-    with blamed_on(path, "a video"):
+    check_frame_size(path, width, frame.height)
+    with as_user_error(path, "a video"):
         try:
             # Screen recorders fill the fourth byte of raw pixels in AVI with zeros.
             image = frame_to_rgb(frame, opaque=(track.format, track.codec) == ("avi", "rawvideo"))

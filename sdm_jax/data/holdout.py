@@ -3,8 +3,8 @@
 import itertools
 from collections.abc import Callable, Iterable, Mapping
 
-SHARE = 0.1  # This fraction of the videos is held out, within the two limits below.
-FEWEST, MOST = 2, 256
+HELD_OUT_FRACTION = 0.1  # This fraction of the videos is held out, within the two limits below.
+MIN_HELD_OUT, MAX_HELD_OUT = 2, 256
 
 
 def assign_splits(
@@ -25,7 +25,7 @@ def assign_splits(
     """
     distinct = sorted(set(fingerprints))
     held_out = {key: settled[key] for key in distinct if key in settled}
-    quota = min(max(round(SHARE * len(distinct)), FEWEST), MOST)
+    quota = min(max(round(HELD_OUT_FRACTION * len(distinct)), MIN_HELD_OUT), MAX_HELD_OUT)
     wanted = max(quota - sum(held_out.values()), 0)
     new = [key for key in distinct if key not in settled]
     # At least as many usable videos as are chosen must be left to train on.

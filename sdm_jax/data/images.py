@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from PIL import ExifTags, Image
 
-from sdm_jax.data.notices import blamed_on
+from sdm_jax.data.notices import as_user_error
 from sdm_jax.data.ordering import in_number_order
 from sdm_jax.errors import UserError
 
@@ -75,9 +75,9 @@ def read_image(path: str | os.PathLike[str], peak: Callable[[], float] = float) 
         peak: Gives the largest value in the images that must share this one's scale. It is called
             only for float and 32-bit pixels.
     """
-    with blamed_on(path, "an image"), open_image(path) as image:
-        check_sides(path, *image.size)
-        return shown_image(image, peak)
+    with as_user_error(path, "an image"), open_image(path) as image:
+        check_frame_size(path, *image.size)
+        return display_image(image, peak)
 
 
 def lazy_images(files: Sequence[Path]) -> Iterator[LazyImage]:
@@ -89,7 +89,7 @@ def lazy_images(files: Sequence[Path]) -> Iterator[LazyImage]:
         for i in set(np.linspace(0, len(files) - 1, _SCALE_SAMPLES).astype(int)):
             # An image that cannot be read is reported later, if it is picked.
             with contextlib.suppress(Exception), open_image(files[i]) as image:
-                check_sides(files[i], *image.size)
+                check_frame_size(files[i], *image.size)
                 peaks.append(peak_value(image) if image.mode in ("I", "F") else 0)
         return max(peaks)
 
@@ -98,7 +98,7 @@ def lazy_images(files: Sequence[Path]) -> Iterator[LazyImage]:
 
 @contextlib.contextmanager
 def without_warnings() -> Iterator[None]:
-    """Silences Pillow's warnings on odd tags, and on sizes that `check_sides` refuses anyway."""
+    """Silences Pillow's warnings on odd tags, and on sizes that `check_frame_size` refuses."""
     # The filters belong to the whole process, so two threads must not swap them at once.
     with _WARNINGS_LOCK, warnings.catch_warnings():
         warnings.filterwarnings("ignore", module=r"PIL\.")
@@ -114,7 +114,7 @@ def open_image(
         return Image.open(file, formats=[x for x in kinds if x in Image.OPEN] if kinds else None)
 
 
-def shown_image(image: Image.Image, peak: Callable[[], float] = float) -> Image.Image:
+def display_image(image: Image.Image, peak: Callable[[], float] = float) -> Image.Image:
     """Converts the current frame of an open image as `read_image` describes."""
     image.load()
     method = _exif_transpose(image)
@@ -178,7 +178,7 @@ def _to_bytes(image: Image.Image, peak: Callable[[], float]) -> np.ndarray:
     return scaled.clip(max=255).astype(np.uint8)
 
 
-def check_sides(path: str | os.PathLike[str], width: int, height: int) -> None:
+def check_frame_size(path: str | os.PathLike[str], width: int, height: int) -> None:
     """Raises a UserError for a frame that is too large to be worth decoding."""
     if max(width, height) > MAX_SIDE:
         raise UserError(

@@ -45,7 +45,7 @@ class Notices:
 
 
 @contextlib.contextmanager
-def blamed_on(path: str | os.PathLike[str], kind: str) -> Iterator[None]:
+def as_user_error(path: str | os.PathLike[str], kind: str) -> Iterator[None]:
     """Turns any exception into a UserError that names `path` and the `kind` of file expected.
 
     It catches everything, since decoders raise all kinds of exceptions on odd files.

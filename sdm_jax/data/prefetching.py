@@ -9,7 +9,8 @@ from typing import Any, Generic, TypeVar
 
 VIDEOS_AHEAD, FRAMES_AHEAD = 3, 32
 
-Key, Item = TypeVar("Key"), TypeVar("Item")
+Key = TypeVar("Key")
+Item = TypeVar("Item")
 
 
 def prefetched(

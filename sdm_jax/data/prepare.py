@@ -21,7 +21,7 @@ from sdm_jax.data.batch import count_bytes
 from sdm_jax.data.extract import add_cuts, extract_videos
 from sdm_jax.data.projection import Projection
 from sdm_jax.data.sources.source import Source, Video
-from sdm_jax.data.store import SHARDS, SIDES, Store, Table, layout, store_folder
+from sdm_jax.data.store import SHARDS, SPLITS_FILE, Store, Table, layout, store_folder
 from sdm_jax.errors import UserError
 from sdm_jax.files import write_atomically
 
@@ -116,7 +116,7 @@ def extract(
         with locked():
             store = manifest.open_matching(folder, wanted, projection)
             listed = [
-                (source, _with_splits(config, folder / source.name / SIDES, videos))
+                (source, _with_splits(config, folder / source.name / SPLITS_FILE, videos))
                 for source, videos in listed
             ]
             if store is None:

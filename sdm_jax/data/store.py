@@ -24,7 +24,7 @@ from sdm_jax.files import write_atomically
 
 FORMAT_VERSION = 1
 MANIFEST, PROJECTION = "manifest.json", "projection.safetensors"
-INDEX, SIDES, SHARDS = "index.npz", "sides.json", "shards"  # Each source's folder has these.
+INDEX, SPLITS_FILE, SHARDS = "index.npz", "sides.json", "shards"  # Each source's folder has these.
 NEW_STORE = "make another store with --config.data.store=NEW"
 
 

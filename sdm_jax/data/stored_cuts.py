@@ -30,7 +30,7 @@ def are_wanted(config: ConfigDict, source: Source) -> bool:
 
 def read(source_folder: Path) -> dict[str, list[int]]:
     """Returns the cuts of every video that has been searched for them, by fingerprint."""
-    cuts = {}
+    cuts: dict[str, list[int]] = {}
     for path in sorted((source_folder / CUTS).glob("*.json")):
         try:
             content = json.loads(path.read_bytes())

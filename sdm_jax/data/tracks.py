@@ -9,7 +9,7 @@ import av
 from av.container import InputContainer
 from av.stream import Disposition
 
-from sdm_jax.data.images import check_sides
+from sdm_jax.data.images import check_frame_size
 from sdm_jax.errors import UserError
 
 _OPEN_OPTIONS = {
@@ -70,7 +70,7 @@ def main_track(
     if not streams:
         raise UserError(f"{path}: uses a codec that PyAV cannot decode. Convert it to H.264.")
     stream = max(streams, key=lambda x: (Disposition.default in x.disposition, x.width * x.height))
-    check_sides(path, stream.width, stream.height)
+    check_frame_size(path, stream.width, stream.height)
     return stream
 
 

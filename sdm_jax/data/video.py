@@ -18,7 +18,7 @@ from sdm_jax.data.images import (
     list_images,
     resize_image,
 )
-from sdm_jax.data.notices import ASSUMED_FPS, blamed_on
+from sdm_jax.data.notices import ASSUMED_FPS, as_user_error
 from sdm_jax.errors import UserError
 
 MAX_FPS = 1000
@@ -92,7 +92,7 @@ def iter_timed_frames(
         raise UserError(
             f"{path}: size is {size!r}. Give a whole number from 1 to {MAX_SIDE}, or None."
         )
-    with blamed_on(path, "a video"):
+    with as_user_error(path, "a video"):
         timed = _within_limits(path, _timed_images(path, source_fps))
     if watch:
         timed = _watched(timed, watch)
@@ -231,7 +231,7 @@ def _to_arrays(
     """Loads and resizes the picked images. One that is picked twice in a row is loaded once."""
     target_size = None if size is None else (size, size)
     previous = None
-    with blamed_on(path, "a video"):
+    with as_user_error(path, "a video"):
         for time, load in picked:
             if load is not previous:
                 image = load()

@@ -51,7 +51,8 @@ def write_strip(
 
 def write(folder: Path, records: Iterable[Record]) -> None:
     """Writes the page. Its script draws only the shots that are scrolled to."""
-    videos, shots = [], []
+    videos: list[list[str]] = []
+    shots = []
     for record in records:
         # The link is relative, so that the folder and its videos can be moved together.
         path = os.path.relpath(record["content"][0], folder.resolve())

@@ -22,7 +22,7 @@ from sdm_jax.sdm.matching.grid import (
     RIDGE,
     TOLERANCE,
     UNIT,
-    bending,
+    bending_stiffness,
     cosines,
     neighbourhood,
     places,
@@ -42,7 +42,7 @@ class Fields(Tables):
             neighbours=neighbourhood(patches)[1:],
             polynomials=polynomials(patches, width // 2),
             cosines=cosines(patches, width - 2 * AFFINE),
-            bending=bending(width // 2),
+            bending=bending_stiffness(width // 2),
         )
 
     def smooth(self, coefficients: Tensor) -> Tensor:

@@ -38,7 +38,7 @@ def _transformers_classes() -> dict[str, type]:
 
         model_type = "sdm"
 
-    class SDMModel(SDM, transformers.PreTrainedModel):
+    class SDMModel(SDM, transformers.PreTrainedModel):  # type: ignore[misc]
         """An `SDM` that is also a transformers model, and whose `config` is an `SDMConfig`.
 
         It loads and saves as `SDM` does. transformers' own code would skip the checksum, drop the
@@ -59,7 +59,7 @@ def _transformers_classes() -> dict[str, type]:
             """Leaves each layer as PyTorch initialised it."""
 
         @classmethod
-        def from_pretrained(
+        def from_pretrained(  # type: ignore[override]
             cls,
             name: str | os.PathLike[str],
             dtype: Any = None,
@@ -83,7 +83,7 @@ def _transformers_classes() -> dict[str, type]:
             """
             folder = _downloaded(name, {x: options.pop(x) for x in HUB_OPTIONS & options.keys()})
             stored = read_config(folder)
-            config = config or SDMConfig(**stored, name_or_path=name)
+            config = config or SDMConfig(**stored | dict(name_or_path=name))
             changed = {key: True for key, x in stored.items() if getattr(config, key, None) != x}
             _refuse_options("from_pretrained", options | changed)
             device = device_map if device is None else device
@@ -91,7 +91,7 @@ def _transformers_classes() -> dict[str, type]:
             config.dtype = model.dtype
             return model
 
-        def save_pretrained(
+        def save_pretrained(  # type: ignore[override]
             self,
             save_directory: str | os.PathLike[str],
             is_main_process: bool = True,

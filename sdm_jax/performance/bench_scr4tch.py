@@ -15,7 +15,7 @@ from ml_collections import ConfigDict
 from sdm_jax.errors import UserError
 from sdm_jax.performance import counting, timing
 from sdm_jax.performance.timing import Job
-from sdm_jax.reporting.terminal import columns, rate, scaled
+from sdm_jax.reporting.terminal import columns, rate, with_si_prefix
 from sdm_jax.scr4tch import dense, geometry, scene
 from sdm_jax.scr4tch.geometry import Camera
 from sdm_jax.scr4tch.model import FOCAL
@@ -62,9 +62,9 @@ def as_text(metrics: dict[str, Any]) -> str:
             [
                 name,
                 rate(x, "clips"),
-                scaled(x["flops_per_clip"], "FLOP"),
+                with_si_prefix(x["flops_per_clip"], "FLOP"),
                 f"{x['compile_s']:.0f} s",
-                scaled(x["peak_bytes"], "B"),
+                with_si_prefix(x["peak_bytes"], "B"),
             ]
             for name, x in steps.items()
         ]
@@ -74,7 +74,7 @@ def as_text(metrics: dict[str, Any]) -> str:
             [
                 f"{x['renderer']}, {x['gaussians']:,} Gaussians on {x['side']}² pixels",
                 rate(x, "renders"),
-                scaled(x["peak_bytes"], "B"),
+                with_si_prefix(x["peak_bytes"], "B"),
                 f"{x['difference']:.1e}",
                 str(x["overflow"]),
             ]
@@ -142,7 +142,7 @@ def bench_rasteriser(config: ConfigDict, rounds: int) -> list[dict[str, Any]]:
 def _initial_scene(side: int, contexts: int) -> tuple[Gaussians, Camera]:
     """Returns noise Gaussians at uneven depths from a row of cameras, and a camera between them."""
     rng = np.random.default_rng(0)
-    rotations = jnp.tile(geometry.NO_TURN, (contexts + 1, 1))
+    rotations = jnp.tile(geometry.IDENTITY_QUATERNION, (contexts + 1, 1))
     centres = jnp.outer(jnp.append(jnp.linspace(-1, 1, contexts), 0.2), jnp.array([0.05, 0.02, 0]))
     cameras = Camera(rotations, centres, jnp.full(contexts + 1, FOCAL))
     outputs, frames = (rng.random((contexts, side, side, x), np.float32) for x in (12, 3))

@@ -10,7 +10,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from sdm_jax.errors import UserError
-from sdm_jax.reporting.terminal import columns, rate, scaled
+from sdm_jax.reporting.terminal import columns, rate, with_si_prefix
 
 
 def measure(
@@ -67,26 +67,26 @@ def as_text(metrics: dict[str, Any]) -> str:
             (
                 name,
                 rate(x, "clips"),
-                scaled(x["flops_per_clip"], "FLOP"),
+                with_si_prefix(x["flops_per_clip"], "FLOP"),
                 f"{x['mfu']:.0%}",
                 f"{x['compile_s']:.0f} s",
-                scaled(x["peak_bytes"], "B") if x["peak_bytes"] else "unknown",
+                with_si_prefix(x["peak_bytes"], "B") if x["peak_bytes"] else "unknown",
             )
             for name, x in steps.items()
         ]
-        ceiling = scaled(metrics["matmul_flops_per_s"], "FLOP/s")
+        ceiling = with_si_prefix(metrics["matmul_flops_per_s"], "FLOP/s")
         lines += ["", columns(rows), f"MFU is against the fastest bare matmul, {ceiling}."]
         if metrics["speedup"]:
             lines.append(f"Speedup: {metrics['speedup']:.2f} over {metrics['fastest_baseline']}.")
     if pipeline := metrics.get("pipeline"):
-        title = f"Reading {scaled(pipeline['bytes_per_clip'], 'B')} clips"
+        title = f"Reading {with_si_prefix(pipeline['bytes_per_clip'], 'B')} clips"
         reading = [
             (title, "Clips/s", "Start", "Memory"),
             ("raw preadv", rate(pipeline["raw"], "clips"), "", ""),
         ]
         for clips, x in pipeline["by_clips"].items():
             name = f"pipeline, {int(clips):,} clips"
-            peak = scaled(x["peak_bytes"], "B")
+            peak = with_si_prefix(x["peak_bytes"], "B")
             reading.append((name, rate(x, "clips"), f"{x['start_s']:.2f} s", peak))
         lines += [
             "",

@@ -52,7 +52,7 @@ def bench_step(config: ConfigDict, rounds: int, compiled: bool) -> dict[str, Any
         jobs[name] = Job(step, step.wait)
 
     first_calls = {}
-    has_baselines = not any(config.model.get(key) for key in torch_steps.OURS_ALONE)
+    has_baselines = not any(config.model.get(key) for key in torch_steps.JAX_ONLY_OPTIONS)
     torch_device = dict(cpu="cpu", gpu="cuda").get(device.platform)
     if has_baselines and torch_device:
         flops = torch_steps.flops_per_clip(ours[OURS])

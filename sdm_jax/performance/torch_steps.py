@@ -14,7 +14,7 @@ from sdm_jax.performance.baseline import Baseline
 from sdm_jax.training.workload import Workload
 
 LITERAL, EAGER, COMPILED = "pytorch literal", "pytorch eager", "pytorch compiled"
-OURS_ALONE = ("matching", "warping")  # The baselines lack these options of the model.
+JAX_ONLY_OPTIONS = ("matching", "warping")  # The baselines lack these options of the model.
 
 
 class TorchSteps:
@@ -35,7 +35,9 @@ class TorchSteps:
         codes, scales, labels = (
             torch.from_numpy(x[order]).to(device) for x in map(np.asarray, batch)
         )
-        size = {key: x for key, x in config.model.items() if key not in ("dtype", *OURS_ALONE)}
+        size = {
+            key: x for key, x in config.model.items() if key not in ("dtype", *JAX_ONLY_OPTIONS)
+        }
         with torch.device(device):
             self._model = oracle.Oracle(codes.shape[-1], **size)
 

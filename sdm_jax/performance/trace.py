@@ -60,7 +60,7 @@ def read_times(path: Path) -> Times:
         raise UserError(f"{path}: holds no training step. Trace again.")
     seconds: dict[str, float] = collections.defaultdict(float)
     for spans in devices.values():
-        for name, busy in share_time(x for x in spans if x.instruction in stages).items():
+        for name, busy in time_by_instruction(x for x in spans if x.instruction in stages).items():
             seconds[stages[name]] += busy / 1e9 / steps / len(devices)
     return Times(steps, dict(seconds), statistics.fmean(durations[tracing.DATA_WAIT] or [0]))
 
@@ -83,7 +83,7 @@ def spans_by_device(planes: Iterable[Any]) -> dict[Any, list[Span]]:
     return {device: spans for device, spans in devices.items() if spans}
 
 
-def share_time(spans: Iterable[Span]) -> dict[str, float]:
+def time_by_instruction(spans: Iterable[Span]) -> dict[str, float]:
     """Returns the nanoseconds that each instruction took.
 
     Instructions that run at once divide that time equally, so the sum is the time spent busy.

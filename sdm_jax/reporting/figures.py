@@ -58,7 +58,9 @@ def losses(metrics: Metrics, suffix: str = "") -> bytes:
         points = [(step, value) for step, value in logged if math.isfinite(value)]
         if points:
             style = line + ("o" if len(points) <= 20 else "")  # A line alone hides a lone point.
-            axes.plot(*thin(np.array(points)).T, style, color=colour, label=name, markersize=3)
+            axes.plot(
+                *downsample(np.array(points)).T, style, color=colour, label=name, markersize=3
+            )
     # An untrained model's loss is so high that it would flatten the gaps between the curves.
     steps, values = np.concatenate([curve.get_xydata() for curve in axes.lines]).T
     settled = values[steps >= steps.max() / 10]
@@ -70,7 +72,7 @@ def losses(metrics: Metrics, suffix: str = "") -> bytes:
     return to_svg(axes)
 
 
-def thin(points: np.ndarray) -> np.ndarray:
+def downsample(points: np.ndarray) -> np.ndarray:
     """Reduces points [M, 2] to at most [CURVE_POINTS, 2] by averaging neighbours."""
     return np.array([x.mean(0) for x in np.array_split(points, min(len(points), CURVE_POINTS))])
 

@@ -19,7 +19,7 @@ CELL, GAP, LINE, LABEL = 168, 4, 22, 130
 Rows = Mapping[str, Sequence[np.ndarray | None]]
 
 
-def principal(*groups: np.ndarray) -> list[np.ndarray]:
+def principal_components(*groups: np.ndarray) -> list[np.ndarray]:
     """Projects each group of maps [M, N, C] onto three principal components, giving [M, N, 3].
 
     One PCA is fitted to the tokens of all groups, each scaled to unit length.
@@ -36,17 +36,17 @@ def principal(*groups: np.ndarray) -> list[np.ndarray]:
 
 
 def colours(*groups: np.ndarray) -> list[list[np.ndarray]]:
-    """Colours each group of maps [M, N, C] by `principal`, giving M pictures for each group.
+    """Colours each group of maps [M, N, C] by `principal_components`, as M pictures.
 
     Each component is scaled from its 1st to its 99th percentile.
     """
-    projected = principal(*groups)
+    projected = principal_components(*groups)
     low, high = np.percentile(np.concatenate(projected), [1, 99], axis=(0, 1))
     scale = np.maximum(high - low, 1e-12)
     return [[_picture((x - low) / scale) for x in group] for group in projected]
 
 
-def heat(errors: np.ndarray, frame: np.ndarray) -> np.ndarray:
+def heat_map(errors: np.ndarray, frame: np.ndarray) -> np.ndarray:
     """Draws the patches' errors [N], from 0 to 1, as a heat map over a grey copy of the frame."""
     level = _picture(errors[:, None].repeat(3, axis=1))[..., 0]
     grey = np.asarray(Image.fromarray(frame).convert("L").resize((CELL, CELL)))[..., None]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 
-def scaled(number: float, unit: str = "") -> str:
+def with_si_prefix(number: float, unit: str = "") -> str:
     """Formats a number with three digits and an SI prefix, as in "12.3 GB"."""
     for prefix in ("", "k", "M", "G", "T", "P"):
         if number < 999.5 or prefix == "P":
@@ -21,5 +21,5 @@ def columns(rows: Sequence[Sequence[str]]) -> str:
 
 def rate(row: dict[str, Any], unit: str) -> str:
     """Formats a benchmark row's median rate, in `unit` per second, followed by its range."""
-    median, low, high = map(scaled, [row[f"{unit}_per_s"], *row["spread"]])
+    median, low, high = map(with_si_prefix, [row[f"{unit}_per_s"], *row["spread"]])
     return f"{median} ({low} to {high})"

@@ -16,7 +16,7 @@ from sdm_jax.scr4tch import trained
 from sdm_jax.scr4tch.learner import Batch, Learner
 from sdm_jax.scr4tch.loss import RAMP
 from sdm_jax.scr4tch.schedule import Schedule
-from sdm_jax.scr4tch.task import spaced
+from sdm_jax.scr4tch.task import spaced_frames
 from sdm_jax.scr4tch.trained import Trained
 from sdm_jax.training import loop, sharding, workdir
 
@@ -38,7 +38,9 @@ class OneVideo:
         schedule = Schedule(config.steps, 0, config.stages.unrendered, (1, 1))
         for step in steps:
             rng = np.random.default_rng([config.seed, step])
-            chosen = [spaced(rng, len(self._video), config.data.frames, 1) for _ in range(clips)]
+            chosen = [
+                spaced_frames(rng, len(self._video), config.data.frames, 1) for _ in range(clips)
+            ]
             keys = rng.integers(2**32, size=(clips, 2), dtype=np.uint32)
             progress = np.full(clips, RAMP, np.float32)  # By then no term is still ramping up.
             arrays = self._video[np.array(chosen)], keys, progress

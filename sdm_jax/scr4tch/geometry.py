@@ -10,7 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 NEAR = 0.01  # A point must be deeper than this to count as in front of a camera.
-NO_TURN = np.array([1, 0, 0, 0], np.float32)  # This quaternion is the identity rotation.
+IDENTITY_QUATERNION = np.array(
+    [1, 0, 0, 0], np.float32
+)  # This quaternion is the identity rotation.
 
 
 class Camera(NamedTuple):

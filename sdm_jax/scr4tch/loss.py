@@ -29,7 +29,7 @@ FADE = 0.05  # Over this first fraction of stage 2, re-encoded cameras replace t
 RAMP = 0.2  # Over this first fraction of stage 2, the mask and depth terms reach their full weight.
 CONTEXT_WEIGHT = 0.1  # In the deformed render's loss, contexts weigh this much and targets 1.
 MASK_RATIO = 1.25  # A pixel is labelled as moving once its error is this many times the baseline.
-SLIP = 0.75  # A static edge may miss its place by this many pixels.
+MAX_MISALIGNMENT = 0.75  # A static edge may miss its place by this many pixels.
 
 Terms = dict[str, jax.Array]
 
@@ -56,7 +56,7 @@ class Objective:
         rasterise: The renderer of the Gaussians.
         mask_teacher: What labels a pixel as moving. With "latent", the static latent render does
             worse there than the dynamic one. With "reprojection", the reprojection error is more
-            than a misalignment of SLIP pixels explains.
+            than a misalignment of MAX_MISALIGNMENT pixels explains.
         mask_margin: The further squared error that a pixel needs to be labelled as moving.
         mask_weight: The weight of the mask loss.
         mask_balance: The weight of a moving pixel in the mask loss, where a static one has 1.
@@ -262,7 +262,7 @@ class Objective:
         """Marks the pixels [S, H, W] that a static scene cannot explain.
 
         At their `depth` [S, H, W], these pixels of the views `sources` differ from the neighbouring
-        views by more than a misalignment of SLIP pixels would cause.
+        views by more than a misalignment of MAX_MISALIGNMENT pixels would cause.
         """
         errors = warping.reprojection_error(frames, cameras, sources, depth)
         return self._clearly_worse(errors, _local_mean(_slip_error(frames[sources])))
@@ -282,9 +282,9 @@ def _mse(difference: jax.Array) -> jax.Array:
 
 
 def _slip_error(frames: jax.Array) -> jax.Array:
-    """Returns the largest squared error [S, H, W] that a shift by SLIP causes, to first order."""
+    """Returns, to first order, the largest squared error [S, H, W] of a MAX_MISALIGNMENT shift."""
     down, across = jnp.gradient(frames, axis=(1, 2))
-    return SLIP**2 * (_mse(down) + _mse(across))
+    return MAX_MISALIGNMENT**2 * (_mse(down) + _mse(across))
 
 
 def _local_mean(errors: jax.Array) -> jax.Array:

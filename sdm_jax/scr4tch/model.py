@@ -28,7 +28,7 @@ from sdm_jax.scr4tch.transformer import Transformer
 Params = dict[str, Any]
 
 FOCAL = 1.25  # This is the focal length before training, in image widths.
-SHIFT_SCALE = 0.1  # A unit of the camera head's output translates a camera this far.
+TRANSLATION_SCALE = 0.1  # A unit of the camera head's output translates a camera this far.
 MASK_BIAS = -2.0  # Mask logits start here, so that every pixel begins as static.
 DIAGONAL = np.array([0, 3, 1, 2])  # At inference, each split is two diagonally opposite quadrants.
 TOKENS = nn.initializers.normal(0.5)
@@ -185,7 +185,7 @@ class Scr4tch(nn.Module):
         """
         h = self.pose_out(jnp.hstack([jnp.broadcast_to(tokens[reference], tokens.shape), tokens]))
         focal = jnp.broadcast_to(self.focal_out(tokens).mean(), (len(tokens), 1))
-        scales = np.repeat([self.turn_scale, SHIFT_SCALE], 3).astype(np.float32)
+        scales = np.repeat([self.turn_scale, TRANSLATION_SCALE], 3).astype(np.float32)
         return jnp.hstack([scales * (h - h[reference]), focal])
 
     def encode_cameras(self, cameras: Camera) -> jax.Array:
@@ -195,7 +195,7 @@ class Scr4tch(nn.Module):
         """
         rotation = (cameras.rotation - np.eye(3))[..., :2].reshape(-1, 6) / self.turn_scale
         focal = jnp.log(cameras.focal / FOCAL)[:, None]
-        return self.pose_in(jnp.hstack([rotation, cameras.centre / SHIFT_SCALE, focal]))
+        return self.pose_in(jnp.hstack([rotation, cameras.centre / TRANSLATION_SCALE, focal]))
 
     def gaussian_pass(self, frames: jax.Array, cameras: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Predicts a Gaussian for each pixel of clean frames [c, H, W, 3].

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sdm_jax.scr4tch import geometry, patches
-from sdm_jax.scr4tch.geometry import NO_TURN, Camera
+from sdm_jax.scr4tch.geometry import IDENTITY_QUATERNION, Camera
 from sdm_jax.scr4tch.model import DIAGONAL, Latents, Network, cameras_of
 from sdm_jax.scr4tch.parts import Parts
 from sdm_jax.scr4tch.rasteriser import Gaussians
@@ -179,10 +179,14 @@ def place(
         z = depth_of(a)
         means = camera.lift(z)
         scales = z[..., None] / (camera.focal * len(z)) * (0.25 + jax.nn.sigmoid(a[..., 1:4] - 3))
-        rotations = geometry.multiply(camera.quaternion, geometry.unit(a[..., 4:8] + NO_TURN))
+        rotations = geometry.multiply(
+            camera.quaternion, geometry.unit(a[..., 4:8] + IDENTITY_QUATERNION)
+        )
         if move is not None:
             means += z[..., None] * camera.turn_to_world(move[..., :3])
-            rotations = geometry.multiply(geometry.unit(move[..., 3:] + NO_TURN), rotations)
+            rotations = geometry.multiply(
+                geometry.unit(move[..., 3:] + IDENTITY_QUATERNION), rotations
+            )
         return Gaussians(
             means, scales, rotations, jax.nn.sigmoid(a[..., 8]), frame + a[..., 9:] / 4
         )

@@ -18,10 +18,15 @@ VERSION = 1  # Raise it with any change that alters a clip.
 CAMERA_DISTANCE = (7.0, 9.0)
 # At these elevations, in radians, the image's far edge is 2 to 3 times as deep as its near edge.
 CAMERA_ELEVATION = (0.65, 0.9)
-CAMERA_STEP = (0.15, 0.45)  # The camera translates this many units a frame, in any direction.
-CAMERA_TURN = 0.005  # The rotation about each axis has this standard deviation, in radians a frame.
+CAMERA_TRANSLATION = (
+    0.15,
+    0.45,
+)  # The camera translates this many units a frame, in any direction.
+CAMERA_ROTATION_STD = (
+    0.005  # The rotation about each axis has this standard deviation, in radians a frame.
+)
 OBJECT_GROWTH = 1.35  # The moving object is this many times as large as SDM's.
-OBJECT_STEP = (0.2, 0.5)  # It translates this many units a frame.
+OBJECT_TRANSLATION = (0.2, 0.5)  # It translates this many units a frame.
 # A frame's motion along each axis has this standard deviation, as a fraction of the mean speed.
 UNSTEADINESS = 0.3
 
@@ -37,8 +42,8 @@ def draw_scene(split: str, index: int, frames: int) -> recipe.RayCastScene:
     bearing = Rotation.from_euler("yz", [-elevation, azimuth]).apply([1, 0, 0])
     (middle,) = recipe.look_at(recipe.LOOK_AT + rng.uniform(*CAMERA_DISTANCE) * bearing[None])
     cameras = np.tile(middle, (frames, 1, 1))
-    cameras[:, :3, 3] += _path(rng, frames, _heading(rng, 1) * rng.uniform(*CAMERA_STEP))
-    rotations = Rotation.from_rotvec(_path(rng, frames, CAMERA_TURN * rng.normal(size=3)))
+    cameras[:, :3, 3] += _path(rng, frames, _heading(rng, 1) * rng.uniform(*CAMERA_TRANSLATION))
+    rotations = Rotation.from_rotvec(_path(rng, frames, CAMERA_ROTATION_STD * rng.normal(size=3)))
     cameras[:, :3, :3] = middle[:3, :3] @ rotations.as_matrix()
 
     # One of SDM's scenes supplies the light and the object's appearance.
@@ -46,7 +51,7 @@ def draw_scene(split: str, index: int, frames: int) -> recipe.RayCastScene:
     body = borrowed.body
     assert body is not None
     place = recipe.LOOK_AT + np.append(rng.uniform(-1.5, 1.5, 2), 0.5)
-    positions = place + _path(rng, frames, _heading(rng, 0.3) * rng.uniform(*OBJECT_STEP))
+    positions = place + _path(rng, frames, _heading(rng, 0.3) * rng.uniform(*OBJECT_TRANSLATION))
     body = dataclasses.replace(body, half_side=OBJECT_GROWTH * body.half_side, positions=positions)
     mover = body if index % 4 else None
     return recipe.RayCastScene(Label.UNLABELLED, cameras, mover, borrowed.light, seed)
@@ -62,7 +67,9 @@ def render_clip(split: str, index: int, frames: int, size: int) -> RenderedClip:
     )
 
 
-def at(scene: recipe.RayCastScene, cameras: np.ndarray, times: np.ndarray) -> recipe.RayCastScene:
+def with_cameras_and_times(
+    scene: recipe.RayCastScene, cameras: np.ndarray, times: np.ndarray
+) -> recipe.RayCastScene:
     """Returns a scene in which each frame's camera and time are chosen separately.
 
     Frame i has the camera of frame `cameras[i]`, and the object where it was in frame `times[i]`.

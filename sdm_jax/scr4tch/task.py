@@ -23,7 +23,7 @@ from sdm_jax.training import held_out, sharding
 Chosen = tuple[list[Window], np.ndarray]
 
 
-def spaced(rng: np.random.Generator, length: int, frames: int, widest: float) -> np.ndarray:
+def spaced_frames(rng: np.random.Generator, length: int, frames: int, widest: float) -> np.ndarray:
     """Draws the indices [frames] of evenly spaced frames from a video of `length` frames.
 
     The gap between them is random. It is at most `widest`, and small enough for the clip to fit.
@@ -81,7 +81,7 @@ class Scr4tchTask:
         rng = np.random.default_rng([self._config.seed, step, slot])
         widest = self._schedule.widest_spacing(step)
         shot = next(shot for shot in stream.shots(video) if start in shot)
-        frames = shot.start + spaced(rng, len(shot), self._config.data.frames, widest)
+        frames = shot.start + spaced_frames(rng, len(shot), self._config.data.frames, widest)
         key = rng.integers(2**32, size=2, dtype=np.uint32)
         return [Window(stream, video, int(t)) for t in frames], key
 

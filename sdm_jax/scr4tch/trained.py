@@ -26,7 +26,9 @@ from sdm_jax.scr4tch.schedule import Phase, Schedule
 from sdm_jax.training import workdir
 from sdm_jax.training.checkpoints import restore_params
 
-ROOM = 4  # At inference, a tile holds this many times as many Gaussians as in training.
+INFERENCE_CAPACITY_FACTOR = (
+    4  # At inference, a tile holds this many times as many Gaussians as in training.
+)
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +73,9 @@ class Trained:
         gaussians = jax.tree.map(lambda x: x[time], scene.gaussians)
         camera = poses.camera(pose, float(scene.cameras.focal[0]))
         rasterise = self.learner.objective.rasterise
-        roomy = dataclasses.replace(rasterise, capacity=ROOM * rasterise.capacity)
+        roomy = dataclasses.replace(
+            rasterise, capacity=INFERENCE_CAPACITY_FACTOR * rasterise.capacity
+        )
         view = jax.device_get(_render(roomy, gaussians, camera))
         if view.overflow:
             log.warning("A render left out %d overlaps of a tile and a Gaussian.", view.overflow)

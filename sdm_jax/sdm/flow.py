@@ -4,16 +4,17 @@ Axes: G points along a side of the frame, D width. Displacements are (right, dow
 the frame's width and height.
 """
 
+import jax.numpy as jnp
 import numpy as np
 from scipy import ndimage
 
 from sdm_jax.reporting.arrows import Flow
 from sdm_jax.sdm.matching import fields
 from sdm_jax.sdm.matching.grid import places
+from sdm_jax.sdm.tagging.reading import FOCAL_LENGTH
 from sdm_jax.sdm.trained import Encoder, Motion
 
 SIDE = 48  # Fields are evaluated at this many points along each side.
-FOCAL_LENGTH = 0.85  # in units of the frame's longer side, for a typical lens
 SMALLEST_PART = 0.25  # A part of a mask is drawn if its area is at least this share of the largest.
 
 
@@ -62,7 +63,7 @@ def pose_field(pose: np.ndarray, extent: np.ndarray) -> np.ndarray:
 
 
 def _from_fields(model: Encoder, motion: Motion) -> Flow:
-    primary, residual = motion
+    primary, residual = map(jnp.asarray, motion)
     if not model.model.matching:
         layers = (model.params[f"{x}_displacement"]["coefficients"] for x in Motion._fields)
         primary, residual = (

@@ -86,7 +86,7 @@ class SdmRun(Run):
             if store.projection:
                 store.projection.save(workdir / loading.PROJECTION)
         if hosts.is_first() and step < self.config.steps:
-            saved.outdate_after(workdir, step)
+            saved.mark_stale_after(workdir, step)
 
         if earlier and step:  # Once a run has a checkpoint, `parent` is the run itself.
             return Start(task, {key: earlier.get(key) for key in ("parent", "had_readouts")})

@@ -58,7 +58,7 @@ def video(encoder: Encoder, frames: np.ndarray, start: float = 0) -> bytes:
 
 def stage_errors(clip: Explained) -> np.ndarray:
     """Returns each patch's error [STAGES, S, N], as a distance in three principal components."""
-    true, once, twice = maps.principal(clip.features, clip.once, clip.twice)
+    true, once, twice = maps.principal_components(clip.features, clip.once, clip.twice)
     return np.linalg.norm(np.stack([true[:-1], once, twice]) - true[1:], axis=-1)
 
 
@@ -73,7 +73,7 @@ def _errors(clip: Explained) -> maps.Rows:
     scale = max(np.percentile(errors, 99), 1e-12)
     rows: dict[str, list[Any]] = {"frame": list(clip.frames)}
     for stage, error in zip(STAGES, errors, strict=True):
-        heat_maps = map(maps.heat, error / scale, clip.frames[1:])
+        heat_maps = map(maps.heat_map, error / scale, clip.frames[1:])
         rows[f"{stage}\nmean {error.mean():.3f}"] = [None, *heat_maps]
     return rows
 

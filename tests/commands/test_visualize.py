@@ -55,5 +55,5 @@ def test_the_pca_is_one_for_all_maps_and_ignores_tokens_lengths():
     tokens = rng.normal(size=(5, 16, 12)) * np.arange(1, 13)
     unit = (tokens / np.linalg.norm(tokens, axis=-1, keepdims=True)).reshape(80, 12)
     left, strengths, _ = np.linalg.svd(unit - unit.mean(0), full_matrices=False)
-    found = np.concatenate(maps.principal(tokens[:2], 7 * tokens[2:])).reshape(80, 3)
+    found = np.concatenate(maps.principal_components(tokens[:2], 7 * tokens[2:])).reshape(80, 3)
     np.testing.assert_allclose(np.abs(found), np.abs(left * strengths)[:, :3], atol=1e-8)

@@ -37,4 +37,4 @@ def test_overlapping_instructions_share_each_moment(seed):
         running = [name for name, start, end in spans if start <= moment < end]
         for name in running:
             expected[name] += 1 / len(running)
-    assert trace.share_time(spans) == pytest.approx(expected)
+    assert trace.time_by_instruction(spans) == pytest.approx(expected)

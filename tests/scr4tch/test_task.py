@@ -1,13 +1,13 @@
 import numpy as np
 
 from sdm_jax.scr4tch.schedule import Phase, Schedule
-from sdm_jax.scr4tch.task import spaced
+from sdm_jax.scr4tch.task import spaced_frames
 
 
 def test_clips_are_evenly_spaced_and_use_every_gap_that_fits():
     rng = np.random.default_rng(0)
     for length, widest, gaps in [(3, 9, {1}), (8, 9, {1, 2, 3}), (50, 2, {1, 2}), (50, 1, {1})]:
-        clips = np.array([spaced(rng, length, 3, widest) for _ in range(500)])
+        clips = np.array([spaced_frames(rng, length, 3, widest) for _ in range(500)])
         assert set(np.diff(clips).flat) == gaps and not np.diff(clips, 2).any()
         assert (clips.min(), clips.max()) == (0, length - 1)
 

@@ -12,7 +12,7 @@ import sdm_jax
 from sdm_jax.config import load_config
 from sdm_jax.errors import UserError
 from sdm_jax.main import main
-from sdm_jax.sdm.exported.provenance import SHARED
+from sdm_jax.sdm.exported.provenance import EXPORTED_KEYS
 from sdm_jax.sdm.loading import BUILTIN_FOLDER
 from sdm_jax.sdm.matching.grid import UNIT
 from tests.helpers import write_video
@@ -99,7 +99,9 @@ def test_embed_needs_no_model_and_marks_columns_near_chance(tmp_path):
 def test_it_is_small_and_was_trained_by_the_shipped_config_on_rendered_scenes(model):
     assert sum(path.stat().st_size for path in BUILTIN_FOLDER.iterdir()) < 10e6
     config, trained = (json.loads(x.to_json()) for x in (load_config("builtin"), model.config))
-    assert {key: trained[key] for key in SHARED} == {key: config[key] for key in SHARED}
+    assert {key: trained[key] for key in EXPORTED_KEYS} == {
+        key: config[key] for key in EXPORTED_KEYS
+    }
     assert model.history["data"] == dict(world="1") and model.step == config["steps"]
 
 

@@ -10,7 +10,7 @@ from sdm_jax.data.sources.source import fingerprint, fingerprint_files
 from sdm_jax.errors import UserError
 
 SUFFIXES = dict(objects=(".obj",), backgrounds=(".hdr", ".exr"))
-TEST_SHARE = 0.1  # the fraction of the distinct files that is held out for the test split
+TEST_FRACTION = 0.1  # the fraction of the distinct files that is held out for the test split
 
 # In Kubric's own collections, a mesh of this name lies beside each object. It is skipped.
 _COLLISION_MESH = "collision_geometry"
@@ -55,7 +55,7 @@ def find_assets(kind: str, folder: str) -> Assets:
             f"{root}: holds {len(distinct)} different {' or '.join(SUFFIXES[kind])} files. Give "
             f"config.data.kubric.{kind} a folder with at least 2, so that the test has its own."
         )
-    held_out = set(distinct[: max(1, round(TEST_SHARE * len(distinct)))])
+    held_out = set(distinct[: max(1, round(TEST_FRACTION * len(distinct)))])
     return Assets(
         train=tuple(path for content, path in files if content not in held_out),
         test=tuple(path for content, path in files if content in held_out),

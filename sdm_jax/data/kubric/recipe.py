@@ -71,7 +71,7 @@ def draw_scene(
         rng = np.random.default_rng([shared.SPLITS.index(split), index, attempt])
         cameras = _draw_cameras(rng, frames, moving=label != Label.STATIC_CAMERA)
         body = None if label == Label.STATIC_SCENE else _draw_body(rng, frames, objects)
-        if body is None or passes(body, cameras):
+        if body is None or is_valid_body(body, cameras):
             background = _pick(rng, backgrounds) if backgrounds else None
             return KubricScene(split, cameras, body, background, seed=int(rng.integers(2**63)))
     raise UserError(
@@ -80,7 +80,7 @@ def draw_scene(
     )
 
 
-def passes(body: Body, camera_to_world: np.ndarray) -> bool:
+def is_valid_body(body: Body, camera_to_world: np.ndarray) -> bool:
     """Returns whether the body is thick enough, and its box stays above the ground and in view."""
     axes = body.rotation * body.sides / 2  # This maps the cube from -1 to 1 onto the box.
     box = shared.Body(shared.Shape.CUBE, 1.0, axes, np.zeros(3), body.positions)

@@ -33,8 +33,9 @@ def from_config(config: ConfigDict) -> Source:
     if data.skip_cuts:
         log.warning("config.data.skip_cuts: cuts are not looked for in config.data.features.")
     rates = (fps, data.features_fps or fps, data.source_fps or None)
-    folders = (Path(x).expanduser() for x in (data.features, data.features_videos or data.features))
-    return Features(*folders, Sampling(config.features.image_size, *rates))
+    arrays = Path(data.features).expanduser()
+    videos = Path(data.features_videos or arrays).expanduser()
+    return Features(arrays, videos, Sampling(config.features.image_size, *rates))
 
 
 @dataclasses.dataclass
@@ -114,8 +115,8 @@ class Features(Source):
         uses = collections.Counter(stem.name.casefold() for stem in stems)
         known = []
         for video, stem in zip(self._listing, stems, strict=True):
-            path, name = str(stem).casefold(), stem.name.casefold()
-            found = videos[path] or (videos[name] if uses[name] == 1 else set())
+            whole, last = str(stem).casefold(), stem.name.casefold()
+            found = videos[whole] or (videos[last] if uses[last] == 1 else set())
             if len(found) == 1:
-                known.append((self.root / video.name, *found))
+                known.append((self.root / video.name, min(found)))
         return known

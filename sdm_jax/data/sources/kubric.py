@@ -19,7 +19,7 @@ from sdm_jax.data.sources.source import (
     clip_name,
     fingerprint,
     fingerprint_files,
-    undecided_without_split,
+    unassign_if_none_held_out,
 )
 from sdm_jax.data.synthetic.recipe import PROBE_SPLITS, label_of
 from sdm_jax.errors import AbsentError, UserError
@@ -145,7 +145,7 @@ class Imported(Source):
             )
         if left_out := len(found) - len(videos):
             log.info("%s: left out %d scenes of test splits", self.root, left_out)
-        return undecided_without_split(videos)
+        return unassign_if_none_held_out(videos)
 
     def _video(self, folder: Path) -> Video | None:
         """Returns the scene in `folder` as a video, or None if its split is left out."""

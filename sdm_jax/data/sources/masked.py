@@ -36,7 +36,7 @@ class MaskedVideo:
         path = self.masks / f"{image.stem}.png"
         try:
             with Image.open(path) as mask:
-                images.check_sides(path, *mask.size)
+                images.check_frame_size(path, *mask.size)
                 if mask.mode != "P":
                     raise UserError(
                         f"{path}: has no palette, so no object ids: it was converted, or is from "

@@ -73,7 +73,7 @@ def clip_name(split: str, index: int) -> str:
     return f"{split}/{index:07d}"
 
 
-def undecided_without_split(videos: list[Video]) -> list[Video]:
+def unassign_if_none_held_out(videos: list[Video]) -> list[Video]:
     """Sets `held_out` to None on all videos if none is held out, so the store picks a split."""
     if any(video.held_out for video in videos):
         return videos

@@ -2,7 +2,7 @@
 
 from sdm_jax.data.sources.source import fingerprint
 
-TEST_SHARE = 0.3
+TEST_FRACTION = 0.3
 
 
 def in_test(name: str) -> bool:
@@ -10,4 +10,4 @@ def in_test(name: str) -> bool:
 
     This depends on its name alone, so that no video changes split when others come or go.
     """
-    return int(fingerprint(name), 16) < TEST_SHARE * 2**64
+    return int(fingerprint(name), 16) < TEST_FRACTION * 2**64

@@ -60,7 +60,7 @@ class Ssv2(Source):
         if (path := self.files.get(key)) is None:
             cause = f"{key}.webm: is in the labels, but not under {self.root}. Fetch it again."
             return unreadable(key, cause, held_out)
-        frames, marked = (functools.partial(reader, path) for reader in (iter_frames, MarkedVideo))
+        frames, marked = functools.partial(iter_frames, path), functools.partial(MarkedVideo, path)
         return Video(key, fingerprint_files([path]), frames, held_out=held_out, marked=marked)
 
 

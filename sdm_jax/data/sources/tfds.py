@@ -16,7 +16,7 @@ from sdm_jax.data.sources.source import (
     Video,
     fingerprint,
     fingerprint_files,
-    undecided_without_split,
+    unassign_if_none_held_out,
 )
 from sdm_jax.data.tfds.dataset import INFO, Dataset
 from sdm_jax.data.tfds.records import Record
@@ -59,7 +59,7 @@ class Prepared(Source):
             for shard in tqdm(self.dataset.shards, "list tfds", unit="file", disable=None)
             for i, record in enumerate(self.dataset.records(shard))
         ]
-        return undecided_without_split(videos)
+        return unassign_if_none_held_out(videos)
 
     def _video(self, split: str, place: str, record: Record) -> Video:
         def frames(fps: float, size: int) -> Iterator[np.ndarray]:

@@ -13,7 +13,7 @@ import numpy as np
 from sdm_jax.data.synthetic.vectors import Array, Vector
 
 CELLS = (11.0, 9.5, 8.0, 7.0, 6.0, 5.0, 4.0)  # the side of each layer's cells, bottom layer first
-FIGURE = (0.2, 0.4)  # the range of a shape's radius or half-side, in cells
+SHAPE_RADIUS = (0.2, 0.4)  # the range of a shape's radius or half-side, in cells
 BLUR = 0.1  # the width of a shape's soft edge, in world units
 
 
@@ -53,7 +53,7 @@ def sample(texture: Texture, point: Vector, width: jax.Array, smear: Vector) -> 
         u, v = cos * x + sin * y + shift_u, cos * y - sin * x + shift_v
         column, row = jnp.floor(u), jnp.floor(v)
         cell_hash = _hash(key + _as_uint32(column) * np.uint32(0x9E3779B1) + _as_uint32(row))
-        radius = FIGURE[0] + (FIGURE[1] - FIGURE[0]) * _byte(cell_hash, 0)
+        radius = SHAPE_RADIUS[0] + (SHAPE_RADIUS[1] - SHAPE_RADIUS[0]) * _byte(cell_hash, 0)
         offset_range = 0.9 - 2 * radius  # This leaves a margin in the cell for the soft edge.
         u = u - column - 0.5 - offset_range * (_byte(cell_hash, 1) - 0.5)
         v = v - row - 0.5 - offset_range * (_byte(cell_hash, 2) - 0.5)

@@ -17,7 +17,7 @@ ZOOM = (0.004, 0.15)  # the logarithm of the focal length's growth
 # The focal length is in units of the frame's longer side. It is usually log-normal, and for a fifth
 # of the clips it is log-uniform over a wide range.
 FOCAL_LENGTH = (0.85, 0.17)  # the median, and the standard deviation of the logarithm
-ANY_LENS = (0.45, 4.0)  # the wide range
+WIDE_FOCAL_RANGE = (0.45, 4.0)  # the wide range
 # This maps each aspect ratio (width over height) to its probability.
 ASPECTS = {16 / 9: 0.4, 4 / 3: 0.3, 9 / 16: 0.12, 1.0: 0.06, 3 / 4: 0.04, 2.4: 0.05, 3.2: 0.03}
 
@@ -63,7 +63,7 @@ def draw_cameras(rng: np.random.Generator, move: Move, frames: int) -> Cameras:
     if move == Move.DRIVE:  # Cameras on vehicles have wide lenses.
         focal *= 0.8
     elif rng.uniform() < 0.2:
-        focal = log_uniform(rng, *ANY_LENS)
+        focal = log_uniform(rng, *WIDE_FOCAL_RANGE)
     rotations, translations, zooms = _draw_motion(rng, move, frames - 1)
     # A long lens magnifies motion along and about x and y, so those are slowed to match.
     slowdown = [max(1, focal), max(1, focal), 1]
@@ -86,7 +86,7 @@ def draw_cameras(rng: np.random.Generator, move: Move, frames: int) -> Cameras:
     return Cameras(poses, zoomed[:, None] * [max(1, 1 / aspect), max(1, aspect)])
 
 
-def facing(cameras: Cameras, points: np.ndarray) -> Cameras:
+def follow_points(cameras: Cameras, points: np.ndarray) -> Cameras:
     """Rotates the cameras so that they follow a moving point [T, 3].
 
     Each camera then sees its point in the direction in which the middle camera sees its own.

@@ -11,7 +11,7 @@ from sdm_jax.data.synthetic.recipe import SPLITS, label_of
 from sdm_jax.data.world import layout, raycast, sensor, textures
 from sdm_jax.data.world.cameras import Cameras
 
-PHOTOGRAPHED = 0.5  # the fraction of the textures that come from photographs, if there are any
+PHOTO_FRACTION = 0.5  # the fraction of the textures that come from photographs, if there are any
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,7 +62,7 @@ def render_clip(
 
 
 def _draw_texture(rng: np.random.Generator, split: str, photos: Sequence[Path]) -> np.ndarray:
-    if photos and rng.uniform() < PHOTOGRAPHED:
+    if photos and rng.uniform() < PHOTO_FRACTION:
         return textures.photograph(photos[int(rng.integers(len(photos)))], rng)
     return textures.dead_leaves(SPLITS.index(split), int(rng.integers(textures.GENERATED)))
 

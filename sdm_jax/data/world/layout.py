@@ -19,7 +19,7 @@ from sdm_jax.data.world.cameras import (
     Move,
     draw_cameras,
     draw_move,
-    facing,
+    follow_points,
     log_uniform,
     unit,
 )
@@ -31,9 +31,9 @@ MAX_MOVERS = 3
 MOVER_SIZE = (0.06, 0.42)  # its radius divided by its distance, at a focal length of one frame
 MOVER_SPEED = (0.008, 0.14)  # its translation per frame divided by its distance
 # The camera follows the main mover in this fraction of the clips in which both move.
-FOLLOWED = 0.35
+FOLLOWED_FRACTION = 0.35
 # This fraction of the static scenes has a subject that is placed like a mover, but stays still.
-POSED = 0.3
+STATIC_SUBJECT_FRACTION = 0.3
 # Every camera is more than this many half-sides from a solid's centre, along at least one axis.
 CLEARANCE = 1.25
 
@@ -77,12 +77,12 @@ def draw_layout(rng: np.random.Generator, label: Label, frames: int) -> Layout:
         parts = _draw_mover(rng, cameras, mover + 1, size * scale)
         movers[:, mover] = parts[0].positions
         solids += parts
-    if rng.uniform() < (POSED if count == 0 else POSED / 2):
+    if rng.uniform() < (STATIC_SUBJECT_FRACTION if count == 0 else STATIC_SUBJECT_FRACTION / 2):
         solids += _draw_static_subject(rng, cameras, size if count == 0 else size / 2)
-    if label == Label.UNLABELLED and rng.uniform() < FOLLOWED:
+    if label == Label.UNLABELLED and rng.uniform() < FOLLOWED_FRACTION:
         lag = rng.uniform(0.6, 1.1) * (movers[:, 0] - movers[frames // 2, 0])
         shake = rng.normal(0, rng.choice([0.002, 0.02]), lag.shape)
-        cameras = facing(cameras, movers[frames // 2, 0] + lag + shake / cameras.narrowness)
+        cameras = follow_points(cameras, movers[frames // 2, 0] + lag + shake / cameras.narrowness)
 
     outdoors = move == Move.DRIVE or rng.uniform() < 0.4
     places = np.concatenate([cameras.camera_to_world[:, :3, 3], *(x.positions for x in solids)])

@@ -12,7 +12,9 @@ from sdm_jax.data.synthetic.recipe import label_of
 from sdm_jax.data.world import layout, raycast
 
 SIZE = 32  # Depth and areas are measured on frames of this many pixels a side.
-VISIBLE = 0.01  # A mover that covers a smaller fraction of either frame has no ground truth.
+MIN_VISIBLE_AREA = (
+    0.01  # A mover that covers a smaller fraction of either frame has no ground truth.
+)
 
 
 class Geometry(NamedTuple):
@@ -101,5 +103,5 @@ def object_motion(clip: Geometry) -> np.ndarray:
     focal = clip.focal_lengths[1:].min(axis=1, keepdims=True)
     sideways = focal * (after[:, :2] / depths[1] - before[:, :2] / depths[0])
     translations = np.hstack([sideways, np.log(depths[1] / depths[0])])
-    seen = (areas.max(axis=1) >= VISIBLE) & (depths.min(axis=0)[:, 0] > 0.1)
+    seen = (areas.max(axis=1) >= MIN_VISIBLE_AREA) & (depths.min(axis=0)[:, 0] > 0.1)
     return np.where(seen[:, None], translations, np.nan)

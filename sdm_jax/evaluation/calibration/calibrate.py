@@ -20,15 +20,15 @@ from sdm_jax.evaluation.probemotion.tasks import registry
 from sdm_jax.sdm import loading
 from sdm_jax.sdm.probes import networks
 from sdm_jax.sdm.probes import saved as probe_results
-from sdm_jax.sdm.probes.linear import STEPS, TURNS, WORLD, describe_columns
+from sdm_jax.sdm.probes.linear import ROTATIONS, TRANSLATIONS, WORLD, describe_columns
 from sdm_jax.sdm.readout import Network, Readout
 from sdm_jax.sdm.trained import Encoder
 from sdm_jax.training import hosts
 
 SOURCE = "world_readouts"  # A run that does not train on the world stores the scenes by this name.
-VALIDATION_SHARE = 1 / 8
+VALIDATION_FRACTION = 1 / 8
 # These fractions of a batch are rendered scenes, simulated scenes and simulated flat pictures.
-CAMERA_SHARES = (2 / 16, 13 / 16, 1 / 16)
+CAMERA_FRACTIONS = (2 / 16, 13 / 16, 1 / 16)
 OBJECT_STEPS = 1 / 8  # The object's readout has fewer examples, so gets this fraction of the steps.
 LINEAR_CLIPS = 4  # Linear probes start from nothing, so they get this many times as many clips.
 MEANINGS = dict(
@@ -99,7 +99,7 @@ def _fit_networks(
     """
     options = config.readouts
     clips = np.flatnonzero(~table.held_out)[: options.clips]
-    splits = np.split(clips, [round(len(clips) * (1 - VALIDATION_SHARE))])
+    splits = np.split(clips, [round(len(clips) * (1 - VALIDATION_FRACTION))])
     splits.append(np.flatnonzero(table.held_out)[: options.test_clips])
     train, validation, test = (examples.from_store(run.model, run.params, table, x) for x in splits)
 
@@ -111,12 +111,12 @@ def _fit_networks(
             size = (options.simulated, run.model.width, table.store.patches)
             scenes = simulated.camera_examples(*size)
             pictures = simulated.picture_examples(*size)
-            pools = list(zip((train[subject], scenes, pictures), CAMERA_SHARES, strict=True))
+            pools = list(zip((train[subject], scenes, pictures), CAMERA_FRACTIONS, strict=True))
         pools = [(pool.with_mirror_images(subject), fraction) for pool, fraction in pools]
         if subject in earlier and earlier[subject].network:
             start, rate = earlier[subject].tensors, network.REFIT_RATE
         else:
-            start, rate = network.fresh(subject, train[subject], config.seed), network.RATE
+            start, rate = network.init_network(subject, train[subject], config.seed), network.RATE
         fitted = network.fit(start, pools, validation[subject], max(steps, 1), rate)
         readouts[subject] = _scored_readout(subject, fitted, test[subject])
     return readouts
@@ -127,7 +127,7 @@ def _scored_readout(of: str, fitted: Network, test: Examples) -> Readout:
     shapes = {name: list(x.shape) for name, x in fitted.items()}
     about = dict(of=of, task=f"world_{of}", fitted_on=WORLD, **MEANINGS[of], network=shapes)
     readout = Readout.take(dict(fitted), "", about)
-    names = [f"{of}_{name}" for name in (*STEPS, *TURNS)[: test.motion.shape[1]]]
+    names = [f"{of}_{name}" for name in (*TRANSLATIONS, *ROTATIONS)[: test.motion.shape[1]]]
     columns = describe_columns(names, test.motion, readout(test.tokens))
     mse = float(np.mean([column["mse"] for column in columns]))
     log.info("The %s's readout has an MSE of %.2f on test clips; 1 is chance.", of, mse)

@@ -24,7 +24,7 @@ CHECKS = 10  # The validation loss is computed this many times, and once before 
 FIXED = ("bands", "units")  # These tensors are not trained.
 
 
-def fresh(of: str, examples: Examples, seed: int) -> Network:
+def init_network(of: str, examples: Examples, seed: int) -> Network:
     """Returns a randomly initialised network.
 
     Args:

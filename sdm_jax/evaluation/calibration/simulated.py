@@ -88,7 +88,9 @@ def picture_examples(count: int, width: int, patches: int) -> Examples:
 
 @functools.partial(jax.jit, static_argnames="width")
 def _fit_tokens(displacement: jax.Array, precision: jax.Array, width: int) -> jax.Array:
-    return fitting.least_squares(displacement, precision, grid.RIDGE + grid.bending(width // 2))
+    return fitting.least_squares(
+        displacement, precision, grid.RIDGE + grid.bending_stiffness(width // 2)
+    )
 
 
 def _add_matching_noise(

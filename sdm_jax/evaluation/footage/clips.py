@@ -18,9 +18,9 @@ from sdm_jax.data.sources.folder import find_videos
 from sdm_jax.data.world import truth
 from sdm_jax.data.world.clips import render_clip
 from sdm_jax.errors import UserError
-from sdm_jax.sdm.probes.linear import STEPS, TURNS
+from sdm_jax.sdm.probes.linear import ROTATIONS, TRANSLATIONS
 
-COLUMNS = dict(camera=(*STEPS, *TURNS), object=STEPS[:2])
+COLUMNS = dict(camera=(*TRANSLATIONS, *ROTATIONS), object=TRANSLATIONS[:2])
 LONGEST_SIDE = 512  # Larger frames are scaled down to this many pixels.
 MAX_FRAMES = 5_000  # One video may have at most this many frames.
 WORLD_FRAMES, WORLD_SIZE = 3, 224
@@ -119,7 +119,7 @@ def _read_truth(path: Path) -> dict[str, np.ndarray]:
     names = [name.strip().lower() for name in header]
     if "camera_right" not in names and "object_right" not in names:
         # Columns without a prefix are the camera's if they include a rotation.
-        subject = "camera" if set(TURNS) & set(names) else "object"
+        subject = "camera" if set(ROTATIONS) & set(names) else "object"
         names = [f"{subject}_{name}" for name in names]
     found = {}
     for subject, columns in COLUMNS.items():

@@ -27,7 +27,7 @@ FLOW_SPACING = 10  # A dense flow is sampled at points this many pixels apart.
 Reader = Callable[[np.ndarray], Motion]
 
 
-def of_model(model: Encoder) -> Reader:
+def model_reader(model: Encoder) -> Reader:
     """Returns a reader that uses the model's readouts. A motion without a readout reads as zero."""
 
     def read(frames: np.ndarray) -> Motion:

@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-LARGE_TURN = 2.0  # Only rotations of more than this many degrees are scored.
-LARGE_STEP = 0.015  # Only objects that move more than this fraction of the width are scored.
+LARGE_ROTATION = 2.0  # Only rotations of more than this many degrees are scored.
+LARGE_DISPLACEMENT = (
+    0.015  # Only objects that move more than this fraction of the width are scored.
+)
 NAMES = ("turn_error", "turn_sign", "heading_30", "object_45", "still_turn_deg")
 
 # A motion holds that of the "camera" [M, 6] and that of the "object" [M, 2 or more].
@@ -39,10 +41,10 @@ def scores(pairs: Sequence[tuple[Motion, Motion]]) -> dict[str, float | None]:
     same_sign = np.sign(true[:, 3:]) == np.sign(read[:, 3:])
     translated, still = true[:, :3].any(axis=1), ~true.any(axis=1)
     displacements, read_displacements = _known(pairs, "object", 2)
-    moved = np.linalg.norm(displacements, axis=1) > LARGE_STEP
+    moved = np.linalg.norm(displacements, axis=1) > LARGE_DISPLACEMENT
     values: list[tuple[Callable[[np.ndarray], Any], np.ndarray]] = [
-        (np.median, error[size > LARGE_TURN] / size[size > LARGE_TURN]),
-        (np.mean, same_sign[np.abs(true[:, 3:]) > LARGE_TURN]),
+        (np.median, error[size > LARGE_ROTATION] / size[size > LARGE_ROTATION]),
+        (np.mean, same_sign[np.abs(true[:, 3:]) > LARGE_ROTATION]),
         (np.mean, _within(30, true[translated, :3], read[translated, :3])),
         (np.mean, _within(45, displacements[moved], read_displacements[moved])),
         (np.median, error[still]),

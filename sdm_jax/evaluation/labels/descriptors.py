@@ -61,7 +61,8 @@ def by_backbone(model: Encoder, videos: Iterable[Path], rate: float | None) -> I
         yield from MarkedVideo(path, fps, size, rate)
 
     def describe(path: Path, marked: Iterator[Any]) -> Described:
-        pooled, joined, thumbnails = [], [], []
+        pooled, joined = [], []
+        thumbnails: list[np.ndarray] = []
         while chunk := list(itertools.islice(marked, CPU_BATCH)):
             frames = [x.frame for x in chunk]
             padded = np.stack(frames + frames[-1:] * (CPU_BATCH - len(frames)))

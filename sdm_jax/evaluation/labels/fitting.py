@@ -68,10 +68,10 @@ def cross_validate(x: np.ndarray, labels: np.ndarray, folds: np.ndarray, classes
             split = Split(reduced[train], y[train])
             probe = fit(split, validation, validation, classes, BATCH, EPOCHS).probe
             if classes:  # The folds stop at different rates and epochs, and must weigh the same.
-                probe = probe / (apply(probe, split.x).std() or 1)
+                probe = probe / (apply(probe, reduced[train]).std() or 1)
             else:
                 probe[-1] += labels.mean()
-            held_out[rows] = apply(probe, validation.x)
+            held_out[rows] = apply(probe, reduced[rows])
             probes.append(probe)
         mean = np.mean(probes, axis=0) * (_sharpness(held_out, labels) if classes else 1)
         weight = basis @ mean[:-1]

@@ -14,14 +14,14 @@ from scipy.spatial.transform import Rotation
 SIDE = 256  # Images are resized to this many pixels on the longer side. The sizes below assume it.
 FOCAL = SIDE / 2 / np.tan(np.radians(30))  # The true field of view is unknown; 60 degrees is usual.
 PATCH = 6  # This is the radius of a tracked patch.
-REACH = 16  # A patch is sought up to this far from where it was.
+SEARCH_RADIUS = 16  # A patch is sought up to this far from where it was.
 CELL = 16  # One point is chosen in each square cell with this side.
 MIN_CONTRAST = 2.0  # A patch needs this many grey levels per pixel in its flattest direction.
 MIN_CORRELATION = 0.7
 TOLERANCE = 2.0  # A point agrees with the fitted motion if it lies this near to where that puts it.
 # At least this number and this fraction of the points must agree. A logo on a moving picture does
 # not reach that.
-MIN_POINTS, MIN_SHARE = 8, 0.4
+MIN_POINTS, MIN_FRACTION = 8, 0.4
 
 
 class Step(NamedTuple):
@@ -60,7 +60,7 @@ def estimate(earlier: np.ndarray, later: np.ndarray, objects: np.ndarray) -> Ste
     if len(points) < MIN_POINTS:
         return None
     moved, correlation = _track(earlier, later, points)
-    needed = max(MIN_POINTS, MIN_SHARE * len(points))
+    needed = max(MIN_POINTS, MIN_FRACTION * len(points))
     found = correlation > MIN_CORRELATION
     if found.sum() < needed:
         return None
@@ -90,16 +90,16 @@ def _track(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Returns where each point's patch correlates best, int [P, 2], and that correlation, [P]."""
     patches = _windows_around(earlier, points, PATCH)
-    areas = _windows_around(later, points, PATCH + REACH)
+    areas = _windows_around(later, points, PATCH + SEARCH_RADIUS)
     patches -= patches.mean((1, 2), keepdims=True)
     patches /= np.linalg.norm(patches, axis=(1, 2), keepdims=True)
     products = signal.fftconvolve(areas, patches[:, ::-1, ::-1], "valid", axes=(1, 2))
     side = 2 * PATCH + 1
     variance = ndimage.uniform_filter(later**2, side) - ndimage.uniform_filter(later, side) ** 2
-    norms = side * np.sqrt(np.maximum(_windows_around(variance, points, REACH), 1))
+    norms = side * np.sqrt(np.maximum(_windows_around(variance, points, SEARCH_RADIUS), 1))
     scores = (products / norms).reshape(len(points), -1)
-    y, x = np.divmod(scores.argmax(-1), 2 * REACH + 1)
-    return points + np.stack([x, y], -1) - REACH, scores.max(-1)
+    y, x = np.divmod(scores.argmax(-1), 2 * SEARCH_RADIUS + 1)
+    return points + np.stack([x, y], -1) - SEARCH_RADIUS, scores.max(-1)
 
 
 def _windows_around(image: np.ndarray, points: np.ndarray, radius: int) -> np.ndarray:

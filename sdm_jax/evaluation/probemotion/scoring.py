@@ -12,7 +12,7 @@ from sdm_jax.evaluation.probemotion.fit import Fit, Split, fit
 from sdm_jax.evaluation.probemotion.task import Example, Problem, Task
 from sdm_jax.sdm.probes.results import Score
 
-VALIDATION_SHARE = 0.2
+VALIDATION_FRACTION = 0.2
 RESAMPLES = 1_000
 
 
@@ -27,7 +27,7 @@ def split_validation(problem: Problem) -> tuple[list[Example], list[Example]]:
             f"{problem.name}: has {len(videos)} training videos and {len(problem.test)} test "
             "clips, and a probe needs at least 2 and 1. Add more of the dataset."
         )
-    count = max(round(VALIDATION_SHARE * len(videos)), 1)
+    count = max(round(VALIDATION_FRACTION * len(videos)), 1)
     held_out = {videos[i] for i in np.random.default_rng(0).permutation(len(videos))[:count]}
     train = [example for example in problem.train if example[:2] not in held_out]
     return train, [example for example in problem.train if example[:2] in held_out]

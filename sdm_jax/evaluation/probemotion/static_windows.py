@@ -85,7 +85,7 @@ def _from_cameras(cameras: Mapping[int, np.ndarray]) -> Steps:
     def motion(a: int, b: int) -> Step | None:
         if a not in cameras or b not in cameras:
             return None
-        return vggt.step_between(cameras[a], cameras[b])
+        return vggt.motion_between(cameras[a], cameras[b])
 
     return motion
 

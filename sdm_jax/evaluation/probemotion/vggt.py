@@ -30,7 +30,7 @@ def read_cameras(path: Path) -> dict[int, np.ndarray]:
     return dict(zip(numbers.ravel().tolist(), cameras, strict=True))
 
 
-def step_between(earlier: np.ndarray, later: np.ndarray) -> Step:
+def motion_between(earlier: np.ndarray, later: np.ndarray) -> Step:
     """Returns the size of the motion between two world-to-camera matrices [3, 4]."""
     rotation = Rotation.from_matrix(later[:, :3] @ earlier[:, :3].T)
     centres = [-camera[:, 3] @ camera[:, :3] for camera in (earlier, later)]

@@ -48,7 +48,9 @@ def clip(model: Trained, split: str, index: int) -> SyntheticClip:
     widest = min(max(model.config.stages.spacing), (length - 1) // (count - 1))
     times = (1 + index // 4 % widest) * np.arange(count)
     times += (length - 1 - times[-1]) // 2
-    scene = synthetic.at(synthetic.draw_scene(split, index, length), times, times)
+    scene = synthetic.with_cameras_and_times(
+        synthetic.draw_scene(split, index, length), times, times
+    )
     frames, _, moving = raycast.render_scene(scene, size)
     return SyntheticClip(scene, frames, moving)
 
@@ -98,7 +100,7 @@ def _grid(model: Trained, clips: Sequence[SyntheticClip]) -> Result:
     unfilmed = times != viewpoints
     for x in tqdm(clips, "Rendering camera by time", mininterval=1):
         cells = pictures.camera_by_time(model, model.infer(x.frames))
-        every_cell = synthetic.at(x.scene, viewpoints.ravel(), times.ravel())
+        every_cell = synthetic.with_cameras_and_times(x.scene, viewpoints.ravel(), times.ravel())
         frames, _, moving = raycast.render_scene(every_cell, model.model.image_size)
         true = frames.reshape(cells.shape) / 255
         ever_moving = moving.reshape(cells.shape[:-1]).any(axis=0)

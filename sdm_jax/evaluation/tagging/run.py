@@ -78,7 +78,8 @@ def as_text(table: Mapping[str, Scores]) -> str:
 def _write_clips(folder: Path, stills: int, scratch: Path) -> tuple[dict[Path, str], list[Path]]:
     """Returns each clip of one move with its tag, and the clips that join two of those."""
     rng = np.random.default_rng(0)
-    moves, joined, previous = {}, [], None
+    moves: dict[Path, str] = {}
+    joined, previous = [], None
     for i, still in enumerate(clips.stills(folder, stills)):
         filmed = {move: clips.film(still, move, rng) for move in clips.MOVES}
         moves |= {clips.write(scratch / f"{i}-{x}.mp4", filmed[x]): x for x in filmed}

@@ -8,13 +8,22 @@ from sdm_jax.sdm.exported.hub import is_hub_name
 from sdm_jax.sdm.trained import Encoder
 
 # An export is made to be shared, so it holds none of the config's paths.
-SHARED = ("seed", "steps", "batch_size", "learning_rate", "optimizer", "model", "loss", "features")
+EXPORTED_KEYS = (
+    "seed",
+    "steps",
+    "batch_size",
+    "learning_rate",
+    "optimizer",
+    "model",
+    "loss",
+    "features",
+)
 
 
 def describe(model: Encoder) -> dict[str, Any]:
     """Returns the model's step, shareable settings and history, as values that JSON can hold."""
     config = json.loads(model.config.to_json())
-    shared = {key: config[key] for key in SHARED}
+    shared = {key: config[key] for key in EXPORTED_KEYS}
     shared["data"] = dict(frames=config["data"]["frames"])
     if not is_hub_name(name := shared["features"]["backbone"]):
         shared["features"]["backbone"] = Path(name).name

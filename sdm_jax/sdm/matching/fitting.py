@@ -25,7 +25,7 @@ from sdm_jax.sdm.matching.grid import (
     RIDGE,
     TOLERANCE,
     UNIT,
-    bending,
+    bending_stiffness,
     places,
     polynomial_counts,
     polynomials,
@@ -191,7 +191,7 @@ class PrimaryFit(FittingExtractor):
             weights = nn.sigmoid(2 * logits + 1 + _agreement(gap(token), 4))
             stiffer = jnp.exp(4 * self.param(f"stiffness_{i}", nn.initializers.zeros, (count,)))
             token = least_squares(
-                displacement, precision * weights, RIDGE + stiffer * bending(count)
+                displacement, precision * weights, RIDGE + stiffer * bending_stiffness(count)
             )
         return token
 

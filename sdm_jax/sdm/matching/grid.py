@@ -81,6 +81,6 @@ def polynomial_counts(width: int, depth: int) -> list[int]:
     return [min(count, width // 2) for count in counts[-depth:]]
 
 
-def bending(count: int) -> np.ndarray:
+def bending_stiffness(count: int) -> np.ndarray:
     """Returns each polynomial's stiffness [K], which is 0 if it is affine and grows with degree."""
     return 0.003 * np.maximum(degrees(count).sum(axis=1) - 1, 0).astype(np.float32) ** 2

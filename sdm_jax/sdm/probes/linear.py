@@ -19,8 +19,8 @@ SOURCES = dict(
     kubric_object=("object", KUBRIC),
     synthetic_object=("object", RAY_CAST),
 )
-STEPS = ("right", "down", "forward")
-TURNS = ("yaw_right_deg", "pitch_up_deg", "roll_clockwise_deg")
+TRANSLATIONS = ("right", "down", "forward")
+ROTATIONS = ("yaw_right_deg", "pitch_up_deg", "roll_clockwise_deg")
 
 
 def choose(results: Sequence[TaskResult]) -> dict[str, Readout]:
@@ -49,10 +49,10 @@ def _readout(result: TaskResult, of: str, fitted_on: str) -> Readout:
     truth, predicted = result.truth, result.predicted
     names: Sequence[str]
     if of == "camera":
-        names, axes = (*STEPS, *TURNS), "the camera's in the earlier frame"
+        names, axes = (*TRANSLATIONS, *ROTATIONS), "the camera's in the earlier frame"
         truth, predicted = own_motion(truth), own_motion(predicted)
     elif result.axes == "camera":
-        names, axes = STEPS, "the camera's in the later frame"
+        names, axes = TRANSLATIONS, "the camera's in the later frame"
     else:
         names, axes = ("x", "y", "z"), "the world's, with z up"
     (score,) = (x for x in result.scores if x.headline and x.descriptor == result.token)

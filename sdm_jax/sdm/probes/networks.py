@@ -11,7 +11,7 @@ import numpy as np
 import safetensors.numpy
 import xxhash
 
-from sdm_jax.errors import UserError
+from sdm_jax.errors import MALFORMED, UserError
 from sdm_jax.files import on_disk, write_atomically
 from sdm_jax.sdm.readout import Readout
 
@@ -48,7 +48,9 @@ def restore(workdir: Path) -> tuple[str | None, dict[str, Readout]]:
         return metadata["model"], {
             of: Readout.take(tensors, f"{of}.", x) for of, x in abouts.items()
         }
-    except (KeyError, safetensors.SafetensorError) as error:
+    except UserError:
+        raise
+    except (*MALFORMED, safetensors.SafetensorError) as error:
         raise UserError(
             f"{path}: is damaged. Delete it, and run `sdm train` again to fit the readouts anew."
         ) from error

@@ -59,7 +59,7 @@ def restore(workdir: Path, step: int, task: str, model: str | None = None) -> Ta
     return result
 
 
-def outdate_after(workdir: Path, step: int) -> None:
+def mark_stale_after(workdir: Path, step: int) -> None:
     """Marks results that have no digest as being of other weights, if they follow `step`.
 
     Training from `step` makes new weights for the later steps, which those results would match.

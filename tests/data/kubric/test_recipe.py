@@ -32,7 +32,7 @@ def test_paths_are_straight_and_even_and_every_scene_passes_the_checks():
         for path in (places, scene.body.positions):
             np.testing.assert_allclose(np.diff(path, n=2, axis=0), 0, atol=1e-12)
         np.testing.assert_allclose(np.cross(forward, LOOK_AT - places), 0, atol=1e-12)
-        assert recipe.passes(scene.body, scene.camera_to_world)
+        assert recipe.is_valid_body(scene.body, scene.camera_to_world)
 
 
 def test_a_scene_repeats_and_no_two_share_a_seed():
@@ -53,7 +53,7 @@ def test_a_scene_repeats_and_no_two_share_a_seed():
 )
 def test_the_checks_hold_in_every_frame(sides, last, passes):
     body = recipe.Body("cube", np.array(sides), np.eye(3), np.array([(0, 0, 2), last]))
-    assert recipe.passes(body, CAMERAS) == passes
+    assert recipe.is_valid_body(body, CAMERAS) == passes
 
 
 def test_a_thin_object_is_drawn_again_and_a_thick_one_keeps_its_proportions(tmp_path):

@@ -1,7 +1,7 @@
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from sdm_jax.data.world.cameras import Move, draw_cameras, facing
+from sdm_jax.data.world.cameras import Move, draw_cameras, follow_points
 
 
 def moves(move, count=300):
@@ -29,6 +29,6 @@ def test_an_orbit_turns_against_its_step_and_a_drive_goes_ahead():
 def test_a_following_camera_keeps_its_subject_in_one_place():
     rng = np.random.default_rng(0)
     subject = np.array([0, 1, 0]) + rng.normal(0, 0.1, (5, 3))
-    poses = facing(draw_cameras(rng, Move.FREE, 5), subject).camera_to_world
+    poses = follow_points(draw_cameras(rng, Move.FREE, 5), subject).camera_to_world
     seen = np.einsum("ti,tij->tj", subject - poses[:, :3, 3], poses[:, :3, :3])
     assert np.ptp(seen[:, :2] / seen[:, 2:], axis=0).max() < 1e-9

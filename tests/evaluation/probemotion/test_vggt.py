@@ -12,7 +12,7 @@ def test_cameras_are_world_to_camera(tmp_path):
     poses[:, :3, 3] = [[5, 0, 0], [5, 0.02, 0]]
     np.savez(tmp_path / "a.npz", extrinsic=np.linalg.inv(poses)[None, :, :3], frames=[0, 12])
     cameras = vggt.read_cameras(tmp_path / "a.npz")
-    assert vggt.step_between(cameras[0], cameras[12]) == pytest.approx((3, 0.02))
+    assert vggt.motion_between(cameras[0], cameras[12]) == pytest.approx((3, 0.02))
 
 
 @pytest.mark.parametrize(

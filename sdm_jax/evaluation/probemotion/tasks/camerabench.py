@@ -10,7 +10,7 @@ from sdm_jax.data.sources import camerabench
 from sdm_jax.data.sources.camerabench import LabelledVideo
 from sdm_jax.data.sources.listed import Listed
 from sdm_jax.data.sources.notes import Notes
-from sdm_jax.data.sources.split import TEST_SHARE
+from sdm_jax.data.sources.split import TEST_FRACTION
 from sdm_jax.errors import UserError
 from sdm_jax.evaluation.probemotion import windows
 from sdm_jax.evaluation.probemotion.balance import balance_classes
@@ -99,7 +99,7 @@ def _problem(
     if (size := min(map(len, members))) < 2:
         notes.add("groups left out because a class has under 2 videos", group)
         return None
-    rng, count = np.random.default_rng(0), round(TEST_SHARE * size)
+    rng, count = np.random.default_rng(0), round(TEST_FRACTION * size)
     tested: set[str] = set()
     for names in members:
         tested.update(rng.permutation(names)[:count])

@@ -16,17 +16,19 @@ from sdm_jax.data.world import truth
 from sdm_jax.data.world.folder import WorldClips
 from sdm_jax.errors import AbsentError
 from sdm_jax.evaluation.probemotion.task import Example, Problem, Task
-from sdm_jax.sdm.probes.linear import STEPS, TURNS
+from sdm_jax.sdm.probes.linear import ROTATIONS, TRANSLATIONS
 
 SOURCE = "world_probes"
 
 
 def camera_task(config: ConfigDict) -> Task:
-    return _task(config, "world_camera", "primary", (*STEPS, *TURNS), truth.camera_motion)
+    return _task(
+        config, "world_camera", "primary", (*TRANSLATIONS, *ROTATIONS), truth.camera_motion
+    )
 
 
 def object_task(config: ConfigDict) -> Task:
-    return _task(config, "world_object", "residual", STEPS, truth.object_motion)
+    return _task(config, "world_object", "residual", TRANSLATIONS, truth.object_motion)
 
 
 def _task(
