@@ -83,7 +83,7 @@ def _transformers_classes() -> dict[str, type]:
             """
             folder = _downloaded(name, {x: options.pop(x) for x in HUB_OPTIONS & options.keys()})
             stored = read_config(folder)
-            config = config or SDMConfig(**stored | dict(name_or_path=name))
+            config = config or SDMConfig(**stored, name_or_path=name)  # type: ignore[call-arg]
             changed = {key: True for key, x in stored.items() if getattr(config, key, None) != x}
             _refuse_options("from_pretrained", options | changed)
             device = device_map if device is None else device

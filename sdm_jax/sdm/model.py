@@ -14,6 +14,7 @@ With `warping`, the predictors move the features f themselves by the tokens' dis
 Axes: B clips, T frames, S = T - 1 transitions, N patches, C feature channels, D width.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -197,6 +198,7 @@ class SDM(nn.Module):
         return warp(source, both, self.brightness)
 
 
+@functools.partial(jax.jit, static_argnums=0, inline=True)  # Each model is traced once.
 def init_params(model: SDM, key: jax.Array) -> Params:
     """Returns freshly initialised float32 weights, which suit any number of frames and patches."""
     features = jax.ShapeDtypeStruct((1, 2, 1, model.channels), jnp.float32)
