@@ -1,11 +1,15 @@
 """Exceptions that reach a user as a message instead of a traceback."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 
 ANY_COMMAND = "Stop other programs that use it, or choose a smaller batch, model or image size."
 # What the reader of a parsed file raises when a field is missing, or has another type.
 MALFORMED = (AttributeError, LookupError, TypeError, ValueError)
+# Control characters, line separators, overrides of the writing direction, and undecodable bytes.
+# Other odd spaces and joiners are part of ordinary names, such as macOS's screen recordings.
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class UserError(ValueError):
@@ -23,7 +27,7 @@ def first_line(error: BaseException) -> str:
 
 def printable(text: str) -> str:
     """Escapes line ends and bytes that are not UTF-8, so that a file's name prints on one line."""
-    return "".join(x if x.isprintable() else ascii(x)[1:-1] for x in text)
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 @contextlib.contextmanager

@@ -34,6 +34,11 @@ def as_path(path: str | Path) -> Path:
     return cast(Path, epath.Path(path))
 
 
+def is_there(path: str | Path) -> bool:
+    """Whether a local file can be reached. `Path.exists` raises if its folder is closed."""
+    return os.path.exists(path)  # noqa: PTH110
+
+
 def absolute(path: Path) -> Path:
     """Resolves a path on a disk. A bucket's path is absolute already."""
     return path if in_bucket(path) else path.resolve()

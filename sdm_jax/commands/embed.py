@@ -15,11 +15,12 @@ from sdm_jax.data.cuts import MarkedVideo
 from sdm_jax.data.prefetching import prefetched
 from sdm_jax.data.sources.source import fingerprint_files
 from sdm_jax.data.video import applied_rate
-from sdm_jax.embedding import content, embedded, folder, index, motion
+from sdm_jax.embedding import content, embedded, folder, index, library, motion
 from sdm_jax.embedding.folder import Entry
 from sdm_jax.embedding.inputs import Input, list_inputs
 from sdm_jax.errors import UserError, printable
 from sdm_jax.files import write_atomically
+from sdm_jax.reporting import heartbeat
 from sdm_jax.reporting.progress import Progress
 from sdm_jax.sdm.loading import load, location
 from sdm_jax.sdm.readout import NEAR_CHANCE, PROBED_TOKENS, Readout, check_finite
@@ -41,7 +42,10 @@ def run(
 ) -> int:
     """Embeds every good video and names each bad one. The exit status is 2 if there was one."""
     check_window(window)
-    inputs, problems = list_inputs(videos)
+    if (out / library.MANIFEST).exists():
+        raise UserError(f"{out}: holds the shots of `sdm tag`. Give another --out.")
+    with heartbeat.stage("Listing the videos"):
+        inputs, problems = list_inputs(videos)
     for line in problems:
         log.error("Skipped %s", printable(line))
     encoder = load(model)
@@ -61,7 +65,8 @@ def run(
                     progress.add_frame()
                 job.finish(pending, tokens)
         if job.changed or not (out / index.INDEX).exists():
-            embedded.write_index(out)
+            with heartbeat.stage("Writing the index"):
+                embedded.write_index(out)
     done = len(inputs) - len(job.failed)
     log.info("%d videos are in %s; %d were there already.", done, out, job.skipped)
     return 2 if problems or job.failed else 0
@@ -120,11 +125,13 @@ class _Job:
         """Refuses a folder of tokens that cannot be compared with ours, and applies new probes."""
         out, earlier = self._out, self._earlier
         earlier.pop("model_path", None)  # A model that has only moved is the same model.
-        for entry in folder.entries(out, earlier) if earlier != self._manifest else []:
+        outdated = folder.stamps(earlier) != (self._model, self._probes)
+        found = folder.entries(out, earlier) if outdated else []
+        for entry in Progress(found, "Updating tables") if found else ():
             if entry.model != self._model:
                 what = "window" if earlier["model"] == self._manifest["model"] else "model"
                 raise UserError(f"{out}: holds tokens from another {what}. Give another --out.")
-            if tokens := _tokens(entry):
+            if entry.probes != self._probes and (tokens := _tokens(entry)):
                 self._write(entry.source, dataclasses.replace(entry, probes=self._probes), tokens)
         if earlier != self._manifest:
             self._outdate_index()
@@ -161,7 +168,10 @@ class _Job:
         wanted = bool(self._encoder.probes)
         plot_is_right = entry.plot.exists() == wanted or (wanted and not self._plots)
         if earlier != entry or entry.table.exists() != wanted or not plot_is_right:
-            self._write(name, entry, tokens)
+            same = earlier.probes == entry.probes and (
+                earlier.source == entry.source or not self._plots
+            )
+            self._write(name, entry, tokens, keep_plot=same and entry.plot.exists())
         return True
 
     def finish(self, pending: _Pending, rows: Sequence[Motion]) -> None:
@@ -185,7 +195,9 @@ class _Job:
             self.failed.add(path)
             log.error("Skipped %s", printable(str(error)))
 
-    def _write(self, name: str, entry: Entry, tokens: dict[str, np.ndarray]) -> None:
+    def _write(
+        self, name: str, entry: Entry, tokens: dict[str, np.ndarray], keep_plot: bool = False
+    ) -> None:
         """Writes a video's outputs. The .npz comes last, as it marks the video finished."""
         self._outdate_index()
         probes = self._encoder.probes
@@ -197,10 +209,10 @@ class _Job:
             write_atomically(entry.table, motion.table(*shown, tokens.get("cuts")))
         else:
             entry.table.unlink(missing_ok=True)
-        if motions and self._plots:
-            write_atomically(entry.plot, motion.plot(*shown, tokens.get("cuts")))
-        else:
+        if not (motions and keep_plot):
             entry.plot.unlink(missing_ok=True)
+            if motions and self._plots:
+                write_atomically(entry.plot, motion.plot(*shown, tokens.get("cuts")))
         entry.write(**tokens, times=times, **motions)
 
     def _outdate_index(self) -> None:

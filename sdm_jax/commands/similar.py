@@ -16,6 +16,7 @@ from sdm_jax.data.sources.source import fingerprint_files
 from sdm_jax.embedding import content, embedded, folder, index, library
 from sdm_jax.embedding.index import Index, IndexedVideo
 from sdm_jax.errors import UserError, printable
+from sdm_jax.files import is_there
 from sdm_jax.sdm.tagging import similarity
 
 log = logging.getLogger(__name__)
@@ -122,7 +123,7 @@ def _current(
         video = shots.video_of(shot)
         if content.has_changed(video):
             notes.add("videos left out because they have changed; add them again", video.source)
-        elif not (keep_missing or Path(video.source).exists()):
+        elif not (keep_missing or is_there(video.source)):
             notes.add("videos left out because they are gone; see --keep-missing", video.source)
         else:
             yield shot

@@ -11,9 +11,10 @@ from sdm_jax.data.video import applied_rate
 from sdm_jax.embedding import content, gallery, library, records, tables
 from sdm_jax.embedding.index import IndexedVideo
 from sdm_jax.embedding.inputs import Input, list_inputs
-from sdm_jax.embedding.library import Record
+from sdm_jax.embedding.library import Line, Record
 from sdm_jax.errors import printable
 from sdm_jax.files import named_errors
+from sdm_jax.reporting import heartbeat
 from sdm_jax.reporting.progress import Progress
 from sdm_jax.sdm.loading import load, location
 from sdm_jax.sdm.tagging import similarity
@@ -33,17 +34,19 @@ def run(
     workers: int = 1,
 ) -> int:
     """Tags this worker's share of the videos. Bad ones are named, and give exit status 2."""
-    inputs, problems = list_inputs(videos)
+    with heartbeat.stage("Listing the videos"):
+        inputs, problems = list_inputs(videos)
     for line in problems:
         log.error("Skipped %s", printable(line))
-    pictures = (out / gallery.PICTURES).resolve()  # They would be taken for folders of frames.
-    inputs = [x for x in inputs if not Path(x.source).is_relative_to(pictures)]
-    share = sorted(inputs, key=lambda x: x.source)[worker::workers]
+    inputs = [x for x in inputs if not gallery.holds_strips(out, Path(x.source))]
+    # By its path alone, so that no video changes workers when others come or go.
+    share = [x for x in inputs if int(fingerprint(x.source), 16) % workers == worker]
     check_can_tag(encoder := load(model))
     if not encoder.model.matching:
         log.warning("Tags from linear probes are rough. The built-in model's are far better.")
 
-    probes = {of: fingerprint(x.about, x.bias.tolist()) for of, x in encoder.probes.items()}
+    # A readout's bias tells one fit from another.
+    probes = {of: dict(bias=x.bias.tolist()) for of, x in encoder.probes.items()}
     manifest = dict(
         model=encoder.digest,
         probes=probes,
@@ -58,7 +61,8 @@ def run(
             paths = job.unfinished(progress)
             for video in split_videos(encoder, paths, source_fps, job.draw, progress.add_frame):
                 job.finish(video)
-        count, shots = tables.gather(out)
+        with heartbeat.stage("Writing the tables"):
+            count, shots = tables.gather(out)
     log.info(
         "%s has %d shots of %d videos; %d were there already. The gallery is %s",
         *(out / library.CSV, shots, count, job.skipped, out / library.GALLERY),
@@ -95,15 +99,13 @@ class _Job:
             rate = applied_rate(video.path, self._source_fps)
             unchanged = own and (own.video.checksum, own.rate) == (checksum, rate)
             line = own if unchanged else by_content.get((checksum, rate))
-            if not (line and checksum) or (self._pictures and not line.has_pictures):
-                self._pending[video.path] = dict(content=known, rate=rate, pictures=[])
+            if not (line and checksum) or self._lacks_pictures(line):
+                self._pending[video.path] = dict(content=known, rate=rate, pictures={})
                 yield video.path
                 continue
             self.skipped += 1
             if (line.video, line.name) != (known, name):  # It was moved, copied or touched.
-                record = line.read()
-                rows = [row | dict(video=name) for row in record["rows"]]
-                self._append(record | dict(content=known, rows=rows))
+                self._append(line._replace(name=name).read() | dict(content=known))
 
     def draw(self, video: SplitVideo, shot: Shot) -> None:
         """Saves the picture of a shot that has just been read."""
@@ -111,7 +113,7 @@ class _Job:
             record = self._pending[video.path]
             place = record["content"].checksum, len(record["pictures"])
             name = gallery.write_strip(self._out, *place, shot.frames, video.aspect)
-            record["pictures"].append(name)
+            record["pictures"][shot] = name
 
     def finish(self, video: SplitVideo) -> None:
         """Records a video's shots, or names its error."""
@@ -120,4 +122,9 @@ class _Job:
             self.failed += 1
             log.error("Skipped %s", printable(str(video.error)))
         else:
+            record["pictures"] = [record["pictures"].get(shot) for shot in video.shots]
             self._append(record | records.record_of(self._model, video, self._compared))
+
+    def _lacks_pictures(self, line: Line) -> bool:
+        saved = line.pictures and all((self._out / name).exists() for name in line.pictures)
+        return self._pictures and not saved

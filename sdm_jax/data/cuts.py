@@ -4,6 +4,7 @@ Its adaptive detector reports a frame whose colours change three times as much a
 do, so fast camera motion is no cut. It finds no fades or dissolves.
 """
 
+import bisect
 import collections
 import contextlib
 import itertools
@@ -20,9 +21,13 @@ from PIL import Image
 from sdm_jax.data.decoding import DecodedFrame
 from sdm_jax.data.images import LazyImage
 from sdm_jax.data.video import iter_timed_frames
+from sdm_jax.errors import UserError
 
 THUMBNAIL = (32, 18)  # pixels; at this size, motion changes a picture far less than a cut does
 LOOKAHEAD = 2  # the frames that the detector needs to see after one, to judge it
+# Animation, and video that was saved at a higher rate, holds each picture for several frames. Next
+# to such repeats any motion would look like a cut, so the detector sees them only in a long freeze.
+SAME, LONGEST_HOLD = 1.0, 0.35  # the mean difference of two thumbnails, out of 255; and seconds
 
 
 class MarkedFrame(NamedTuple):
@@ -38,6 +43,7 @@ class MarkedVideo:
     It can be iterated once. A cut within two frames of either end of the video is missed.
 
     Attributes:
+        cuts: The time of each cut found so far, even of those that no picked frame follows.
         seconds: How long the video has lasted so far, to the end of its last decoded frame.
         aspect: The width of its picture over the height, once a frame has been read.
     """
@@ -56,7 +62,11 @@ class MarkedVideo:
         self._timecodes = (scenedetect.FrameTimecode(i, 1.0) for i in itertools.count())
         self._reformatter = VideoReformatter()
         self._times: collections.deque[float] = collections.deque(maxlen=LOOKAHEAD + 1)
-        self._cuts: collections.deque[float] = collections.deque()
+        self._fed = np.empty(0)  # the last thumbnail that the detector saw
+        self._skipped: collections.deque[float] = collections.deque(maxlen=LOOKAHEAD)
+        self._decoded, self._marked_cuts = 0, 0
+        self._last_time, self._changed_at = 0.0, 0.0
+        self.cuts: list[float] = []
         self.seconds, self.aspect = 0.0, 1.0
 
     def __iter__(self) -> Iterator[MarkedFrame]:
@@ -66,24 +76,43 @@ class MarkedVideo:
             waiting.append(waiting[-1] if repeated else (time, frame))
             while waiting and len(self._times) > LOOKAHEAD and waiting[0][0] <= self._times[0]:
                 yield self._marked(*waiting.popleft())
+        for time in list(self._skipped):  # so that the last change is judged too
+            self._feed(time, self._fed)
         while waiting:
             yield self._marked(*waiting.popleft())
 
     def _watch(self, time: float, load: LazyImage) -> None:
-        """Shows a decoded frame to the detector, which then judges the one LOOKAHEAD before it."""
-        if self._times:
-            self.seconds = 2 * time - self._times[-1]
+        """Takes note of a decoded frame, and shows it to the detector unless it is a repeat."""
+        if self._decoded:  # The last frame lasts as long as the one before, or as the average one.
+            self.seconds = time + min(time - self._last_time, time / self._decoded)
         else:
             self.aspect = operator.truediv(*load().size)
+        self._decoded, self._last_time = self._decoded + 1, time
+        try:
+            thumbnail = self._thumbnail(load)
+        except UserError:  # A damaged image is an error only if it is one of the picked frames.
+            return
+        if len(self._times) > LOOKAHEAD and np.abs(thumbnail - self._fed.astype(int)).mean() < SAME:
+            if time < self._changed_at + LONGEST_HOLD:
+                self._skipped.append(time)
+                return
+        else:
+            self._changed_at = time
+        self._feed(time, thumbnail)
+
+    def _feed(self, time: float, thumbnail: np.ndarray) -> None:
+        """Shows a frame to the detector, which then judges the one LOOKAHEAD before it."""
+        self._fed = thumbnail
         self._times.append(time)
-        if self._detector.process_frame(next(self._timecodes), self._thumbnail(load)):
-            self._cuts.append(self._times[0])
+        self._skipped.clear()
+        if self._detector.process_frame(next(self._timecodes), thumbnail):
+            self.cuts.append(self._times[0])
 
     def _marked(self, time: float, frame: np.ndarray) -> MarkedFrame:
-        cut = None
-        while self._cuts and self._cuts[0] <= time:
-            cut = self._cuts.popleft()
-        return MarkedFrame(frame, cut)
+        before, self._marked_cuts = self._marked_cuts, bisect.bisect_right(self.cuts, time)
+        return MarkedFrame(
+            frame, self.cuts[self._marked_cuts - 1] if self._marked_cuts > before else None
+        )
 
     def _thumbnail(self, load: LazyImage) -> np.ndarray:
         """Returns a tiny copy of a frame, with the BGR channels that the detector expects."""

@@ -10,6 +10,7 @@ from sdm_jax.data.sources.source import fingerprint, fingerprint_files
 from sdm_jax.embedding.folder import Entry
 from sdm_jax.embedding.index import IndexedVideo
 from sdm_jax.errors import UserError
+from sdm_jax.files import is_there
 
 CHUNK_BYTES = 1 << 22
 
@@ -51,7 +52,7 @@ def files_of(video: Path) -> list[Path]:
 
 def has_changed(entry: Entry | IndexedVideo) -> bool:
     """Whether the entry's video is there, and is no longer the one that gave its tokens."""
-    if not (video := Path(entry.source)).exists():
+    if not is_there(video := Path(entry.source)):
         return False
     if entry.checksum:
         return checksum(files_of(video), entry) != entry.checksum

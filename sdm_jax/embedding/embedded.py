@@ -12,6 +12,7 @@ from sdm_jax.embedding import index
 from sdm_jax.embedding.folder import Entry, entries, read_manifest, stamps
 from sdm_jax.embedding.index import IndexedShot, IndexedVideo
 from sdm_jax.errors import UserError, printable
+from sdm_jax.files import is_there
 from sdm_jax.sdm.tagging import similarity
 
 log = logging.getLogger(__name__)
@@ -27,7 +28,7 @@ def indexed_videos(folder: Path) -> Iterator[tuple[IndexedVideo, list[IndexedSho
     manifest = read_manifest(folder)
     _, probes = stamps(manifest)
     found = [x for x in entries(folder, manifest) if x.probes == probes]
-    present = {x for x in found if Path(x.source).exists()}
+    present = {x for x in found if is_there(x.source)}
     contents = {x.fingerprint for x in present}
     for entry in found:
         if entry not in present and entry.fingerprint in contents:

@@ -1,6 +1,7 @@
 """Keeps a folder of embedded videos: its manifest, and which file belongs to which video."""
 
 import contextlib
+import copy
 import dataclasses
 import io
 import json
@@ -12,8 +13,8 @@ from typing import Any, Self
 import numpy as np
 
 from sdm_jax.data.sources.source import fingerprint
-from sdm_jax.errors import UserError
-from sdm_jax.files import write_atomically
+from sdm_jax.errors import MALFORMED, UserError
+from sdm_jax.files import is_there, write_atomically
 
 FORMAT_VERSION = 1
 MANIFEST = "embedding.json"
@@ -30,7 +31,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         manifest = json.loads(path.read_bytes())
         if not (newer := manifest["format"] > FORMAT_VERSION):
             stamps(manifest)  # raises if a field is missing
-    except (OSError, ValueError, KeyError, TypeError) as error:
+    except (OSError, *MALFORMED) as error:
         raise UserError(
             f"{path}: is missing or damaged. Give a folder that was the --out of `sdm embed`, or "
             "embed into a new one."
@@ -46,7 +47,11 @@ def write_manifest(folder: Path, manifest: dict[str, Any]) -> None:
 
 def stamps(manifest: dict[str, Any]) -> tuple[str, str]:
     """Returns two digests: one of the model and window, and one of the probes."""
-    return fingerprint(manifest["model"], manifest["window"]), fingerprint(manifest["probes"])
+    probes = copy.deepcopy(manifest["probes"])
+    for probe in probes.values():
+        for column in probe["columns"]:
+            column.pop("near_chance", None)  # It follows from the rest, and was added later.
+    return fingerprint(manifest["model"], manifest["window"]), fingerprint(probes)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -143,5 +148,5 @@ class Places:
     def _is_of(self, entry: Entry | None, source: str, content: str) -> bool:
         if not entry or entry.model != self._model:
             return False
-        moved = entry.fingerprint == content and not Path(entry.source).exists()
+        moved = entry.fingerprint == content and not is_there(entry.source)
         return entry.source == source or moved

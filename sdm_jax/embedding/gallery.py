@@ -49,6 +49,11 @@ def write_strip(
     return name
 
 
+def holds_strips(folder: Path, path: Path) -> bool:
+    """Whether `path` is one of a tagged folder's own folders of pictures, and so is no video."""
+    return path.parent == (folder / PICTURES).resolve() and len(path.name) == 2
+
+
 def write(folder: Path, records: Iterable[Record]) -> None:
     """Writes the page. Its script draws only the shots that are scrolled to."""
     videos: list[list[str]] = []

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from sdm_jax.data.sources.source import fingerprint
 from sdm_jax.embedding.index import IndexedVideo
 from sdm_jax.errors import MALFORMED, UserError
 from sdm_jax.files import write_once
@@ -32,12 +33,14 @@ class Line(NamedTuple):
     video: IndexedVideo
     name: str  # the video's path as the user gave it
     rate: float | None  # at which it was read, if it states none
-    has_pictures: bool
+    pictures: list[str]  # their paths within the folder
 
     def read(self) -> Record:
+        """Reads the whole record, with `name` as the video of its rows."""
         with self.journal.open("rb") as file:
             file.seek(self.offset)
-            return json.loads(file.readline())
+            record = json.loads(file.readline())
+        return record | dict(rows=[row | dict(video=self.name) for row in record["rows"]])
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
@@ -70,10 +73,11 @@ def journal(folder: Path) -> Iterator[Callable[[Record], None]]:
     """Yields a function that appends a record. A marker beside the journal says that it is done."""
     path = folder / JOURNALS / f"{uuid.uuid4().hex}.jsonl"
     path.parent.mkdir(exist_ok=True)
+    model = _stamp(folder)
 
     def append(record: Record) -> None:
         with path.open("ab") as file:
-            file.write(json.dumps(record | dict(written=time.time())).encode() + b"\n")
+            file.write(json.dumps(record | dict(model=model, written=time.time())).encode() + b"\n")
 
     yield append
     if path.exists():
@@ -87,20 +91,29 @@ def finished_journals(folder: Path) -> set[Path]:
 def scan(folder: Path) -> dict[str, Line]:
     """Finds each video's newest whole record, by the video's absolute path."""
     newest: dict[str, Line] = {}
+    model = _stamp(folder)
     for path in sorted((folder / JOURNALS).glob("*.jsonl")):
         offset = 0
         with path.open("rb") as file:
             for text in file:
                 with contextlib.suppress(*MALFORMED):  # A kill or a full disk cut the line short.
-                    line = _line(path, offset, json.loads(text))
+                    line = _line(path, offset, record := json.loads(text))
                     earlier = newest.get(line.video.source)
-                    if not earlier or earlier.written <= line.written:
+                    if record["model"] == model and not (
+                        earlier and earlier.written > line.written
+                    ):
                         newest[line.video.source] = line
                 offset += len(text)
     return newest
 
 
+def _stamp(folder: Path) -> str:
+    """Returns a digest of the folder's model and readouts, which each of its records must bear."""
+    manifest = read_manifest(folder)
+    return fingerprint(manifest["model"], manifest["probes"])
+
+
 def _line(path: Path, offset: int, record: Record) -> Line:
     video, name = IndexedVideo(*record["content"]), record["rows"][0]["video"]
-    pictures = bool(record["pictures"])
+    pictures = [name for name in record["pictures"] if name]
     return Line(path, offset, record["written"], video, name, record["rate"], pictures)

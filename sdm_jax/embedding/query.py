@@ -23,12 +23,17 @@ def shots_of(
         source_fps: The rate of the query, if it states none.
     """
     encoder = load(model or manifest.get("model_path"))
-    if manifest["model"] not in (encoder.digest, encoder.weights_digest):
+    compared = similarity.compared_arrays(manifest)
+    same = manifest["model"] in (encoder.digest, encoder.weights_digest)
+    if compared["object"] == "object":
+        readout = encoder.probes.get("object")
+        same &= bool(readout and readout.bias.tolist() == manifest["probes"]["object"]["bias"])
+    if not same:
         raise UserError(
             f"{video}: is not in the folder, so it needs the model that the folder was made with. "
             "Give that as --model."
         )
-    (split,) = split_videos(encoder, [video], source_fps)
+    (split,) = split_videos(encoder, [video], source_fps, window=manifest.get("window", 0))
     if split.error:
         raise split.error
-    return records.indexed_shots(encoder, split, similarity.compared_arrays(manifest))
+    return records.indexed_shots(encoder, split, compared)

@@ -1,5 +1,6 @@
 """Gathers a tagged folder's journals into its tables, its gallery and its index."""
 
+import collections
 import csv
 import io
 import json
@@ -11,7 +12,7 @@ from sdm_jax.data.sources.notes import Notes
 from sdm_jax.embedding import content, gallery, index, library, records
 from sdm_jax.embedding.library import Line
 from sdm_jax.errors import printable
-from sdm_jax.files import write_atomically
+from sdm_jax.files import is_there, write_atomically
 from sdm_jax.sdm.tagging.shots import COLUMNS
 
 log = logging.getLogger(__name__)
@@ -35,12 +36,15 @@ def _current_lines(folder: Path) -> list[Line]:
     for line in library.scan(folder).values():
         if content.has_changed(line.video):
             notes.add("videos left out because they have changed since they were tagged", line.name)
-        elif not Path(line.video.source).exists():
+        elif not is_there(line.video.source):
             notes.add("videos left out because they are gone", line.name)
         else:
             lines.append(line)
     for note in notes.lines():
         log.warning("%s", printable(note))
+    # Runs from different folders can give two videos one relative name.
+    uses = collections.Counter(line.name for line in lines)
+    lines = [x._replace(name=x.video.source) if uses[x.name] > 1 else x for x in lines]
     return sorted(lines, key=lambda line: (line.name, line.video.source))
 
 

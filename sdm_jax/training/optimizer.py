@@ -38,8 +38,8 @@ class Optimizer:
         # optax.linear_schedule would lose three digits of the first rates of a long warm-up.
         warm_up = jnp.minimum((done + 1) / max(self.warmup_steps, 1), 1)
         start = self.warmup_steps + self.hold * max(self.steps - self.warmup_steps, 0)
-        cosine = optax.cosine_decay_schedule(1.0, max(self.steps - start, 1))
-        return self.learning_rate * warm_up * cosine(jnp.maximum(done - start, 0))
+        progress = jnp.clip((done - start) / max(self.steps - start, 1), 0, 1)
+        return self.learning_rate * warm_up * optax.cosine_decay_schedule(1.0, 1)(progress)
 
     def build(self) -> optax.GradientTransformation:
         """Returns the optax optimiser. Norms, biases and tokens get neither decay nor Muon."""

@@ -89,11 +89,15 @@ def test_a_joined_video_has_the_rows_of_its_parts_everywhere(run, capsys, monkey
 
 def test_workers_and_reruns_give_the_table_of_one_unbroken_run(run):
     videos = [write_video(Path(f"in/{i}.mkv"), 3 + i, seed=i) for i in range(5)]
-    assert run("in", "--workers=2", "--worker=1") == (0, ["1.mkv", "3.mkv"])
-    (journal,) = Path("out/journals").glob("*.jsonl")
+    first = run(*videos[1:], "--workers=2", "--worker=1")[1]  # before the first video has arrived
+    second = run("in", "--workers=2", "--worker=0")[1]
+    assert sorted({*first, *second} - {"0.mkv"}) == [x.name for x in videos[1:]]
+    assert not set(first) & set(second) and set(run("in")[1]) <= {"0.mkv"}
+    journal = min(Path("out/journals").glob("*.jsonl"))
     journal.write_bytes(journal.read_bytes()[:-9])  # as a kill would leave it
-    assert run("in", "--workers=2", "--worker=0") == (0, ["0.mkv", "2.mkv", "4.mkv"])
-    assert run("in") == (0, ["3.mkv"]) and run("in") == (0, [])
+    assert len(run("in")[1]) == 1 and run("in") == (0, [])
+    min(Path("out/pictures").rglob("*.jpg")).unlink()
+    assert len(run("in")[1]) == 1 and len(list(Path("out/pictures").rglob("*.jpg"))) == 5
 
     videos[0].rename("in/renamed.mkv")
     videos[1].unlink()
@@ -118,6 +122,27 @@ def test_a_folder_or_a_model_that_does_not_fit_is_refused(run, capsys):
     ]:
         assert run(video, *arguments, model=model) == (2, []) and said in capsys.readouterr().err
     assert Path("mine/index.html").read_text() == "my page"
+    assert main(["embed", "a.mkv", "--out=out"]) == 2
+    Path("out/tagging.json").unlink()  # The journals then hold another model's tags.
+    assert run(video, model=random_model(seed=1)) == (0, ["a.mkv"])
+
+
+def test_each_row_names_its_own_file(run, monkeypatch, tmp_path):
+    name = "Recording at 9.41\u202fAM.mkv"
+    for folder in ("pictures", "other"):
+        write_video(tmp_path / folder / name, 3, seed=0)
+        monkeypatch.chdir(tmp_path / folder)
+        assert run(".", f"--out={tmp_path}")[0] == 0
+    with (tmp_path / "shots.csv").open(encoding="utf-8", newline="") as file:
+        found = [x["video"] for x in csv.DictReader(file)]
+    assert found == [str(tmp_path / folder / name) for folder in ("other", "pictures")]
+
+
+def test_a_shot_between_two_of_the_models_frames_has_a_row_of_its_own(tmp_path):
+    frames = two_shots(32, 6, step=0.01)
+    video = write_frames(tmp_path / "a.mkv", [*frames, *frames[:25], *frames[-5:]], 20)
+    found = [(x["start_s"], x["camera"] == "unknown") for x in small_model().tag(video)]
+    assert found == [(0, False), (1.6, True), (1.9, False), (3.15, True)]
 
 
 DRIVER = """<iframe src="out/index.html" style="width:1200px;height:800px" onload="

@@ -8,12 +8,12 @@ from tests.helpers import write_frames
 from tests.pictures import filmed
 
 
-def two_shots(first, second):
+def two_shots(first, second, step=0.04):
     """Two pans, over the photograph and over its negative."""
     size = (64, 48)
     return [
-        *filmed(0.04, frames=first, size=size),
-        *255 - filmed(0, 0.04, frames=second, size=size),
+        *filmed(step, frames=first, size=size),
+        *255 - filmed(0, step, frames=second, size=size),
     ]
 
 
@@ -36,3 +36,19 @@ def test_a_folder_of_images_has_cuts_too_and_a_fast_pan_has_none(tmp_path):
     assert [x.cut for x in MarkedVideo(tmp_path, 3, 8, source_fps=6) if x.cut] == [1]
     fast = write_frames(tmp_path / "a.mkv", filmed(0.3, frames=12, size=(64, 48)), 6)
     assert not any(x.cut for x in MarkedVideo(fast, 3, 8))
+
+
+def test_held_pictures_are_no_cuts_but_a_change_after_a_freeze_is(tmp_path):
+    pan = filmed(0.3, frames=12, size=(64, 48))
+    video = MarkedVideo(write_frames(tmp_path / "threes.mkv", pan.repeat(3, axis=0), 30), 3, 8)
+    assert len(list(video)) == 4 and video.cuts == []
+    slides = np.array([pan[5], 255 - pan[5], pan[5]]).repeat([30, 30, 4], axis=0)
+    video = MarkedVideo(write_frames(tmp_path / "slides.mkv", slides, 30), 3, 8)
+    assert [x.cut for x in video if x.cut] == video.cuts == [1, 2]
+
+
+def test_a_damaged_image_that_is_never_picked_is_no_error(tmp_path):
+    for t, frame in enumerate(filmed(frames=7, size=(64, 48))):
+        Image.fromarray(frame).save(tmp_path / f"{t}.png")
+    (tmp_path / "1.png").write_bytes(b"cut")
+    assert len(list(MarkedVideo(tmp_path, 2, 8, source_fps=6))) == 3

@@ -70,7 +70,8 @@ def test_the_embedding_folder_is_searched_and_continued(monkeypatch, capsys):
     monkeypatch.setattr(
         embed, "MarkedVideo", lambda x, *a, **k: opened.append(x) or read(x, *a, **k)
     )
-    assert main(["embed", "videos", "--model=export", "--out=tokens"]) == 0
+    assert main(["embed", "videos", "--model=export", "--out=tokens", "--no-plots"]) == 0
+    assert len(list(Path("tokens").glob("*.png"))) == 3  # The plots that it had are kept.
     assert [x.name for x in opened] == ["03.mkv", "04.mkv", "05.mkv"]
     assert len(list(Path("tokens").glob("*.npz"))) == 6
     np.testing.assert_allclose(

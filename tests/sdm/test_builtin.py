@@ -92,7 +92,7 @@ def test_embed_needs_no_model_and_marks_columns_near_chance(tmp_path):
     rows = list(csv.DictReader((tmp_path / "out/a.motion.csv").read_text("utf-8-sig").splitlines()))
     probes = json.loads((tmp_path / "out/embedding.json").read_text())["probes"]
     columns = [column for probe in probes.values() for column in probe["columns"]]
-    assert list(rows[0])[3:] == [x["name"] for x in columns] and len(columns) == 9
+    assert list(rows[0])[3:] == [*(x["name"] for x in columns), "cut"] and len(columns) == 9
     assert all(x["near_chance"] == (x["mse"] > 0.8) for x in columns)
 
 

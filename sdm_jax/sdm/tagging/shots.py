@@ -48,6 +48,7 @@ class SplitVideo:
         path: The video, as it was given.
         shots: Its shots, in order.
         seconds: Its length.
+        cuts: The time of each of its cuts.
         aspect: The width of its picture over the height.
         error: What stopped it from being read, if anything did.
     """
@@ -55,6 +56,7 @@ class SplitVideo:
     path: Path
     shots: list[Shot] = dataclasses.field(default_factory=list)
     seconds: float = 0.0
+    cuts: list[float] = dataclasses.field(default_factory=list)
     aspect: float = 1.0
     error: UserError | None = None
 
@@ -70,6 +72,7 @@ def split_videos(
     source_fps: float | None = None,
     on_shot: Callable[[SplitVideo, Shot], None] | None = None,
     on_transition: Callable[[], None] | None = None,
+    window: int = 0,
 ) -> Iterator[SplitVideo]:
     """Yields each video with the tokens of its shots, in order. A bad one carries its error.
 
@@ -79,6 +82,7 @@ def split_videos(
         source_fps: The rate of those that state none.
         on_shot: Called once each shot has been read, which is the only time that it has `frames`.
         on_transition: Called for each transition that gets its tokens, to show progress.
+        window: The recurrence also restarts for each run of this many frames, unless it is 0.
     """
     fps, size = model.config.features.fps, model.config.features.image_size
     unfinished: collections.deque[SplitVideo] = collections.deque()
@@ -89,7 +93,7 @@ def split_videos(
             for frame in marked:
                 count, video.aspect = count + 1, marked.aspect
                 yield frame
-            video.seconds = marked.seconds
+            video.seconds, video.cuts = marked.seconds, marked.cuts
             if count < 2:
                 raise too_short(video.path, fps)
         except UserError as error:
@@ -106,10 +110,13 @@ def split_videos(
                 if on_shot:
                     on_shot(video, shot)
                 shot.frames = []
+            # A shot that falls between two of the model's frames still ends the one before it.
+            unseen = set(video.cuts) - {shot.start for shot in video.shots}
+            video.shots = sorted([*video.shots, *map(Shot, unseen)], key=lambda shot: shot.start)
 
     videos = prefetched((x, decoded(x)) for x in map(SplitVideo, paths))
     with contextlib.closing(videos):
-        for (video, shot), motion in model.stream_many(shots(videos)):
+        for (video, shot), motion in model.stream_many(shots(videos), window):
             while unfinished[0] is not video:  # Tokens come in order, so it has all of its own.
                 yield unfinished.popleft()
             shot.tokens.append(np.array(motion))
