@@ -35,11 +35,11 @@ class Optimizer:
 
     def rate(self, done: Any) -> jax.Array:
         """Returns the learning rate after `done` updates. It is never 0 within a run."""
-        # optax.linear_schedule would lose three digits of the first rates of a long warm-up.
+        # optax's schedules round differently, so a released run would not resume bit for bit.
         warm_up = jnp.minimum((done + 1) / max(self.warmup_steps, 1), 1)
         start = self.warmup_steps + self.hold * max(self.steps - self.warmup_steps, 0)
         progress = jnp.clip((done - start) / max(self.steps - start, 1), 0, 1)
-        return self.learning_rate * warm_up * optax.cosine_decay_schedule(1.0, 1)(progress)
+        return self.learning_rate * warm_up * (1 + jnp.cos(jnp.pi * progress)) / 2
 
     def build(self) -> optax.GradientTransformation:
         """Returns the optax optimiser. Norms, biases and tokens get neither decay nor Muon."""
