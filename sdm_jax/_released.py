@@ -80,6 +80,7 @@ MOVED = {
     "reporting.maps:heat": "reporting.maps:heat_map",
     "reporting.maps:principal": "reporting.maps:principal_components",
     "rules:SCR4TCH": "scr4tch.rules:SCR4TCH",
+    "rules:problems": "config.loading:problems",
     "scr4tch.evaluation.results:Score": "evaluation.scr4tch.results:Comparison",
     "scr4tch.evaluation.synthetic:Clip": "evaluation.scr4tch.synthetic:SyntheticClip",
     "scr4tch.loss:Clip": "scr4tch.loss:Activations",

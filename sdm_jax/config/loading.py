@@ -7,7 +7,7 @@ import functools
 import operator
 import runpy
 import traceback
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -70,8 +70,13 @@ def _full_size_config(model: str) -> ConfigDict:
 
 def check(config: ConfigDict) -> None:
     """Refuses values that no run could use, before any slow work starts."""
-    for problem in model_of(config).schema.problems(flatten(config)):
+    for problem in problems(flatten(config)):
         raise UserError(problem)
+
+
+def problems(values: Mapping[str, Any]) -> Iterator[str]:
+    """Yields what the named model's schema finds wrong with a flattened config."""
+    return model_of(values).schema.problems(values)
 
 
 def is_scr4tch(config: ConfigDict) -> bool:
