@@ -3,6 +3,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 
 import filelock
 import numpy as np
@@ -61,16 +62,20 @@ def test_a_run_learns_and_logs(unbroken):
 @pytest.mark.parametrize(("stop", "status"), [(signal.SIGKILL, -9), (signal.SIGTERM, 0)])
 def test_a_stopped_run_goes_on_as_if_unbroken(unbroken, arguments, tmp_path, stop, status):
     command = [*SDM, *arguments, "--workdir", tmp_path]
-    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
+    with tempfile.TemporaryFile() as log, subprocess.Popen(command, stderr=log) as process:
         wait_until(
             lambda: process.poll() or (saved_step(tmp_path) and len(read_metrics(tmp_path)) >= 35)
         )
         process.send_signal(stop)
+        process.wait()
+        log.seek(0)
+        said = log.read()
+    assert b"The model is in" not in said and (b"Stopped by SIGTERM" in said) == (status == 0)
     assert process.returncode == status and saved_step(tmp_path) < 90
     if stop == signal.SIGTERM:
         assert saved_step(tmp_path) == len(read_metrics(tmp_path))
     again = subprocess.run(command, capture_output=True, check=True)
-    assert b"Resuming from step" in again.stderr
+    assert b"Resuming from step" in again.stderr and b"The model is in" in again.stderr
     assert figures(tmp_path) == figures(unbroken)
 
 
