@@ -39,6 +39,11 @@ def is_there(path: str | Path) -> bool:
     return os.path.exists(path)  # noqa: PTH110
 
 
+def shown_name(path: str | Path) -> str:
+    """Starts a relative path with "./", so that no spreadsheet takes =A1 or -2 for a formula."""
+    return os.path.join(".", path)  # noqa: PTH118, as a Path would drop the "./".
+
+
 def absolute(path: Path) -> Path:
     """Resolves a path on a disk. A bucket's path is absolute already."""
     return path if in_bucket(path) else path.resolve()

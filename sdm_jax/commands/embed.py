@@ -64,7 +64,7 @@ def run(
                     tokens.append(row)
                     progress.add_frame()
                 job.finish(pending, tokens)
-        if job.changed or not (out / index.INDEX).exists():
+        if not (out / index.INDEX).exists():
             with heartbeat.stage("Writing the index"):
                 embedded.write_index(out)
     done = len(inputs) - len(job.failed)
@@ -119,7 +119,7 @@ class _Job:
         self._model, self._probes = folder.stamps(self._manifest)
         self._places = folder.Places(out, self._model)
         self.failed: set[Path] = set()
-        self.skipped, self.changed = 0, False
+        self.skipped = 0
 
     def take_over(self, model_path: str | None) -> None:
         """Refuses a folder of tokens that cannot be compared with ours, and applies new probes."""
@@ -217,6 +217,4 @@ class _Job:
 
     def _outdate_index(self) -> None:
         """Removes the index before any entry changes, so that a kill leaves no stale one."""
-        if not self.changed:
-            (self._out / index.INDEX).unlink(missing_ok=True)
-        self.changed = True
+        (self._out / index.INDEX).unlink(missing_ok=True)

@@ -13,12 +13,12 @@ from sdm_jax.embedding.index import IndexedVideo
 from sdm_jax.embedding.inputs import Input, list_inputs
 from sdm_jax.embedding.library import Line, Record
 from sdm_jax.errors import printable
-from sdm_jax.files import named_errors
+from sdm_jax.files import named_errors, shown_name
 from sdm_jax.reporting import heartbeat
 from sdm_jax.reporting.progress import Progress
 from sdm_jax.sdm.loading import load, location
 from sdm_jax.sdm.tagging import similarity
-from sdm_jax.sdm.tagging.shots import Shot, SplitVideo, check_can_tag, shown_name, split_videos
+from sdm_jax.sdm.tagging.shots import Shot, SplitVideo, check_can_tag, split_videos
 from sdm_jax.sdm.trained import Encoder
 
 log = logging.getLogger(__name__)

@@ -2,7 +2,6 @@
 
 import csv
 import io
-import os
 import textwrap
 from collections.abc import Mapping
 from typing import Any
@@ -12,6 +11,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from sdm_jax.errors import printable
+from sdm_jax.files import shown_name
 from sdm_jax.reporting.figures import BLUE, GREEN, GREY, ORANGE
 from sdm_jax.sdm.readout import NEAR_CHANCE
 
@@ -30,8 +30,7 @@ def table(
     rows = csv.writer(text := io.StringIO())
     names = [column["name"] for of in motions for column in probes[of]["columns"]]
     rows.writerow(["video", "start_s", "end_s", *names, "cut"])
-    # After "./", no spreadsheet takes a name such as =A1 or -2 for a formula or a number.
-    name = printable(os.path.join(".", video))  # noqa: PTH118, as a Path would drop the "./".
+    name = printable(shown_name(video))
     numbers = np.column_stack([times[:-1], times[1:], *motions.values()])
     marks = [""] * len(numbers) if cuts is None else np.isfinite(cuts).astype(int).tolist()
     for (start, end, *values), mark in zip(numbers, marks, strict=True):

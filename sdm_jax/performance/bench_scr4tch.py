@@ -3,7 +3,6 @@
 import copy
 import functools
 import logging
-import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,7 +12,8 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from sdm_jax.errors import UserError
-from sdm_jax.performance import counting, timing
+from sdm_jax.performance import timing
+from sdm_jax.performance.compiling import compile_step
 from sdm_jax.performance.timing import Job
 from sdm_jax.reporting.terminal import columns, rate, with_si_prefix
 from sdm_jax.scr4tch import dense, geometry, scene
@@ -22,7 +22,7 @@ from sdm_jax.scr4tch.model import FOCAL
 from sdm_jax.scr4tch.rasteriser import Gaussians, Rasteriser, Rendered
 from sdm_jax.scr4tch.schedule import Phase
 from sdm_jax.scr4tch.workload import Scr4tchWorkload
-from sdm_jax.training.workload import RunningStep, device_bytes
+from sdm_jax.training.workload import device_bytes
 
 # The renderers are timed at these image sizes. The second has ten times the pixels and Gaussians.
 SIDES = (24, 76)
@@ -94,14 +94,7 @@ def bench_phases(config: ConfigDict, rounds: int) -> dict[str, dict[str, Any]]:
         name = phase.name.lower()
         log.info("Compiling %s", name)
         workload = Scr4tchWorkload.in_phase(config, jax.devices()[:1], phase)
-        began = time.perf_counter()
-        step = RunningStep(workload)
-        rows[name] = dict(compile_s=time.perf_counter() - began)
-        rows[name] |= dict(
-            peak_bytes=device_bytes(step.program),
-            flops_per_clip=sum(counting.flops_per_clip(workload).values()),
-        )
-        jobs[name] = Job(step, step.wait)
+        jobs[name], rows[name] = compile_step(workload)
         jobs[name].seconds()
     seconds = timing.interleave(jobs, rounds)
     return {x: row | timing.rate("clips", config.batch_size, seconds[x]) for x, row in rows.items()}

@@ -4,17 +4,16 @@ import copy
 import functools
 import logging
 import statistics
-import time
 from typing import Any
 
 import jax
 from ml_collections import ConfigDict
 
 from sdm_jax.layers.matmul import matmul
-from sdm_jax.performance import counting, memory, timing, torch_steps
+from sdm_jax.performance import memory, timing, torch_steps
+from sdm_jax.performance.compiling import compile_step
 from sdm_jax.performance.timing import Job
 from sdm_jax.sdm.workload import SdmWorkload
-from sdm_jax.training.workload import RunningStep, device_bytes
 
 OURS, WITH_BACKBONE = "sdm_jax", "sdm_jax with the backbone"
 CPU_MATMUL, ACCELERATOR_MATMUL = 2048, 8192
@@ -42,14 +41,7 @@ def bench_step(config: ConfigDict, rounds: int, compiled: bool) -> dict[str, Any
 
     for name, work in ours.items():
         log.info("Compiling %s", name)
-        began = time.perf_counter()
-        step = RunningStep(work)
-        rows[name] = dict(compile_s=time.perf_counter() - began)
-        rows[name] |= dict(
-            peak_bytes=device_bytes(step.program),
-            flops_per_clip=sum(counting.flops_per_clip(work).values()),
-        )
-        jobs[name] = Job(step, step.wait)
+        jobs[name], rows[name] = compile_step(work)
 
     first_calls = {}
     has_baselines = not any(config.model.get(key) for key in torch_steps.JAX_ONLY_OPTIONS)

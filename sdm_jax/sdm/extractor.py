@@ -15,6 +15,7 @@ from jax.typing import DTypeLike
 
 from sdm_jax.layers import rope
 from sdm_jax.layers.matmul import matmul
+from sdm_jax.layers.recurrence import scan_over_time
 from sdm_jax.layers.transformer import TOKEN_INIT, Dense, Mlp, SelfAttention
 
 
@@ -157,14 +158,7 @@ class Extractor(nn.Module):
 
     def scan(self, last: jax.Array, source: Prepared, target: Prepared) -> jax.Array:
         """Runs the blocks on each transition in order, and returns the tokens [B, S, M, D]."""
-        over_time = nn.scan(
-            Extractor._transition,
-            variable_broadcast="params",
-            split_rngs={"params": False},
-            in_axes=1,
-            out_axes=1,
-            unroll=self.unroll,
-        )
+        over_time = scan_over_time(Extractor._transition, self.unroll)
         return over_time(self, last, source, target)[1]
 
     def _prepare(self, patches: jax.Array) -> Prepared:

@@ -2,13 +2,12 @@
 
 import csv
 import io
-import os
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from sdm_jax.errors import UserError, printable
-from sdm_jax.files import write_atomically
+from sdm_jax.files import shown_name, write_atomically
 
 HEADERS = (b"video,predicted", b"video,predicted,confidence")  # `sdm label` writes one of these.
 _FORMULA = re.compile(r"[=@]|[+-](?![\d.]*$)")
@@ -34,5 +33,5 @@ def check_replaceable(path: Path) -> None:
 
 def _cell(value: Path | str | float) -> str | float:
     if isinstance(value, Path):
-        return printable(os.path.join(".", value))  # noqa: PTH118, as a Path would drop the "./".
+        return printable(shown_name(value))
     return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value

@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import dataclasses
-import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,6 +12,7 @@ import numpy as np
 from sdm_jax.data.cuts import MarkedFrame, MarkedVideo
 from sdm_jax.data.prefetching import prefetched
 from sdm_jax.errors import UserError
+from sdm_jax.files import shown_name
 from sdm_jax.sdm.tagging.reading import read_tags
 from sdm_jax.sdm.tagging.tags import Tags
 
@@ -137,11 +137,6 @@ def check_can_tag(model: "Encoder") -> None:
             "Tags need a model with camera and object readouts, and this one lacks them. Use the "
             "built-in model, or fit them with `sdm probe`."
         )
-
-
-def shown_name(path: Path) -> str:
-    """Starts a relative path with "./", so that no spreadsheet takes =A1 or -2 for a formula."""
-    return os.path.join(".", path)  # noqa: PTH118, as a Path would drop the "./".
 
 
 def rows_of(model: "Encoder", video: SplitVideo) -> list[Row]:
