@@ -4,7 +4,7 @@ BIN := .venv/bin
 # Packages are installed uncompiled, so Python must be free to keep the bytecode of those it uses.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo model builtin scr4tch smoke test test-quick lint
+.PHONY: install demo model builtin scr4tch scr4tch-builtin smoke test test-quick lint
 
 install: .venv/installed
 
@@ -25,6 +25,12 @@ builtin: .venv/installed
 scr4tch: .venv/installed
 	$(BIN)/sdm train --config configs/scr4tch_quick.py
 	$(BIN)/sdm probe --config configs/scr4tch_quick.py
+
+# Trains the package's own Scr4tch again, and replaces it.
+scr4tch-builtin: .venv/installed
+	$(BIN)/sdm train --config configs/scr4tch_builtin.py
+	$(BIN)/sdm probe --config configs/scr4tch_builtin.py
+	$(BIN)/sdm export --model runs/scr4tch_builtin --out sdm_jax/scr4tch/builtin
 
 smoke: .venv/installed
 	$(BIN)/sdm train --config configs/smoke.py

@@ -58,13 +58,14 @@ def get_config() -> ConfigDict:
         deformation_depth=2,
         contexts=3,  # This many of a clip's frames are context, and the others are targets.
         flow_cues=False,  # True helps a small model: see docs/scr4tch-method.md.
+        matching=False,  # ours: True starts from optical flow, as the built-in model does
         turn_scale=0.1,  # radians of rotation for each unit of the camera head's output
         dtype="bfloat16",  # for the transformers' matmuls
     )
     config.parts = dataclasses.asdict(Parts())  # a switch for each part, such as parts.routing
     config.augment = dict(jitter=0.9, gray=0.8, blur=0.3, per_frame=True)  # probabilities
     config.loss = dict(
-        mask_teacher="latent",  # or "reprojection"
+        mask_teacher="latent",  # or "reprojection", or "matching"
         mask_margin=0.002,
         mask_weight=0.02,
         mask_balance=1.0,  # the weight of a pixel that the teacher calls moving
@@ -81,17 +82,22 @@ def get_config() -> ConfigDict:
         store="square",
         feed="frames",
         frames=9,  # per clip
-        mix="videos",  # or synthetic, or both with weights
+        mix="videos",  # or world or synthetic, or several with weights
         videos="",  # a folder of video files or image folders
         source_fps=0.0,  # the frame rate of image folders, and of files that state none
         skip_cuts=False,  # True leaves out clips that span a cut between two shots.
         synthetic=dict(clips=10_000, validation_clips=192, frames=16),
+        world=dict(clips=10_000, validation_clips=192, frames=16),  # see docs/world.md
         threads=8,
         allow_changes=False,
     )
     config.adapt = dict(learning_rate=1e-4, batch_size=2)  # test-time training, on one device
     config.evaluation = dict(  # for `sdm probe`
-        clips=512,  # ray-cast test clips
+        clips=512,  # rendered clips
+        split="test",  # or "validation", for choosing between settings
+        footage="",  # a folder of videos, each with its camera's motion in a CSV
+        footage_frames=25,  # This many frames of each are scored.
+        lpips=False,  # True also scores withheld views by LPIPS: see docs/scr4tch.md.
         posed="",  # a posed sequence, or a folder of them
         davis="",  # the folder of DAVIS 2017
         probe_steps=400,  # training steps of the mask probe

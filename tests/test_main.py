@@ -50,8 +50,9 @@ def test_bad_input_gets_one_message_and_writes_nothing(tmp_path, refusal, overri
 
 
 def test_an_unknown_config_lists_the_shipped_ones(refusal):
-    assert "finetune, long, plain, quick, scr4tch, scr4tch_quick, scr4tch_smoke, sdm," in refusal(
-        "--config", "qick"
+    assert (
+        "long, plain, quick, scr4tch, scr4tch_builtin, scr4tch_quick, scr4tch_smoke, sdm,"
+        in refusal("--config", "qick")
     )
 
 

@@ -165,12 +165,12 @@ def _add_model_commands(commands: Any) -> None:
     )
     visualize.add_argument("--start", type=float, default=0, help="in seconds (default: 0)")
     visualize.add_argument("--frames", type=int, default=20, help="at most (default: 20)")
-    export = _add(commands, "export", "write a model as a folder that PyTorch loads without JAX")
+    export = _add(commands, "export", "write a model as a folder; PyTorch loads SDM's without JAX")
     reconstruct = _add(commands, "reconstruct", "find a video's cameras and 4D scene", dash)
     reconstruct.add_argument("video", type=Path, metavar="VIDEO")
-    reconstruct.add_argument("--model", required=True, help="the work directory of a Scr4tch run")
+    reconstruct.add_argument("--model", help="a Scr4tch run or export (default: builtin)")
     reconstruct.add_argument(
-        "--fps", type=float, help="the rate to read (default: the model's, or a lower --source-fps)"
+        "--fps", type=float, help="the rate to read (default: the model's, or the video's if lower)"
     )
     reconstruct.add_argument(
         "--adapt-steps", type=int, default=0, help="first train on this video for so many steps"

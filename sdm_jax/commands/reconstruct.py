@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import logging
-import math
 import signal
 import tempfile
 from collections.abc import Iterator
@@ -12,9 +11,10 @@ from pathlib import Path
 import numpy as np
 
 from sdm_jax.config import process
-from sdm_jax.data.video import applied_rate, iter_frames
+from sdm_jax.data.cuts import MarkedVideo
+from sdm_jax.data.video import slower_rate
 from sdm_jax.errors import UserError
-from sdm_jax.files import as_path, named_errors
+from sdm_jax.files import named_errors
 from sdm_jax.scr4tch import trained
 from sdm_jax.scr4tch.adaptation import adapt
 from sdm_jax.scr4tch.reconstruction import folder
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 def run(
     video: Path,
-    model: str,
+    model: str | None,
     out: Path,
     fps: float | None,
     adapt_steps: int,
@@ -36,27 +36,33 @@ def run(
     with named_errors(out, "--out"):
         if out.exists() and any(out.iterdir()):
             raise UserError(f"{out}: is not empty. Remove it, or give another --out.")
-    config = trained.read_config(as_path(model))
+    config = trained.read_config(trained.find(model))
     process.set_up(config)
-    applied = applied_rate(video, source_fps)
-    slowest = applied if applied and applied > 0 else math.inf
-    rate = min(config.features.fps, slowest) if fps is None else fps
-    frames = iter_frames(video, rate, None, source_fps=source_fps)
-    network = trained.load(as_path(model))
+    rate = slower_rate(video, config.features.fps, source_fps) if fps is None else fps
+    marked, cuts = MarkedVideo(video, rate, None, source_fps), list[int]()
+    network = trained.load(trained.find(model))
+
+    def noting_cuts() -> Iterator[np.ndarray]:
+        for t, (frame, cut) in enumerate(marked):
+            if t and cut is not None:
+                cuts.append(t)
+            yield frame
 
     with named_errors(out, "--out"), _whole_or_nothing(out.resolve()) as partial:
-        squares = folder.write_images(partial, frames, config.features.image_size)
-        if len(squares) < (needed := config.data.frames if adapt_steps else 2):
+        frames = folder.write_images(partial, noting_cuts(), *network.framing)
+        if len(frames) < (needed := config.data.frames if adapt_steps else 2):
             raise UserError(
-                f"{video}: is too short. It has {len(squares)} of the {needed} frames that are "
+                f"{video}: is too short. It has {len(frames)} of the {needed} frames that are "
                 f"needed, at {rate:g} a second. Give a longer video or a higher --fps."
             )
-        if repeats := sum(np.array_equal(*pair) for pair in itertools.pairwise(squares)):
+        if repeats := sum(np.array_equal(*pair) for pair in itertools.pairwise(frames)):
             log.warning("%s: %d frames repeat the one before. Try a lower --fps.", video, repeats)
         if adapt_steps:
-            network = adapt(network, squares, adapt_steps, config.adapt)
-        folder.write_scene(partial, network, squares, rate)
-    log.info("%s has the cameras and Gaussians of %d frames.", out, len(squares))
+            network = adapt(network, frames, adapt_steps, config.adapt)
+        folder.write_scene(partial, network, frames, rate, cuts)
+    shots = f" in {len(cuts) + 1} shots" if cuts else ""
+    log.info("%s has the cameras and Gaussians of %d frames%s.", out, len(frames), shots)
+    log.info("Open %s to watch them.", out / folder.PAGE)
     return 0
 
 

@@ -45,6 +45,17 @@ class Notices:
 
 
 @contextlib.contextmanager
+def silenced() -> Iterator[None]:
+    """Drops these warnings, during a first look at a file that will then be read."""
+    log = logging.getLogger(__name__)
+    before, log.disabled = log.disabled, True
+    try:
+        yield
+    finally:
+        log.disabled = before
+
+
+@contextlib.contextmanager
 def as_user_error(path: str | os.PathLike[str], kind: str) -> Iterator[None]:
     """Turns any exception into a UserError that names `path` and the `kind` of file expected.
 

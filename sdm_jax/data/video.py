@@ -18,12 +18,13 @@ from sdm_jax.data.images import (
     list_images,
     resize_image,
 )
-from sdm_jax.data.notices import ASSUMED_FPS, as_user_error
+from sdm_jax.data.notices import ASSUMED_FPS, as_user_error, silenced
 from sdm_jax.errors import UserError
 
 MAX_FPS = 1000
 # Frames may be this many seconds apart. One wild timestamp would otherwise repeat one without end.
 MAX_GAP = 3600
+RATE_FRAMES = 100
 
 _END_TOLERANCE = 1e-3  # Matroska rounds times to the millisecond.
 _TIE = 1e-9  # Rounding must not choose between two frames that are equally near.
@@ -125,6 +126,18 @@ def applied_rate(path: Path, source_fps: float | None) -> float | None:
     if os.path.isdir(path):  # noqa: PTH112, as `Path.is_dir` raises without permission.
         return source_fps
     return float(source_fps or ASSUMED_FPS) if states_no_rate(path) else None
+
+
+def slower_rate(path: Path, fps: float, source_fps: float | None) -> float:
+    """Returns `fps`, or a video's own rate if that is lower, so that no frame is read twice.
+
+    The rate of a file that states one is the mean over its first RATE_FRAMES frames.
+    """
+    if stated := applied_rate(path, source_fps):
+        return min(fps, stated) if stated > 0 else fps
+    with as_user_error(path, "a video"), silenced():
+        times = [time for time, _ in itertools.islice(_timed_images(path, source_fps), RATE_FRAMES)]
+    return min(fps, (len(times) - 1) / times[-1]) if times[-1] else fps
 
 
 def pick_by_time(timed: Iterable[tuple[float, Frame]], fps: float) -> Iterator[Frame]:

@@ -54,21 +54,26 @@ def heat_map(errors: np.ndarray, frame: np.ndarray) -> np.ndarray:
     return (0.7 * heat_map + 0.3 * grey).astype(np.uint8)
 
 
-def grid(title: str, columns: Sequence[str], rows: Rows) -> Image.Image:
-    """Lays pictures out under a title and column headings, with a label beside each row."""
-    font, pitch = ImageFont.load_default(14), CELL + GAP
-    width = max(LABEL + len(columns) * pitch, math.ceil(font.getlength(title)) + 2 * GAP)
-    page = Image.new("RGB", (width + width % 2, 2 * LINE + len(rows) * pitch), "white")
+def grid(
+    title: str, columns: Sequence[str], rows: Rows, cell: tuple[int, int] = (CELL, CELL)
+) -> Image.Image:
+    """Lays pictures out under a title and column headings, with a label beside each row.
+
+    Each is resized to the width and height `cell`. An even height gives a page of even size.
+    """
+    font, across, down = ImageFont.load_default(14), cell[0] + GAP, cell[1] + GAP
+    width = max(LABEL + len(columns) * across, math.ceil(font.getlength(title)) + 2 * GAP)
+    page = Image.new("RGB", (width + width % 2, 2 * LINE + len(rows) * down), "white")
     draw = ImageDraw.Draw(page)
     draw.text((GAP, GAP), title, "black", font)
     for j, column in enumerate(columns):
-        draw.text((LABEL + j * pitch + CELL / 2, LINE + GAP), column, "#444", font, "ma")
-    for i, (label, cells) in enumerate(rows.items()):
-        top = 2 * LINE + i * pitch
-        draw.text((GAP, top + CELL / 2), label, "black", font, "lm")
-        for j, cell in enumerate(cells):
-            if cell is not None:
-                page.paste(Image.fromarray(cell).resize((CELL, CELL)), (LABEL + j * pitch, top))
+        draw.text((LABEL + j * across + cell[0] / 2, LINE + GAP), column, "#444", font, "ma")
+    for i, (label, pictures) in enumerate(rows.items()):
+        top = 2 * LINE + i * down
+        draw.text((GAP, top + cell[1] / 2), label, "black", font, "lm")
+        for j, picture in enumerate(pictures):
+            if picture is not None:
+                page.paste(Image.fromarray(picture).resize(cell), (LABEL + j * across, top))
     return page
 
 

@@ -16,7 +16,8 @@ from sdm_jax.scr4tch import trained
 from sdm_jax.scr4tch.learner import Batch, Learner
 from sdm_jax.scr4tch.loss import RAMP
 from sdm_jax.scr4tch.schedule import Schedule
-from sdm_jax.scr4tch.task import spaced_frames
+from sdm_jax.scr4tch.squares import square
+from sdm_jax.scr4tch.task import estimates, spaced_frames
 from sdm_jax.scr4tch.trained import Trained
 from sdm_jax.training import loop, sharding, workdir
 
@@ -31,7 +32,7 @@ class OneVideo:
     def __init__(self, config: ConfigDict, video: np.ndarray, mesh: Mesh) -> None:
         self._config, self._video, self._mesh = config, video, mesh
         learner = Learner.of(config)
-        self.init, self.loss = learner.init, learner.loss
+        self.init, self.loss, self._model = learner.init, learner.loss, learner.model
         self._schedule = Schedule(config.steps, 0, config.stages.unrendered, (1, 1))
         self.optimizer_settings = self._schedule.optimizer_settings
 
@@ -44,9 +45,11 @@ class OneVideo:
             ]
             keys = rng.integers(2**32, size=(clips, 2), dtype=np.uint32)
             progress = np.full(clips, RAMP, np.float32)  # By then no term is still ramping up.
-            arrays = self._video[np.array(chosen)], keys, progress
-            frames, keys, progress = sharding.place_batch(arrays, self._mesh)
-            yield Batch(frames, keys, progress, self._schedule.phase(step))
+            size = config.features.image_size
+            frames = np.array([[square(self._video[t], size) for t in clip] for clip in chosen])
+            arrays = frames, keys, progress, estimates(self._model, frames, config.data.threads)
+            frames, keys, progress, found = sharding.place_batch(arrays, self._mesh)
+            yield Batch(frames, keys, progress, self._schedule.phase(step), found)
 
     def evaluate(self, params: Any) -> dict[str, float]:
         """Returns no metrics, since nothing is held out."""
@@ -58,7 +61,8 @@ def adapt(model: Trained, video: np.ndarray, steps: int, options: ConfigDict) ->
 
     Args:
         model: The model to start from.
-        video: The frames, uint8 [T, H, W, 3]. They must fill at least one clip.
+        video: The frames, uint8 [T, H, W, 3]. They must fill at least one clip. Training sees
+            their central squares.
         steps: The number of training steps.
         options: A config's `adapt` section, with the learning rate and the batch size.
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from sdm_jax.scr4tch.augmentation import Augmentation
 from sdm_jax.scr4tch.draws import Draws
+from sdm_jax.scr4tch.estimate import SHRINK, Estimate
 from sdm_jax.scr4tch.loss import Objective, Terms
 from sdm_jax.scr4tch.model import Network, Params, Scr4tch, init_params
 from sdm_jax.scr4tch.parts import Parts
@@ -24,6 +25,7 @@ class Batch:
     keys: Any  # uint32 [B, 2], from which each clip's random choices come
     progress: Any  # float32 [B], the fraction of the stage that is done
     phase: Phase = dataclasses.field(metadata=dict(static=True))
+    estimates: Estimate | None = None  # [B], which matching has made from the frames
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +37,7 @@ class Learner:
 
     @classmethod
     def of(cls, config: Any) -> Self:
-        size = config.features.image_size
+        size = config.features.image_size // (SHRINK if config.model.matching else 1)
         objective = Objective(
             Parts(**config.parts),
             Augmentation(**config.augment),
@@ -55,9 +57,12 @@ class Learner:
         """Returns each clip's loss and its terms, all of shape [B]."""
         net, nested = Network(self.model, params), self.objective.parts.nested_dropout
 
-        def clip_loss(frames: jax.Array, key: jax.Array, progress: jax.Array) -> Any:
+        def clip_loss(
+            frames: jax.Array, key: jax.Array, progress: jax.Array, estimate: Estimate | None
+        ) -> Any:
             key = jax.random.wrap_key_data(key, impl="threefry2x32")
             draws = Draws.of(key, self.model, len(frames), nested)
-            return self.objective(net, frames / 255, draws, batch.phase, progress)
+            images = estimate.images if estimate else frames / 255
+            return self.objective(net, images, draws, batch.phase, progress, estimate)
 
-        return jax.vmap(clip_loss)(batch.frames, batch.keys, batch.progress)
+        return jax.vmap(clip_loss)(batch.frames, batch.keys, batch.progress, batch.estimates)

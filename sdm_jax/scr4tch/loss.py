@@ -19,6 +19,7 @@ from jax.lax import stop_gradient as sg
 from sdm_jax.scr4tch import scene, warping
 from sdm_jax.scr4tch.augmentation import Augmentation
 from sdm_jax.scr4tch.draws import Draws
+from sdm_jax.scr4tch.estimate import Estimate
 from sdm_jax.scr4tch.geometry import Camera
 from sdm_jax.scr4tch.model import Latents, Network, cameras_of
 from sdm_jax.scr4tch.parts import Parts
@@ -44,6 +45,7 @@ class Activations(NamedTuple):
     cameras: Camera  # [N]: the cameras of one split
     features: jax.Array  # [c, P, D]: the Gaussian pass's patch features
     outputs: jax.Array  # [c, H, W, 12]: the Gaussian head's raw outputs
+    estimate: Estimate | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,7 +58,8 @@ class Objective:
         rasterise: The renderer of the Gaussians.
         mask_teacher: What labels a pixel as moving. With "latent", the static latent render does
             worse there than the dynamic one. With "reprojection", the reprojection error is more
-            than a misalignment of MAX_MISALIGNMENT pixels explains.
+            than a misalignment of MAX_MISALIGNMENT pixels explains. With "matching", the labels are
+            the estimate's soft masks.
         mask_margin: The further squared error that a pixel needs to be labelled as moving.
         mask_weight: The weight of the mask loss.
         mask_balance: The weight of a moving pixel in the mask loss, where a static one has 1.
@@ -81,7 +84,13 @@ class Objective:
     noise_backdrop: bool = True
 
     def __call__(
-        self, net: Network, frames: jax.Array, draws: Draws, phase: Phase, progress: jax.Array
+        self,
+        net: Network,
+        frames: jax.Array,
+        draws: Draws,
+        phase: Phase,
+        progress: jax.Array,
+        estimate: Estimate | None = None,
     ) -> tuple[jax.Array, Terms]:
         """Returns the loss of one clip, and its unweighted terms by name (none in stage 1).
 
@@ -91,11 +100,12 @@ class Objective:
             draws: The clip's random choices.
             phase: The phase of training, which decides which terms are computed.
             progress: The fraction of the current stage that is done.
+            estimate: What matching has found, for a model with `matching`.
         """
         if phase == Phase.LATENT:
-            terms = self.stage_one(net, frames, draws)
+            terms = self.stage_one(net, frames, draws, estimate)
             return terms["latent"], {}
-        terms = self.stage_two(net, frames, draws, progress, phase == Phase.RENDERED)
+        terms = self.stage_two(net, frames, draws, progress, phase == Phase.RENDERED, estimate)
         ramp = jnp.minimum(progress / RAMP, 1)
         weights = dict(
             latent=1,
@@ -110,14 +120,22 @@ class Objective:
         total = sum(weight * terms.get(name, 0) for name, weight in weights.items())
         return jnp.asarray(total), terms
 
-    def stage_one(self, net: Network, frames: jax.Array, draws: Draws) -> Terms:
+    def stage_one(
+        self, net: Network, frames: jax.Array, draws: Draws, estimate: Estimate | None = None
+    ) -> Terms:
         """Returns the only term of stage 1: the squared error of the targets' latent render."""
-        latents = self._bootstrap(net, frames, draws)
+        latents = self._bootstrap(net, frames, draws, estimate)
         (error,) = self._latent_errors(net, frames, draws, latents, latents.cameras, [draws.kept])
         return dict(latent=_mse(error).mean())
 
     def stage_two(
-        self, net: Network, frames: jax.Array, draws: Draws, progress: jax.Array, rendered: bool
+        self,
+        net: Network,
+        frames: jax.Array,
+        draws: Draws,
+        progress: jax.Array,
+        rendered: bool,
+        estimate: Estimate | None = None,
     ) -> Terms:
         """Returns the unweighted terms of stage 2. Gaussians are drawn only if `rendered`.
 
@@ -126,18 +144,20 @@ class Objective:
         """
         parts = self.parts
         contexts, targets = net.model.views(len(frames))
-        latents = self._bootstrap(net, frames, draws)
+        latents = self._bootstrap(net, frames, draws, estimate)
         moving = scene.moving(parts, latents)
 
         # Both splits' cameras are decoded and encoded again. While the new tokens fade in, the
         # focal length is frozen.
         both = cameras_of(scene.decode(net, parts, latents, draws.reference))
         both = both._replace(focal=jnp.where(progress < FADE, sg(both.focal), both.focal))
+        if estimate:
+            both = jax.tree.map(lambda x: jnp.stack([x, x]), estimate.cameras)
         fade = parts.explicit_cameras * jnp.minimum(progress / FADE, 1)
         tokens = (1 - fade) * latents.cameras + fade * jax.vmap(net.encode_cameras)(both)
-        features, outputs = scene.lift(net, parts, frames, tokens[draws.geometry_split])
+        features, outputs = scene.lift(net, parts, frames, tokens[draws.geometry_split], estimate)
         cameras = both.at(draws.geometry_split)
-        clip = Activations(frames, draws, latents, moving, cameras, features, outputs)
+        clip = Activations(frames, draws, latents, moving, cameras, features, outputs, estimate)
 
         kept = [jnp.array(0), draws.kept]
         static, dynamic = self._latent_errors(net, frames, draws, latents, tokens, kept)
@@ -161,14 +181,20 @@ class Objective:
         if parts.masks and self.mask_teacher == "latent":
             labels = self._clearly_worse(_mse(static), _local_mean(_mse(dynamic)))
             terms["mask"] = (draws.kept > 0) * self._mask_loss(latents.mask_logits[targets], labels)
+        elif parts.masks and estimate and self.mask_teacher == "matching":
+            terms["mask"] = self._mask_loss(
+                latents.mask_logits, jax.nn.sigmoid(estimate.mask_logits)
+            )
         elif parts.masks:
             labels = self._unexplained(frames, sg(clip.cameras), sources, sg(depth))
             terms["mask"] = self._mask_loss(latents.mask_logits[sources], labels)
         return terms
 
-    def _bootstrap(self, net: Network, frames: jax.Array, draws: Draws) -> Latents:
+    def _bootstrap(
+        self, net: Network, frames: jax.Array, draws: Draws, estimate: Estimate | None
+    ) -> Latents:
         return net.bootstrap(
-            self.augment(draws.augmentation, frames), draws.reference, draws.splits
+            self.augment(draws.augmentation, frames), draws.reference, draws.splits, estimate
         )
 
     def _latent_errors(
@@ -205,7 +231,9 @@ class Objective:
         is_routed = draws.routed if self.parts.routing else jnp.array(True)
         routed = jax.tree.map(lambda x: jnp.where(is_routed, x, sg(x)), cameras)
         undeformed = scene.place(clip.outputs, frames[contexts], routed.at(contexts))
-        moves = scene.deform(net, self.parts, clip.features, clip.latents, draws.kept)
+        moves = scene.deform(
+            net, self.parts, clip.features, clip.latents, draws.kept, clip.estimate
+        )
         deformed = jax.vmap(
             lambda x: scene.place(clip.outputs, frames[contexts], sg(cameras.at(contexts)), x)
         )(moves)
@@ -273,7 +301,7 @@ class Objective:
 
     def _mask_loss(self, logits: jax.Array, labels: jax.Array) -> jax.Array:
         costs = optax.sigmoid_binary_cross_entropy(logits, labels)
-        return (jnp.where(labels, self.mask_balance, 1) * costs).mean()
+        return ((1 + (self.mask_balance - 1) * labels) * costs).mean()
 
 
 def _mse(difference: jax.Array) -> jax.Array:

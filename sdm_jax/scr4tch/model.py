@@ -22,7 +22,9 @@ from jax.typing import DTypeLike
 
 from sdm_jax.layers.transformer import Dense, Mlp
 from sdm_jax.scr4tch import cues, geometry, patches
+from sdm_jax.scr4tch.estimate import CUES, MEDIAN_DEPTH, Estimate
 from sdm_jax.scr4tch.geometry import Camera
+from sdm_jax.scr4tch.refiner import Refiner
 from sdm_jax.scr4tch.transformer import Transformer
 
 Params = dict[str, Any]
@@ -57,6 +59,8 @@ class Scr4tch(nn.Module):
         deformation_depth: The number of layers in the transformer that moves the Gaussians.
         contexts: How many of a clip's views are contexts. The others are targets.
         flow_cues: Whether the bootstrap also reads the block matching of `cues.flow_cues`.
+        matching: Whether the network corrects an `Estimate`, in place of starting from nothing. It
+            then takes frames of any size, and resizes them to `image_size` and its outputs back.
         turn_scale: The radians of rotation for each unit of the camera head's output.
         dtype: The dtype of the transformers' matmuls. The heads always use float32.
         remat: Whether to save memory by computing activations again for the gradient.
@@ -74,12 +78,15 @@ class Scr4tch(nn.Module):
     turn_scale: float = 0.1
     dtype: DTypeLike = jnp.bfloat16
     remat: bool = False
+    matching: bool = False
 
     def setup(self) -> None:
         width, pixels, exact = self.width, self.patch_size**2, jnp.float32
         self.trunk = Transformer(self.depth, self.heads, self.dtype, remat=self.remat)
         self.augmented_in, self.clean_in = Dense(width, self.dtype), Dense(width, self.dtype)
         self.flow_in, self.errors_in = Dense(width, self.dtype), Dense(width, self.dtype)
+        self.estimate_in = Dense(width, self.dtype)
+        self.mask_refiner, self.gaussian_refiner = Refiner(), Refiner()
         self.roles = {
             name: self.param(name, TOKENS, (width,))
             for name in ("reference", "camera", "time", "target", "static", "lifted")
@@ -112,19 +119,28 @@ class Scr4tch(nn.Module):
         contexts = np.linspace(0, count - 1, min(self.contexts, count)).round().astype(int)
         return contexts, np.setdiff1d(np.arange(count), contexts)
 
-    def bootstrap(self, frames: jax.Array, reference: jax.Array, splits: jax.Array) -> Latents:
+    def bootstrap(
+        self,
+        frames: jax.Array,
+        reference: jax.Array,
+        splits: jax.Array,
+        estimate: Estimate | None = None,
+    ) -> Latents:
         """Reads cameras, times, motion tokens and motion masks from a whole clip.
 
         Args:
             frames: The clip, [N, H, W, 3]. In training it is augmented.
             reference: The index of the reference view.
             splits: The indices of the patches in splits A and B, [2, P / 2].
+            estimate: What matching has found, for a model with `matching`.
         """
         count, length = len(frames), self.side**2
         tokens = self.augmented_in(self._pixels(frames)) + self._positions
         if self.flow_cues:
             flow, errors = cues.flow_cues(frames, reference, self.patch_size)
             tokens += self.flow_in(flow) + self.errors_in(errors)
+        if estimate:
+            tokens += self.estimate_in(self._patches(estimate.cues))
         queries = jnp.stack([self.roles[name] for name in ("camera", "camera", "time")])
         views = jnp.concatenate([tokens, jnp.tile(queries, (count, 1, 1))], axis=1)
         views += (np.arange(count) == reference)[:, None, None] * self.roles["reference"]
@@ -138,7 +154,11 @@ class Scr4tch(nn.Module):
 
         features, cameras = views[:, :length], views[:, length:-1].swapaxes(0, 1)
         times = jnp.tanh(self.time_out(views[:, -1]))[:, 0]
-        logits = patches.unpatchify(self.mask_out(features), self.patch_size)[..., 0] + MASK_BIAS
+        coarse = self._image(self.mask_out(features), frames)
+        if estimate:
+            logits = estimate.mask_logits + self.mask_refiner(coarse, frames, estimate.cues)[..., 0]
+        else:
+            logits = coarse[..., 0] + MASK_BIAS
         return Latents(cameras, times, motion, logits, features)
 
     def time_tokens(self, times: jax.Array, kept: jax.Array) -> jax.Array:
@@ -195,20 +215,27 @@ class Scr4tch(nn.Module):
         """
         rotation = (cameras.rotation - np.eye(3))[..., :2].reshape(-1, 6) / self.turn_scale
         focal = jnp.log(cameras.focal / FOCAL)[:, None]
-        return self.pose_in(jnp.hstack([rotation, cameras.centre / TRANSLATION_SCALE, focal]))
+        unit = TRANSLATION_SCALE * (MEDIAN_DEPTH if self.matching else 1)
+        return self.pose_in(jnp.hstack([rotation, cameras.centre / unit, focal]))
 
-    def gaussian_pass(self, frames: jax.Array, cameras: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def gaussian_pass(
+        self, frames: jax.Array, cameras: jax.Array, cues: jax.Array | None = None
+    ) -> tuple[jax.Array, jax.Array]:
         """Predicts a Gaussian for each pixel of clean frames [c, H, W, 3].
 
-        `cameras` holds the frames' camera tokens [c, D], which get no gradient.
+        `cameras` holds the frames' camera tokens [c, D], which get no gradient. `cues` is their
+        part of `Estimate.cues`, if there is an estimate.
 
         Returns:
             The patch features [c, P, D], and the raw outputs [c, H, W, 12] that `scene.place`
             converts to Gaussians.
         """
         views = self._clean(frames, jax.lax.stop_gradient(cameras)) + self.roles["lifted"]
+        if cues is not None:
+            views += self.estimate_in(self._patches(cues))
         (features,) = self.trunk([views], jnp.ones((views[..., 0].size,) * 2, bool))
-        return features, patches.unpatchify(self.gaussian_out(features), self.patch_size)
+        coarse = self._image(self.gaussian_out(features), frames)
+        return features, coarse if cues is None else self.gaussian_refiner(coarse, frames, cues)
 
     def deformation(
         self, features: jax.Array, own: jax.Array, to: jax.Array, motion: jax.Array, kept: jax.Array
@@ -238,7 +265,15 @@ class Scr4tch(nn.Module):
         return patches.positions(self.side, self.width)
 
     def _pixels(self, frames: jax.Array) -> jax.Array:
-        return patches.patchify(4 * frames - 2, self.patch_size)
+        return self._patches(4 * frames - 2)
+
+    def _patches(self, images: jax.Array) -> jax.Array:
+        square = patches.resize(images, self.image_size, self.image_size)
+        return patches.patchify(square, self.patch_size)
+
+    def _image(self, outputs: jax.Array, frames: jax.Array) -> jax.Array:
+        """Joins a head's outputs for each patch into images of the frames' size."""
+        return patches.resize(patches.unpatchify(outputs, self.patch_size), *frames.shape[1:3])
 
     def _clean(self, frames: jax.Array, tokens: jax.Array) -> jax.Array:
         """Embeds the patches of clean frames, and adds each view's token to all of its patches."""
@@ -280,7 +315,10 @@ def init_params(model: Scr4tch, key: jax.Array) -> Params:
         cameras = m.encode_cameras(cameras_of(m.decode_cameras(latents.cameras[0], zero)))
         time, *_ = m.time_tokens(latents.times, zero)
         m.colour_out(latents.features)
-        (features, *_), _ = m.gaussian_pass(frames, cameras)
+        cues = jnp.zeros((*frames.shape[:3], CUES)) if m.matching else None
+        (features, *_), _ = m.gaussian_pass(frames, cameras, cues)
+        if cues is not None:
+            m.mask_refiner(latents.mask_logits[..., None], frames, cues)
         m.deformation(features, time, time, latents.motion, zero)
 
     frames = jax.ShapeDtypeStruct((1, model.image_size, model.image_size, 3), jnp.float32)

@@ -23,6 +23,11 @@ def unpatchify(patches: jax.Array, size: int) -> jax.Array:
     return einops.rearrange(patches, pattern, r=rows, y=size, x=size)
 
 
+def resize(images: jax.Array, height: int, width: int) -> jax.Array:
+    """Resizes images [..., H, W, C] bilinearly. Images of that size already stay as they are."""
+    return jax.image.resize(images, (*images.shape[:-3], height, width, images.shape[-1]), "linear")
+
+
 def positions(side: int, width: int) -> np.ndarray:
     """Returns 2D sine and cosine embeddings [P, D] for a grid of `side` by `side` patches.
 

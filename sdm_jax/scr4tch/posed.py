@@ -12,8 +12,8 @@ from scipy.spatial.transform import Rotation
 from sdm_jax.data import images
 from sdm_jax.data.sources.download import read_json, read_text, walk
 from sdm_jax.errors import UserError, first_line
+from sdm_jax.scr4tch.framing import Framing
 from sdm_jax.scr4tch.poses import OPENGL, compose
-from sdm_jax.scr4tch.squares import square
 
 MAX_LAG = 0.02  # A TUM image and its pose may be this many seconds apart.
 INTRINSICS = "intrinsics.json"
@@ -25,11 +25,11 @@ Listing = tuple[dict[Path, np.ndarray], float | None]
 
 @dataclasses.dataclass(frozen=True)
 class Posed:
-    """A sequence of T square frames with their true cameras."""
+    """A sequence of T frames with their true cameras."""
 
-    frames: np.ndarray  # uint8 [T, S, S, 3]: each image's central square
+    frames: np.ndarray  # uint8 [T, H, W, 3]
     poses: np.ndarray  # [T, 4, 4]: camera-to-world, with OpenCV's axes
-    focal: float | None  # the focal length in widths of a square, if known
+    focal: float | None  # the focal length in widths of a frame, if known
 
 
 def find(root: Path) -> list[Path]:
@@ -51,8 +51,8 @@ def find(root: Path) -> list[Path]:
     return sorted(found)
 
 
-def read(folder: Path, size: int) -> Posed:
-    """Reads the sequence in a folder that `find` returned, as squares of `size` pixels.
+def read(folder: Path, size: int, whole: bool = False) -> Posed:
+    """Reads the sequence in a folder that `find` returned, as `Framing(size, whole)` frames it.
 
     Images are ordered by folder and then by number. One that is listed but absent is left out.
 
@@ -83,9 +83,12 @@ def read(folder: Path, size: int) -> Posed:
         ) from error
     if len(files) < 2:
         raise UserError(f"{folder}: has fewer than two images with a pose. Fetch it again.")
-    width, height = images.read_image(files[0]).size
-    frames = np.array([square(np.asarray(images.read_image(x)), size) for x in files])
-    return Posed(frames, poses, focal * width / min(width, height) if focal else None)
+    first, framing = np.asarray(images.read_image(files[0])), Framing(size, whole)
+    frames = [framing(np.asarray(images.read_image(x))) for x in files]
+    if len({x.shape for x in frames}) > 1:
+        raise UserError(f"{folder}: its images have different shapes. Give those of one camera.")
+    widths = first.shape[1] / framing.crop(first).shape[1]
+    return Posed(np.array(frames), poses, focal * widths if focal else None)
 
 
 def _present_images(listed: dict[Path, np.ndarray]) -> dict[Path, np.ndarray]:

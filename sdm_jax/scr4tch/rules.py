@@ -22,7 +22,7 @@ _RULES: dict[str, Rule] = {
     "augment.jitter": SHARE,
     "augment.gray": SHARE,
     "augment.blur": SHARE,
-    "loss.mask_teacher": one_of("latent", "reprojection"),
+    "loss.mask_teacher": one_of("latent", "reprojection", "matching"),
     "loss.mask_margin": at_least(0),
     "loss.mask_weight": at_least(0),
     "loss.mask_balance": POSITIVE,
@@ -34,9 +34,14 @@ _RULES: dict[str, Rule] = {
     "data.feed": one_of("frames"),
     "data.frames": (lambda x: 3 <= x <= MAX_SCENE_FRAMES, f"3 to {MAX_SCENE_FRAMES}"),
     "data.synthetic.frames": (lambda x: 3 <= x <= MAX_SCENE_FRAMES, f"3 to {MAX_SCENE_FRAMES}"),
+    "data.world.clips": at_least(4),
+    "data.world.validation_clips": at_least(0),
+    "data.world.frames": (lambda x: 3 <= x <= MAX_SCENE_FRAMES, f"3 to {MAX_SCENE_FRAMES}"),
     "adapt.learning_rate": POSITIVE,
     "adapt.batch_size": at_least(1),
     "evaluation.clips": at_least(4),
+    "evaluation.split": one_of("test", "validation"),
+    "evaluation.footage_frames": at_least(2),
     "evaluation.probe_steps": at_least(1),
     "evaluation.adapt_steps": at_least(0),
 }
@@ -45,11 +50,18 @@ _RULES: dict[str, Rule] = {
 def _conflicts(values: Mapping[str, Any]) -> Iterator[str]:
     """Yields a message for each combination of values that cannot work together."""
     size, patch = values["features.image_size"], values["model.patch_size"]
-    if size % (2 * patch) or not 16 <= size <= 512:
+    matching = values["model.matching"]
+    # Matching halves the frames, and needs enough pixels to find points in.
+    multiple, least = (4 * patch, 64) if matching else (2 * patch, 16)
+    if size % multiple or not least <= size <= 512:
         yield (
-            f"config.features.image_size: {size} is not allowed. Give 16 to 512, and a multiple "
-            f"of {2 * patch}, so that each quadrant holds whole patches."
+            f"config.features.image_size: {size} is not allowed. Give {least} to 512, and a "
+            f"multiple of {multiple}, so that each quadrant holds whole patches."
         )
+    if matching and values["model.flow_cues"]:
+        yield "config.model.flow_cues: model.matching replaces it. Turn one of them off."
+    if not matching and values["loss.mask_teacher"] == "matching":
+        yield "config.loss.mask_teacher: matching needs config.model.matching=true."
     if size % 2 ** min(values["loss.reprojection_scales"], size):
         yield f"config.loss.reprojection_scales: {size} pixels cannot be halved so often. Lower it."
     if values["model.width"] % 4:
@@ -63,7 +75,17 @@ SCHEMA = Schema(
     _RULES,
     _conflicts,
     types={"architecture": str, "parts.masks": bool},
-    later_keys=("data.skip_cuts", "wandb", "speed.microbatch"),
+    later_keys=(
+        "data.skip_cuts",
+        "wandb",
+        "speed.microbatch",
+        "data.world",
+        "model.matching",
+        "evaluation.split",
+        "evaluation.footage",
+        "evaluation.footage_frames",
+        "evaluation.lpips",
+    ),
     released_values={"speed.microbatch": 0},
     record_fields=("border",),
 )

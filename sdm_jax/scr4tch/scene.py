@@ -11,12 +11,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from sdm_jax.scr4tch import geometry, patches
+from sdm_jax.scr4tch.estimate import Estimate
 from sdm_jax.scr4tch.geometry import IDENTITY_QUATERNION, Camera
 from sdm_jax.scr4tch.model import DIAGONAL, Latents, Network, cameras_of
 from sdm_jax.scr4tch.parts import Parts
 from sdm_jax.scr4tch.rasteriser import Gaussians
 
 DEFORMATION_SCALE = 0.1  # It scales the deformation head's translations and quaternion offsets.
+# A matched pixel moves all the way or not at all, unless its mask's logit is near 0.
+GATE_SHARPNESS = 3.0
+DEPTH_CORRECTION = 0.1  # It scales the network's correction of an estimated depth.
 
 
 class Scene(NamedTuple):
@@ -30,39 +34,55 @@ class Scene(NamedTuple):
     latents: Latents
 
 
-def infer(net: Network, parts: Parts, frames: jax.Array, kept: jax.Array) -> Scene:
-    """Reconstructs the scene of frames [N, H, W, 3], using the first `kept` motion tokens."""
-    latents, cameras, tokens = _read_clip(net, parts, frames)
+def infer(
+    net: Network, parts: Parts, frames: jax.Array, kept: jax.Array, estimate: Estimate | None = None
+) -> Scene:
+    """Reconstructs the scene of frames [N, H, W, 3], using the first `kept` motion tokens.
+
+    Here and below, a model with `matching` needs the clip's `estimate`, whose images are `frames`.
+    """
+    latents, cameras, tokens = _read_clip(net, parts, frames, estimate)
     masks = moving(parts, latents)
-    features, outputs = lift(net, parts, frames, tokens)
-    moves = deform(net, parts, features, latents, kept)
+    features, outputs = lift(net, parts, frames, tokens, estimate)
+    moves = deform(net, parts, features, latents, kept, estimate)
     contexts, _ = net.model.views(len(frames))
     gaussians = jax.vmap(lambda x: place(outputs, frames[contexts], cameras.at(contexts), x))(moves)
     return Scene(cameras, masks, depth_of(outputs), gaussians, backdrop(frames[contexts]), latents)
 
 
 def infer_latent(
-    net: Network, parts: Parts, frames: jax.Array, kept: jax.Array, seen: jax.Array
+    net: Network,
+    parts: Parts,
+    frames: jax.Array,
+    kept: jax.Array,
+    seen: jax.Array,
+    estimate: Estimate | None = None,
 ) -> jax.Array:
     """Returns the latent render of the targets, [t, H, W, 3], with `kept` motion tokens.
 
     The contexts come from `frames`, while the bootstrap reads its tokens from `seen`. Both are
     [N, H, W, 3].
     """
-    latents, _, tokens = _read_clip(net, parts, seen)
-    return latent_images(net, frames, jnp.stack([tokens] * 2), latents, kept, _diagonal_splits(net))
+    latents, _, tokens = _read_clip(net, parts, seen, estimate)
+    drawn = latent_images(
+        net, frames, jnp.stack([tokens] * 2), latents, kept, _diagonal_splits(net)
+    )
+    return patches.resize(drawn, *frames.shape[1:3])
 
 
-def _read_clip(net: Network, parts: Parts, frames: jax.Array) -> tuple[Latents, Camera, jax.Array]:
+def _read_clip(
+    net: Network, parts: Parts, frames: jax.Array, estimate: Estimate | None
+) -> tuple[Latents, Camera, jax.Array]:
     """Runs the bootstrap as at inference, with the middle view as the reference.
 
     Returns:
-        The bootstrap's results, the mean of the two splits' cameras [N], and the camera tokens
-        [N, D] for the other passes.
+        The bootstrap's results, the cameras [N], and the camera tokens [N, D] for the other
+        passes. The cameras are the estimate's, or else the mean of the two splits'.
     """
     reference = jnp.array(len(frames) // 2)
-    latents = net.bootstrap(frames, reference, _diagonal_splits(net))
-    cameras = cameras_of(decode(net, parts, latents, reference).mean(axis=0))
+    latents = net.bootstrap(frames, reference, _diagonal_splits(net), estimate)
+    decoded = decode(net, parts, latents, reference).mean(axis=0)
+    cameras = estimate.cameras if estimate else cameras_of(decoded)
     tokens = net.encode_cameras(cameras) if parts.explicit_cameras else latents.cameras.mean(axis=0)
     return latents, cameras, tokens
 
@@ -116,7 +136,11 @@ def latent_images(
 
 
 def lift(
-    net: Network, parts: Parts, frames: jax.Array, cameras: jax.Array
+    net: Network,
+    parts: Parts,
+    frames: jax.Array,
+    cameras: jax.Array,
+    estimate: Estimate | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """Runs the Gaussian pass, given all frames [N, H, W, 3] and their camera tokens [N, D].
 
@@ -124,10 +148,16 @@ def lift(
         The contexts' patch features [c, P, D] and the head's raw outputs for them, [c, H, W, 12].
     """
     contexts, _ = net.model.views(len(frames))
-    if parts.context_only:
-        return net.gaussian_pass(frames[contexts], cameras[contexts])
-    features, outputs = net.gaussian_pass(frames, cameras)
-    return features[contexts], outputs[contexts]
+    shown = contexts if parts.context_only else np.arange(len(frames))
+    cues = estimate.cues[shown] if estimate else None
+    features, outputs = net.gaussian_pass(frames[shown], cameras[shown], cues)
+    if not parts.context_only:
+        features, outputs = features[contexts], outputs[contexts]
+    if estimate:  # An output of 0 then stands for the estimate's depth.
+        share = jnp.clip((estimate.disparity[contexts] - 0.01) / 0.99, 1e-3, 0.99)
+        depth = jax.scipy.special.logit(share) + DEPTH_CORRECTION * outputs[..., 0]
+        outputs = outputs.at[..., 0].set(depth)
+    return features, outputs
 
 
 def depth_of(outputs: jax.Array) -> jax.Array:
@@ -136,7 +166,12 @@ def depth_of(outputs: jax.Array) -> jax.Array:
 
 
 def deform(
-    net: Network, parts: Parts, features: jax.Array, latents: Latents, kept: jax.Array
+    net: Network,
+    parts: Parts,
+    features: jax.Array,
+    latents: Latents,
+    kept: jax.Array,
+    estimate: Estimate | None = None,
 ) -> jax.Array:
     """Returns how each context's Gaussians have moved at each view's time, [N, c, H, W, 7].
 
@@ -155,9 +190,13 @@ def deform(
 
     offsets = jax.vmap(offsets_at)(times)
     at_own_time = offsets[contexts, np.arange(len(contexts))]
-    moves = DEFORMATION_SCALE * (offsets - at_own_time)
-    gated = parts.masks and parts.mask_gate
-    return moves * moving(parts, latents)[contexts, ..., None] if gated else moves
+    moves = patches.resize(DEFORMATION_SCALE * (offsets - at_own_time), *image_shape)
+    gate = moving(parts, latents)
+    if estimate:
+        moves = moves.at[..., :3].add((kept > 0) * estimate.moves)
+        # The masks then learn from the render whether following the matches helps.
+        gate = jax.nn.sigmoid(GATE_SHARPNESS * latents.mask_logits)
+    return moves * gate[contexts, ..., None] if parts.masks and parts.mask_gate else moves
 
 
 def place(
@@ -178,7 +217,9 @@ def place(
     ) -> Gaussians:
         z = depth_of(a)
         means = camera.lift(z)
-        scales = z[..., None] / (camera.focal * len(z)) * (0.25 + jax.nn.sigmoid(a[..., 1:4] - 3))
+        scales = (
+            z[..., None] / (camera.focal * z.shape[1]) * (0.25 + jax.nn.sigmoid(a[..., 1:4] - 3))
+        )
         rotations = geometry.multiply(
             camera.quaternion, geometry.unit(a[..., 4:8] + IDENTITY_QUATERNION)
         )

@@ -18,8 +18,9 @@ from sdm_jax.data.sources.folder import Folder, find_videos
 from sdm_jax.data.sources.masked import MaskedVideo
 from sdm_jax.data.sources.source import Source, Video, clip_name, fingerprint
 from sdm_jax.data.video import iter_frames
+from sdm_jax.data.world import layout
 from sdm_jax.errors import UserError
-from sdm_jax.scr4tch import posed, synthetic
+from sdm_jax.scr4tch import posed, synthetic, world
 from sdm_jax.scr4tch.squares import middle_square as middle_square
 from sdm_jax.scr4tch.squares import square
 
@@ -79,9 +80,28 @@ class SyntheticSource(Source):
         return iter(synthetic.render_clip(split, index, self.typical_frames, size).frames)
 
 
+@dataclasses.dataclass
+class WorldSource(SyntheticSource):
+    """Natural scenes that are rendered during extraction, and stored without their geometry."""
+
+    name: str = "world"
+
+    @property
+    def _identity(self) -> tuple[str, int, int]:
+        return "square pixels", layout.VERSION, self.typical_frames
+
+    def _frames(self, split: str, index: int, fps: float, size: int) -> Iterator[np.ndarray]:
+        return iter(world.Filmed(split, index, self.typical_frames, size).render().frames)
+
+
 def training_sources(config: ConfigDict) -> list[Source]:
     """Opens the sources of `config.data.mix`. Copies of the test videos are left out."""
-    return registry.training_sources(config, dict(synthetic=_scenes, videos=_videos))
+    factories: dict[str, registry.Factory] = dict(
+        synthetic=lambda x: _rendered(SyntheticSource, x.data.synthetic),
+        world=lambda x: _rendered(WorldSource, x.data.world),
+        videos=_videos,
+    )
+    return registry.training_sources(config, factories)
 
 
 def evaluation_videos(config: ConfigDict) -> Iterator[list[Path]]:
@@ -105,11 +125,8 @@ def read_davis(config: ConfigDict) -> list[MaskedVideo]:
         raise UserError(str(error).replace("config.data.", "config.evaluation.", 1)) from error
 
 
-def _scenes(config: ConfigDict) -> Source:
-    options = config.data.synthetic
-    return SyntheticSource(
-        dict(train=options.clips, validation=options.validation_clips), options.frames
-    )
+def _rendered(kind: type[SyntheticSource], options: ConfigDict) -> Source:
+    return kind(dict(train=options.clips, validation=options.validation_clips), options.frames)
 
 
 def _videos(config: ConfigDict) -> Source:

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import math
 from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -15,12 +16,17 @@ from sdm_jax.data import pipeline
 from sdm_jax.data.batch import AnyBatch
 from sdm_jax.data.mix import Stream
 from sdm_jax.data.pipeline import Window
+from sdm_jax.scr4tch.estimate import Estimate
 from sdm_jax.scr4tch.learner import Batch, Learner
+from sdm_jax.scr4tch.matching import matched
+from sdm_jax.scr4tch.model import Scr4tch
 from sdm_jax.scr4tch.schedule import Schedule
 from sdm_jax.training import held_out, sharding
 
 # A chosen clip is a list of one-frame windows, and the clip's random key as uint32 [2].
 Chosen = tuple[list[Window], np.ndarray]
+# A step's frames and their estimates on the devices, and the random keys of this host's clips.
+Read = tuple[jax.Array, Estimate | None, np.ndarray]
 
 
 def spaced_frames(rng: np.random.Generator, length: int, frames: int, widest: float) -> np.ndarray:
@@ -30,6 +36,16 @@ def spaced_frames(rng: np.random.Generator, length: int, frames: int, widest: fl
     """
     gap = 1 + int(rng.random() * min(widest, (length - 1) // (frames - 1)))
     return rng.integers(length - gap * (frames - 1)) + gap * np.arange(frames)
+
+
+def estimates(model: Scr4tch, clips: np.ndarray, threads: int) -> Estimate | None:
+    """Matches each of the uint8 clips [B, N, H, W, 3], if the model has `matching`."""
+    if not model.matching:
+        return None
+    contexts, _ = model.views(clips.shape[1])
+    with ThreadPoolExecutor(threads) as pool:
+        found = pool.map(lambda frames: matched.estimate(frames, contexts), clips)
+    return jax.tree.map(lambda *x: np.stack(x), *found)
 
 
 class Scr4tchTask:
@@ -46,14 +62,15 @@ class Scr4tchTask:
         )
         learner = Learner.of(config)
         self.init, self.loss, self._losses = learner.init, learner.loss, jax.jit(learner.losses)
+        self._model = learner.model
         self.optimizer_settings = schedule.optimizer_settings
         self._step = 0  # Held-out clips are scored in the phase of the last training batch's step.
 
     def batches(self, steps: range) -> Generator[Batch]:
         reading = self._read(self._choose, steps, self._config.batch_size)
         with contextlib.closing(reading):
-            for self._step, (frames, keys) in zip(steps, reading, strict=True):
-                yield self._batch(frames, keys)
+            for self._step, clips in zip(steps, reading, strict=True):
+                yield self._batch(*clips)
 
     def evaluate(self, params: Any) -> dict[str, float]:
         """Returns mean losses on held-out clips of adjacent frames.
@@ -68,8 +85,8 @@ class Scr4tchTask:
                 frames = [Window(stream, video, start + t) for t in range(config.data.frames)]
                 clips.append((frames, np.array([0, len(clips)], np.uint32)))
 
-        def losses(frames_and_keys: tuple[jax.Array, np.ndarray]) -> dict[str, jax.Array]:
-            loss, terms = self._losses(params, self._batch(*frames_and_keys))
+        def losses(read: Read) -> dict[str, jax.Array]:
+            loss, terms = self._losses(params, self._batch(*read))
             return dict(loss=loss, **terms)
 
         microbatch_size = config.batch_size // sharding.microbatches(config, self._mesh.size)
@@ -88,8 +105,8 @@ class Scr4tchTask:
 
     def _read(
         self, choose: Callable[[int, int], Chosen], steps: range, batch_size: int
-    ) -> Generator[tuple[jax.Array, np.ndarray]]:
-        """Yields each step's frames on the devices, with the random keys of this host's clips."""
+    ) -> Generator[Read]:
+        """Yields each step's clips."""
         slots, keys = sharding.local_slots(self._mesh, batch_size), {}
 
         def windows_of(step: int) -> list[Window]:
@@ -99,16 +116,17 @@ class Scr4tchTask:
 
         def place(batch: AnyBatch) -> Any:
             frames = batch[0].reshape(len(slots), -1, *batch[0].shape[2:])
-            return sharding.place_batch(frames, self._mesh)
+            found = estimates(self._model, np.asarray(frames), self._config.data.threads)
+            return sharding.place_batch((frames, found), self._mesh)
 
         batches: Any = pipeline.stream_batches(
             windows_of, steps, 1, place, self._config.data.threads
         )
         with contextlib.closing(batches):
-            for step, frames in zip(steps, batches, strict=True):
-                yield frames, np.stack(keys.pop(step))
+            for step, (frames, found) in zip(steps, batches, strict=True):
+                yield frames, found, np.stack(keys.pop(step))
 
-    def _batch(self, frames: jax.Array, keys: np.ndarray) -> Batch:
+    def _batch(self, frames: jax.Array, found: Estimate | None, keys: np.ndarray) -> Batch:
         progress = np.full(len(keys), self._schedule.progress(self._step), np.float32)
         placed = sharding.place_batch((keys, progress), self._mesh)
-        return Batch(frames, placed[0], placed[1], self._schedule.phase(self._step))
+        return Batch(frames, placed[0], placed[1], self._schedule.phase(self._step), found)

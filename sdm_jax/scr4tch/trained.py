@@ -15,8 +15,12 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from sdm_jax.errors import UserError
-from sdm_jax.scr4tch import poses, scene
+from sdm_jax.files import as_path
+from sdm_jax.scr4tch import exported, poses, scene
+from sdm_jax.scr4tch.estimate import Estimate
+from sdm_jax.scr4tch.framing import Framing
 from sdm_jax.scr4tch.learner import Learner
+from sdm_jax.scr4tch.matching import flow, matched
 from sdm_jax.scr4tch.model import Latents, Network, Params, Scr4tch, init_params
 from sdm_jax.scr4tch.parts import Parts
 from sdm_jax.scr4tch.rasteriser import Rasteriser, Rendered
@@ -26,9 +30,10 @@ from sdm_jax.scr4tch.schedule import Phase, Schedule
 from sdm_jax.training import workdir
 from sdm_jax.training.checkpoints import restore_params
 
-INFERENCE_CAPACITY_FACTOR = (
-    4  # At inference, a tile holds this many times as many Gaussians as in training.
-)
+# At inference, a tile holds this many times as many Gaussians as in training.
+INFERENCE_CAPACITY_FACTOR = 4
+# A full tile drops its faintest Gaussians. That is reported past this many for each in the scene.
+TOLERATED_OVERFLOW = 0.5
 
 log = logging.getLogger(__name__)
 
@@ -49,21 +54,42 @@ class Trained:
     def model(self) -> Scr4tch:
         return self.learner.model
 
-    def infer(self, frames: np.ndarray, kept: int | None = None) -> Scene:
+    @property
+    def framing(self) -> Framing:
+        """Turns a video's frame into one that the methods below take."""
+        return Framing.of(self.config)
+
+    def images(self, frames: np.ndarray) -> np.ndarray:
+        """Converts frames [N, H, W, 3] to images of the size at which their scene is rendered."""
+        small = np.array([flow.shrink(x) for x in frames]) if self.model.matching else frames
+        return small / np.float32(255)
+
+    def infer(
+        self, frames: np.ndarray, kept: int | None = None, estimate: Estimate | None = None
+    ) -> Scene:
         """Reconstructs one clip's cameras, motion masks, depth and Gaussians.
 
         Args:
-            frames: The clip, uint8 [N, H, W, 3], at the model's image size.
+            frames: The clip, uint8 [N, H, W, 3], as `framing` gives its frames.
             kept: How many of the motion tokens to use, from the first. The default is all.
+            estimate: For a model with `matching`, the clip's estimate. By default the clip is
+                matched by itself, but a longer stretch of its video gives a better one.
         """
-        return jax.device_get(_infer(*self._net, frames / np.float32(255), self._kept(kept)))
+        inputs = self.images(frames), self._kept(kept), estimate or self.estimate(frames)
+        return jax.device_get(_infer(*self._net, *inputs))
+
+    def estimate(self, frames: np.ndarray) -> Estimate | None:
+        """Matches a clip [N, H, W, 3] by itself, if the model has `matching`."""
+        contexts, _ = self.model.views(len(frames))
+        return matched.estimate(frames, contexts) if self.model.matching else None
 
     def latents(self, frames: np.ndarray) -> Latents:
         """Runs only the bootstrap pass on a clip [N, H, W, 3]."""
-        return jax.device_get(_latents(*self._net, frames / np.float32(255), self._kept(None)))
+        inputs = self.images(frames), self._kept(None), self.estimate(frames)
+        return jax.device_get(_latents(*self._net, *inputs))
 
     def render(self, scene: Scene, time: int, pose: np.ndarray) -> Rendered:
-        """Renders a scene's colour, alpha and depth, and warns if any Gaussian was left out.
+        """Renders a scene's colour, alpha and depth, and warns if much was left out.
 
         Args:
             scene: A result of `infer`.
@@ -73,11 +99,14 @@ class Trained:
         gaussians = jax.tree.map(lambda x: x[time], scene.gaussians)
         camera = poses.camera(pose, float(scene.cameras.focal[0]))
         rasterise = self.learner.objective.rasterise
-        roomy = dataclasses.replace(
-            rasterise, capacity=INFERENCE_CAPACITY_FACTOR * rasterise.capacity
-        )
+        capacity = INFERENCE_CAPACITY_FACTOR * rasterise.capacity
+        if self.model.matching:  # Its scenes are large, and their depth is smooth.
+            height, width = scene.masks.shape[1:]
+            roomy = Rasteriser(height, width, rasterise.tile, capacity // 2)
+        else:
+            roomy = dataclasses.replace(rasterise, capacity=capacity)
         view = jax.device_get(_render(roomy, gaussians, camera))
-        if view.overflow:
+        if view.overflow > TOLERATED_OVERFLOW * len(gaussians.means):
             log.warning("A render left out %d overlaps of a tile and a Gaussian.", view.overflow)
         return view
 
@@ -93,11 +122,11 @@ class Trained:
         Args:
             frames: The clip, uint8 [N, H, W, 3]. The bootstrap sees all of it, targets included.
             kept: How many of the motion tokens to use, from the first. The default is all.
-            styled: Images [N, H, W, 3] from 0 to 1 for the bootstrap to see in place of `frames`.
+            styled: Images like those of `images`, for the bootstrap to see in place of `frames`.
         """
-        images = frames / np.float32(255)
+        images, estimate = self.images(frames), self.estimate(frames)
         seen = images if styled is None else styled
-        return np.asarray(_latent_render(*self._net, images, self._kept(kept), seen))
+        return np.asarray(_latent_render(*self._net, images, self._kept(kept), seen, estimate))
 
     def untrained(self) -> Self:
         """Returns the same model with fresh weights, as a control."""
@@ -114,12 +143,22 @@ class Trained:
         return np.asarray(self.model.motion_tokens if kept is None else kept)
 
 
-def load(folder: Path) -> Trained:
-    """Loads the newest checkpoint in a run's work directory.
+def find(model: str | Path | None) -> Path:
+    """Returns the folder of a `--model`. None, "builtin" and "scr4tch" name the package's."""
+    if model is None or (model in ("builtin", SCR4TCH) and not Path(model).is_dir()):
+        return exported.BUILTIN_FOLDER
+    return as_path(model)
+
+
+def load(folder: Path = exported.BUILTIN_FOLDER) -> Trained:
+    """Loads an export, the newest checkpoint in a work directory, or else the built-in model.
 
     Raises:
-        UserError: If the folder holds no run of Scr4tch that has reached stage 2.
+        UserError: If the folder holds neither an export nor a run that has reached stage 2.
     """
+    if is_export(folder):
+        about = exported.read_about(folder)
+        return Trained(about["config"], about["step"], exported.read_params(folder, about))
     config, step = read_config(folder), workdir.saved_step(folder)
     border, stages = workdir.read_record(folder, SCR4TCH)["border"], config.stages
     schedule = Schedule(config.steps, border, stages.unrendered, stages.spacing)
@@ -131,7 +170,9 @@ def load(folder: Path) -> Trained:
 
 
 def read_config(folder: Path) -> ConfigDict:
-    """Returns the config of a run, which must have reached stage 2. It uses no device."""
+    """Returns the config of an export, or of a run that has reached stage 2. It uses no device."""
+    if is_export(folder):
+        return exported.read_about(folder)["config"]
     record, step = workdir.read_record(folder, SCR4TCH), workdir.saved_step(folder)
     if step <= record["border"]:
         raise UserError(
@@ -139,6 +180,10 @@ def read_config(folder: Path) -> ConfigDict:
             "learns the cameras. Train further."
         )
     return ConfigDict(record["config"])
+
+
+def is_export(folder: Path) -> bool:
+    return (folder / exported.ABOUT).exists() and not (folder / workdir.RECORD).exists()
 
 
 def restore(folder: Path, config: ConfigDict, step: int) -> Params:

@@ -8,6 +8,8 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
+from sdm_jax.scr4tch.estimate import MEDIAN_DEPTH, Estimate
+from sdm_jax.scr4tch.geometry import IDENTITY_QUATERNION, Camera
 from sdm_jax.scr4tch.learner import Batch, Learner
 from sdm_jax.scr4tch.schedule import Phase, Schedule
 from sdm_jax.training.workload import Workload
@@ -32,12 +34,13 @@ class Scr4tchWorkload(Workload):
 
     def random_batch(self) -> Any:
         rng = np.random.default_rng(0)
-        frames, keys, progress = jax.tree.leaves(self.shapes[1])
+        frames, keys, progress, *_ = jax.tree.leaves(self.shapes[1])
         return Batch(
             rng.integers(256, size=frames.shape, dtype=np.uint8),
             rng.integers(2**32, size=keys.shape, dtype=np.uint32),
             np.full(progress.shape, 0.5, np.float32),
             self.shapes[1].phase,
+            self._still_estimates(),
         )
 
     def inputs(self) -> tuple[Any, list[Any]]:
@@ -45,7 +48,27 @@ class Scr4tchWorkload(Workload):
         clips, size = config.batch_size, config.features.image_size
         frames = shaped((clips, config.data.frames, size, size, 3), np.uint8)
         keys, progress = shaped((clips, 2), np.uint32), shaped((clips,), np.float32)
-        return Batch(frames, keys, progress, config.get("phase", Phase.RENDERED)), []
+        found = jax.tree.map(lambda x: shaped(x.shape, x.dtype), self._still_estimates())
+        return Batch(frames, keys, progress, config.get("phase", Phase.RENDERED), found), []
+
+    def _still_estimates(self) -> Estimate | None:
+        """Returns a batch of estimates of a flat, grey and still scene, if the model takes any."""
+        model, views = self.learner.model, (self.config.batch_size, self.config.data.frames)
+        if not model.matching:
+            return None
+
+        def filled(value: Any, *shape: int) -> Any:
+            return np.broadcast_to(np.float32(value), (*views, *shape))
+
+        pixels = model.image_size, model.image_size
+        return Estimate(
+            cameras=Camera(filled(IDENTITY_QUATERNION, 4), filled(0, 3), filled(1)),
+            images=filled(0.5, *pixels, 3),
+            disparity=filled(1 / MEDIAN_DEPTH, *pixels),
+            certainty=filled(1, *pixels),
+            mask_logits=filled(0, *pixels),
+            moves=filled(0, model.contexts, *pixels, 3),
+        )
 
 
 WORKLOAD = Scr4tchWorkload

@@ -14,8 +14,9 @@ import pytest
 from PIL import Image
 
 from sdm_jax.data import decoding, images
-from sdm_jax.data.video import iter_frames, pick_by_time, read_video
+from sdm_jax.data.video import iter_frames, pick_by_time, read_video, slower_rate
 from sdm_jax.errors import UserError
+from tests.helpers import write_frames
 from tests.videos import (
     B_FRAMES,
     NOISE,
@@ -377,3 +378,14 @@ def test_real_videos_are_their_decoded_frames_in_order_and_upright(samples, name
     with av.open(str(path)) as container:
         decoded = [frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)]
     assert np.array_equal(read_video(path, fps, None)[0], np.rot90(decoded, turns, axes=(1, 2)))
+
+
+@pytest.mark.parametrize(("rate", "frames", "expected"), [(3, 40, 3), (30, 150, 6), (2, 1, 6)])
+def test_the_slower_rate_repeats_no_frame(tmp_path, rate, frames, expected):
+    path = write_frames(
+        tmp_path / "a.mkv", [np.full((8, 8, 3), t, "u1") for t in range(frames)], rate
+    )
+    found = slower_rate(path, 6, None)
+    shown = read_video(path, found, 8)[0][:, 0, 0, 0]
+    assert found == pytest.approx(expected, rel=1e-3) and len(set(shown)) == len(shown)
+    assert rate > 6 or len(shown) == frames

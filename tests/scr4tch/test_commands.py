@@ -11,8 +11,6 @@ import jax
 import numpy as np
 import pytest
 from PIL import Image
-from plyfile import PlyData
-from scipy.special import expit
 
 from sdm_jax.config import load_config
 from sdm_jax.data.sources import davis
@@ -21,12 +19,13 @@ from sdm_jax.main import main
 from sdm_jax.performance import bench_scr4tch, timing
 from sdm_jax.scr4tch import poses, trained
 from sdm_jax.scr4tch.learner import Learner
-from sdm_jax.scr4tch.rasteriser import Gaussians, Rasteriser
+from sdm_jax.scr4tch.rasteriser import Rasteriser
 from sdm_jax.scr4tch.reconstruction import folder as reconstruction
 from sdm_jax.scr4tch.schedule import Phase
 from sdm_jax.scr4tch.sources import iter_squares
 from sdm_jax.training.metrics import Metrics
 from tests.helpers import SDM, figures, flags, snapshot, write_video, write_videos
+from tests.scr4tch.readers import read_camera, read_ply
 from tests.scr4tch.test_posed import write as write_posed
 
 OVERRIDES = {"mesh.fsdp": 2, "features.fps": 2, "adapt.learning_rate": 0.01}
@@ -87,8 +86,10 @@ def test_stage_1_leaves_the_layers_of_stage_2_as_they_began(first_stage):
     [
         ("parts.routing=false", "config.parts.routing=True, not False"),
         ("optimizer.skip_norm=0", "cannot turn skipping on or off"),
-        ("data.mix=kubric", "Scr4tch reads synthetic and videos"),
+        ("data.mix=kubric", "Scr4tch reads synthetic or world or videos"),
         ("features.image_size=20", "a multiple of 8"),
+        ("model.matching=true", "Give 64 to 512"),
+        ("loss.mask_teacher=matching", "needs config.model.matching"),
         ("model.contexts=3", "leaves no frame as a target"),
     ],
 )
@@ -107,19 +108,7 @@ def test_the_files_of_a_reconstruction_render_what_the_model_does(run, tmp_path,
     last = cameras["frames"][4]
     assert Image.open(out / last["file_path"]).size == (cameras["w"], cameras["h"]) == (32, 32)
 
-    vertices = PlyData.read(out / "gaussians" / "000004.ply")["vertex"]
-
-    def read(*names):
-        return np.column_stack([vertices[x] for x in names])
-
-    gaussians = Gaussians(
-        read(*"xyz"),
-        np.exp(read(*(f"scale_{i}" for i in range(3)))),
-        read(*(f"rot_{i}" for i in range(4))),
-        expit(vertices["opacity"]),
-        0.5 + 0.28209479 * read(*(f"f_dc_{i}" for i in range(3))),
-    )
-    camera = poses.camera(np.array(last["transform_matrix"]) * [1, -1, -1, 1], last["fl_x"] / 32)
+    gaussians, camera = read_ply(out / "gaussians" / "000004.ply"), read_camera(cameras, 4)
     found = jax.jit(Rasteriser(16, 16, 4, 512))(gaussians, camera)
     model = trained.load(run)
     scene = model.infer(np.array(list(iter_squares(video, 2, 16)))[2:])
@@ -144,7 +133,7 @@ def test_slow_photos_are_not_repeated_and_fill_the_shells_folder(
     monkeypatch.chdir(tmp_path / "here")
     command = ["reconstruct", "../photos", f"--model={run}", "--source-fps=1"]
     assert main([*command, "--out=."]) == 0
-    assert len([*Path("gaussians").iterdir()]) == 3 and len([*Path().iterdir()]) == 8
+    assert len([*Path("gaussians").iterdir()]) == 3 and len([*Path().iterdir()]) == 9
     assert "repeat" not in capsys.readouterr().err
     assert main([*command, "--out=../fast", "--fps=2"]) == 0
     assert "2 frames repeat" in capsys.readouterr().err

@@ -82,7 +82,7 @@ def training_sources(
     if others := sorted(shares(config).keys() - factories.keys()):
         model = config.get("architecture", "this model").capitalize()
         raise UserError(
-            f"config.data.mix: {model} reads {' and '.join(factories)}, not {others[0]}. Give a "
+            f"config.data.mix: {model} reads {' or '.join(factories)}, not {others[0]}. Give a "
             "dataset's folder of videos as config.data.videos."
         )
     sources, absent = [], []

@@ -49,13 +49,24 @@ def render_clip(
     """
     rng = layout.generator(split, index)
     scene = layout.draw_layout(rng, label_of(split, index), frames)
+    return render_layout(rng, scene, split, size, photos)
+
+
+def render_layout(
+    rng: np.random.Generator,
+    scene: layout.Layout,
+    split: str,
+    size: int,
+    photos: Sequence[Path] = (),
+) -> WorldClip:
+    """Samples textures and a sensor for a layout, and renders it. See `render_clip`."""
     materials = raycast.draw_materials(rng, scene)
     texture_rng, sensor_rng = rng.spawn(2)  # Photographs change the textures, and nothing else.
     atlas = [_draw_texture(texture_rng, split, photos) for _ in range(raycast.TEXTURES)]
     clean, depth, movers = raycast.render(scene, materials, atlas, size)
 
     poses, focal = scene.cameras.camera_to_world, scene.cameras.focal_lengths * size
-    intrinsics = np.tile([[0, 0, size / 2], [0, 0, size / 2], [0, 0, 1]], (frames, 1, 1))
+    intrinsics = np.tile([[0, 0, size / 2], [0, 0, size / 2], [0, 0, 1]], (len(poses), 1, 1))
     intrinsics[:, [0, 1], [0, 1]] = focal
     degraded = sensor.degrade(sensor_rng, clean, _centre_shifts(scene.cameras) * size)
     return WorldClip(degraded, depth, movers, poses, intrinsics, scene.movers, scene.label)

@@ -54,7 +54,7 @@ def describe(
         for t, frame in enumerate(itertools.islice(stream, max(ends) + 1)):
             recent.append(frame)
             if t in ends:
-                tokens = model.latents(resize(np.array(recent), model.model.image_size))
+                tokens = model.latents(resize(np.array(recent), model.config.features.image_size))
                 camera = tokens.cameras.mean(axis=0)[-2:].ravel()
                 motion = np.hstack([tokens.motion[0], tokens.motion.mean(axis=0)])
                 found[*key, t] = camera, motion

@@ -11,17 +11,20 @@ import flax.linen as nn
 import jax
 import numpy as np
 import optax
+from PIL import Image
 from tqdm import tqdm
 
 from sdm_jax.evaluation.scr4tch import metrics
 from sdm_jax.evaluation.scr4tch.results import Comparison
 from sdm_jax.scr4tch import patches
+from sdm_jax.scr4tch.reconstruction import windows
 from sdm_jax.scr4tch.trained import Trained
 
 # These are the probe's width, its batch size and its peak learning rate.
 CHANNELS, BATCH, RATE = 16, 8, 3e-3
+THRESHOLD_NOTE = "A pixel counts as moving above 0.5."
 NOTE = (
-    "A pixel counts as moving above 0.5. The probe is a linear projection and two convolutional "
+    f"{THRESHOLD_NOTE} The probe is a linear projection and two convolutional "
     "residual blocks on the bootstrap's last features, fitted to true masks of other clips."
 )
 
@@ -72,6 +75,38 @@ def scores(
     return found + [
         Comparison(f"probe {x}", probed[x], {"all moving": everything[x], "untrained": control[x]})
         for x in probed
+    ]
+
+
+def whole_video_scores(model: Trained, videos: Iterable[Labelled]) -> list[Comparison]:
+    """Scores the masks that `sdm reconstruct` gives for videos of any length and size.
+
+    The masks are enlarged to the size of the true ones. Untrained, a model with `matching` gives
+    the masks of its estimate, which are the baseline.
+    """
+    models = model, model.untrained()
+    true, found = [], tuple[list[np.ndarray], ...](([], []))
+    for frames, labels in tqdm(videos, "Predicting masks", unit="video", mininterval=1):
+        true.append(labels[labels >= 0] > 0)
+        for own, network in zip(found, models, strict=True):
+            masks = [
+                np.asarray(x.scene.masks[view])
+                for x in windows.join(network, frames)
+                for view in x.new
+            ]
+            large = np.array(
+                [
+                    Image.fromarray(x).resize(labels.shape[:0:-1], Image.Resampling.BILINEAR)
+                    for x in masks
+                ]
+            )
+            own.append(large[labels >= 0] > 0.5)
+    moving = np.concatenate(true)
+    guesses = *map(np.concatenate, found), np.ones_like(moving)
+    ours, untrained, everything = (metrics.mask_scores(x, moving) for x in guesses)
+    return [
+        Comparison(f"mask {x}", ours[x], {"all moving": everything[x], "untrained": untrained[x]})
+        for x in ours
     ]
 
 

@@ -52,7 +52,7 @@ def pose_scores(predicted: np.ndarray, true: np.ndarray) -> dict[str, tuple[floa
     moved = np.linalg.norm(true[:, :3, 3], axis=-1) > 1e-9
     ours, theirs = predicted[moved, :3, 3], true[moved, :3, 3]
     if moved.any():
-        for folded, suffix in [(True, ""), (False, " unfolded")]:
+        for folded, suffix in [(False, " unfolded"), (True, "")]:
             accuracies = _accuracies(direction_errors(ours, theirs, folded))
             constants = [_accuracies(direction_errors(x, theirs, folded)) for x in _directions()]
             baselines = np.array(constants).max(axis=0)

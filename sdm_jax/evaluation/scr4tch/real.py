@@ -18,6 +18,8 @@ from sdm_jax.scr4tch.reconstruction import pictures, windows
 from sdm_jax.scr4tch.squares import middle_square, square
 from sdm_jax.scr4tch.trained import Trained
 
+ANNOTATED = "Every annotated object counts as moving."
+
 
 def sequence(model: Trained, name: str, posed: Posed, config: ConfigDict) -> Iterator[Result]:
     """Yields the results on one posed sequence: cameras, withheld views and adapted cameras.
@@ -33,8 +35,10 @@ def sequence(model: Trained, name: str, posed: Posed, config: ConfigDict) -> Ite
     """
     yield _cameras(model, name, "cameras", posed)
     length = model.config.data.frames
-    if spans := _spans(len(posed.frames), length):
-        scores = views.scores(model, ((posed.frames[x], posed.poses[x]) for x in spans))
+    if spans := views.spans(len(posed.frames), length):
+        scores = views.scores(
+            model, ((posed.frames[x], posed.poses[x]) for x in spans), config.evaluation.lpips
+        )
         yield Result(name, "withheld views", views.NOTE, scores)
         if steps := config.evaluation.adapt_steps:
             adapted = adapt(model, posed.frames, steps, config.adapt)
@@ -42,20 +46,39 @@ def sequence(model: Trained, name: str, posed: Posed, config: ConfigDict) -> Ite
 
 
 def davis(model: Trained, videos: Sequence[MaskedVideo], probe_steps: int) -> Result:
-    """Scores motion masks on DAVIS's `val` videos, with a probe that is fitted to its `train`."""
+    """Scores motion masks on DAVIS's `val` videos.
+
+    Without `matching`, they are cut into clips, and a probe is also fitted to the `train` videos.
+    """
+    if model.model.matching:
+        if not (tested := [x for x in videos if x.test]):
+            raise UserError("config.evaluation.davis: has no video of val.")
+        note = f"{len(tested)} videos of val. {ANNOTATED} {masks.THRESHOLD_NOTE}"
+        return Result(
+            "DAVIS",
+            "masks",
+            note,
+            masks.whole_video_scores(model, (_whole(model, x) for x in tested)),
+        )
     train: list[masks.Labelled] = []
     test: list[masks.Labelled] = []
     for video in tqdm(videos, "Reading DAVIS", unit="video", mininterval=1):
         (test if video.test else train).extend(_labelled(model, video))
     if not (train and test):
         raise UserError("config.evaluation.davis: train and val each need a whole clip with masks.")
-    note = f"{len(test)} clips of val. Every annotated object counts as moving. {masks.NOTE}"
+    note = f"{len(test)} clips of val. {ANNOTATED} {masks.NOTE}"
     return Result("DAVIS", "masks", note, masks.scores(model, train, test, probe_steps))
 
 
 def _cameras(model: Trained, name: str, test: str, posed: Posed) -> Result:
     predicted, focals = windows.trajectory(model, posed.frames)
-    scores = cameras.scores(predicted[None], posed.poses[None], focals, posed.focal)
+    scores = cameras.scores(
+        predicted[None],
+        posed.poses[None],
+        focals,
+        posed.focal,
+        cameras.first_guess(model, posed.frames[0]),
+    )
     true = (np.linalg.inv(posed.poses[0]) @ posed.poses)[:, :3, 3]
     paths = {"predicted, aligned": metrics.align(predicted[:, :3, 3], true), "true": true}
     note = f"{len(true)} frames. {cameras.NOTE}"
@@ -66,7 +89,7 @@ def _labelled(model: Trained, video: MaskedVideo) -> Iterator[masks.Labelled]:
     """Cuts a video into clips at the model's frame rate. A frame with no mask is undecided."""
     footage, size = video.footage(), model.model.image_size
     files = [footage.files[n] for n in footage.pick(model.config.features.fps)]
-    for span in _spans(len(files), model.config.data.frames):
+    for span in views.spans(len(files), model.config.data.frames):
         frames = np.array([square(np.asarray(images.read_image(x)), size) for x in files[span]])
         labels = np.full(frames.shape[:-1], -1, np.int8)
         for label, mask in zip(labels, map(video.mask, files[span]), strict=True):
@@ -77,6 +100,17 @@ def _labelled(model: Trained, video: MaskedVideo) -> Iterator[masks.Labelled]:
         yield masks.Labelled(frames, labels)
 
 
-def _spans(frames: int, length: int) -> list[slice]:
-    """Returns slices that cut a video into whole clips of `length` frames, without overlap."""
-    return [slice(start, start + length) for start in range(0, frames - length + 1, length)]
+def _whole(model: Trained, video: MaskedVideo) -> masks.Labelled:
+    """Reads a video at the model's frame rate, with its masks at their own size."""
+    footage = video.footage()
+    files = [footage.files[n] for n in footage.pick(model.config.features.fps)]
+    if len(files) < 2:
+        raise UserError(
+            f"{video.images}: has under two frames at the model's rate. Fetch it again."
+        )
+    frames = np.array([model.framing(np.asarray(images.read_image(x))) for x in files])
+    labels = np.full((len(files), *images.read_image(files[0]).size[::-1]), -1, np.int8)
+    for label, ids in zip(labels, map(video.mask, files), strict=True):
+        if ids is not None:
+            label[ids != VOID] = ids[ids != VOID] > 0
+    return masks.Labelled(frames, labels)

@@ -7,8 +7,8 @@ from pathlib import Path
 from ml_collections import ConfigDict
 
 from sdm_jax.data.sources import leakage
-from sdm_jax.evaluation.scr4tch import real, report, synthetic
-from sdm_jax.files import absolute, named_errors, write_atomically
+from sdm_jax.evaluation.scr4tch import footage, lpips, real, report, synthetic
+from sdm_jax.files import absolute, as_path, named_errors, write_atomically
 from sdm_jax.reporting.heartbeat import stage
 from sdm_jax.reporting.page import REPORT
 from sdm_jax.scr4tch import posed, sources, trained
@@ -22,7 +22,7 @@ def run(config: ConfigDict, workdir: Sequence[Path], extract: bool) -> int:
 
     Args:
         config: The config that says what to test on. Each run's own config says what its model is.
-        workdir: The work directories of the runs.
+        workdir: The work directories of the runs, or the folders of their exports.
         extract: Unused, since Scr4tch's tests extract nothing.
 
     Returns:
@@ -33,16 +33,27 @@ def run(config: ConfigDict, workdir: Sequence[Path], extract: bool) -> int:
     with stage("Loading the runs"):
         sequences = posed.find(root) if options.posed else []
         masked = sources.read_davis(config)
+        labelled = (
+            footage.read(as_path(options.footage), options.footage_frames)
+            if options.footage
+            else []
+        )
+        if options.lpips:
+            lpips.load()
         models = [(x, trained.load(x)) for x in workdir]
 
     for folder, model in models:
         with stage("Reading the test data"):
             leakage.warn_if_trained_on(model.config, sources.evaluation_videos(config))
-            size = model.model.image_size
-            loaded = {str(x.relative_to(root.parent)): posed.read(x, size) for x in sequences}
+            loaded = {
+                str(x.relative_to(root.parent)): posed.read(x, *model.framing) for x in sequences
+            }
         # These are generators, so that each test runs only when the loop below reaches it.
         tests = itertools.chain(
-            synthetic.evaluate(model, options.clips, options.probe_steps),
+            synthetic.evaluate(
+                model, options.clips, options.probe_steps, options.split, options.lpips
+            ),
+            footage.evaluate(model, labelled, options.lpips) if labelled else (),
             (real.davis(model, x, options.probe_steps) for x in [masked] if x),
             *(real.sequence(model, name, x, config) for name, x in loaded.items()),
         )

@@ -1,16 +1,18 @@
-"""Runs every test on ray-cast clips that training never saw. Axes: N views, H and W pixels."""
+"""Runs every test on rendered clips that training never saw. Axes: N views, H and W pixels."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 from tqdm import tqdm
 
 from sdm_jax.data.synthetic import raycast, recipe
-from sdm_jax.evaluation.scr4tch import cameras, masks, metrics, views
+from sdm_jax.evaluation.scr4tch import cameras, masks, metrics, rendered, views
+from sdm_jax.evaluation.scr4tch.rendered import Clip
 from sdm_jax.evaluation.scr4tch.results import Comparison, Result
 from sdm_jax.reporting import maps
-from sdm_jax.scr4tch import poses, synthetic
+from sdm_jax.scr4tch import poses
 from sdm_jax.scr4tch.augmentation import rotate_hue
 from sdm_jax.scr4tch.reconstruction import pictures
 from sdm_jax.scr4tch.trained import Trained
@@ -21,7 +23,7 @@ STYLE = 1 / 3  # The leak test rotates hue by this fraction of a full circle.
 GRID_NOTE = (
     "Rows take one view's time and columns one view's camera. Cells off the diagonal were never "
     "filmed, and are scored against the ray caster. Change is the RMS deviation down a column. "
-    "The bootstrap saw every frame."
+    "Undeformed renders keep no motion token. The bootstrap saw every frame."
 )
 LEAK_NOTE = (
     "Latent renders with l motion tokens; the bootstrap saw the targets. For the leak it sees them "
@@ -38,96 +40,113 @@ class SyntheticClip(NamedTuple):
 
 
 def clip(model: Trained, split: str, index: int) -> SyntheticClip:
-    """Renders a split's clip number `index`, with the model's image size and clip length.
-
-    The clips cycle through the frame spacings that training used. Each is cut from the middle of a
-    scene as long as the stored ones.
-    """
-    count, size = model.config.data.frames, model.model.image_size
-    length = max(model.config.data.synthetic.frames, count)
-    widest = min(max(model.config.stages.spacing), (length - 1) // (count - 1))
-    times = (1 + index // 4 % widest) * np.arange(count)
-    times += (length - 1 - times[-1]) // 2
-    scene = synthetic.with_cameras_and_times(
-        synthetic.draw_scene(split, index, length), times, times
-    )
-    frames, _, moving = raycast.render_scene(scene, size)
+    """Renders a split's ray-cast clip number `index`, at the model's image size and clip length."""
+    scene = rendered.ray_cast_scene(model.config, split, index)
+    frames, _, moving = raycast.render_scene(scene, model.config.features.image_size)
     return SyntheticClip(scene, frames, moving)
 
 
-def evaluate(model: Trained, count: int, probe_steps: int) -> Iterator[Result]:
+def evaluate(
+    model: Trained, count: int, probe_steps: int, split: str = "test", lpips: bool = False
+) -> Iterator[Result]:
     """Yields the results of five tests: cameras, withheld views, masks, camera by time, and leak.
 
     Args:
         model: The model to test.
-        count: The number of test clips. The mask probe is fitted to as many other clips.
+        count: The number of clips. The mask probe is fitted to as many other clips.
         probe_steps: The number of steps for which that probe is trained.
+        split: The split of the clips, "test" or "validation".
+        lpips: Whether withheld views are also scored by LPIPS.
     """
-    train = _render_split(model, "probe", count)
-    test = _render_split(model, "test", count)
+    data = rendered.name(model.config) + ("" if split == "test" else f", {split}")
+    test = _render_split(model, split, count)
     found = [model.infer(x.frames).cameras for x in tqdm(test, "Finding cameras", mininterval=1)]
     predicted = np.array([poses.matrices(x) for x in found])
     focals = np.array([x.focal for x in found])
-    true = np.array([x.scene.camera_to_world for x in test])
-    scores = cameras.scores(predicted, true, focals, recipe.FOCAL_LENGTH)
-    note = f"{count} clips. These cameras barely turn, so RRA tells nothing. {cameras.NOTE}"
-    yield Result(DATA, "cameras", note, scores)
+    true, true_focals = np.array([x.poses for x in test]), np.array([x.focals for x in test])
+    scores = cameras.scores(
+        predicted, true, focals, true_focals, cameras.first_guess(model, test[0].frames[0])
+    )
+    yield Result(data, "cameras", f"{count} clips. {cameras.NOTE}", scores)
 
-    scores = views.scores(model, ((x.frames, x.scene.camera_to_world) for x in test))
-    yield Result(DATA, "withheld views", views.NOTE, scores, _view_pictures(model, test[:4]))
+    scores = views.scores(model, ((x.frames, x.poses) for x in test), lpips)
+    yield Result(data, "withheld views", views.NOTE, scores, _view_pictures(model, test[:4]))
 
-    scores = masks.scores(model, _labelled(train), _labelled(test), probe_steps)
-    yield Result(DATA, "masks", masks.NOTE, scores, _mask_pictures(model, test[:4]))
+    if model.model.matching:
+        note, scores = masks.THRESHOLD_NOTE, masks.whole_video_scores(model, _labelled(test))
+    else:
+        train = _labelled(_render_split(model, "probe", count))
+        note, scores = masks.NOTE, masks.scores(model, train, _labelled(test), probe_steps)
+    yield Result(data, "masks", note, scores, _mask_pictures(model, test[:4]))
 
-    movers = [x for x in test if x.scene.body][:SLOW_CLIPS]
-    yield _grid(model, movers)
-    yield Result(DATA, "leak", LEAK_NOTE, list(_leak(model, movers)))
+    if movers := [x for x in test if x.masks.any()][:SLOW_CLIPS]:
+        yield Result(data, "camera by time", GRID_NOTE, *camera_by_time(model, movers))
+        yield Result(data, "leak", LEAK_NOTE, list(_leak(model, movers)))
 
 
-def _render_split(model: Trained, split: str, count: int) -> list[SyntheticClip]:
-    return [clip(model, split, i) for i in tqdm(range(count), f"Rendering {split}", mininterval=1)]
+def _render_split(model: Trained, split: str, count: int) -> list[Clip]:
+    numbers = tqdm(range(count), f"Rendering {split}", mininterval=1)
+    return [rendered.clip(model.config, split, i) for i in numbers]
 
 
-def _labelled(clips: Sequence[SyntheticClip]) -> list[masks.Labelled]:
+def _labelled(clips: Sequence[Clip]) -> list[masks.Labelled]:
     return [masks.Labelled(x.frames, x.masks.view("i1")) for x in clips]
 
 
-def _grid(model: Trained, clips: Sequence[SyntheticClip]) -> Result:
-    """Tests that camera and time are separate, by rendering every camera at every time."""
+def camera_by_time(
+    model: Trained, clips: Sequence[Clip]
+) -> tuple[list[Comparison], dict[str, bytes]]:
+    """Tests that camera and time are separate, by rendering every camera at every time.
+
+    Returns:
+        The scores, and a picture of the first clip's renders.
+    """
     count, rows = len(clips[0].frames), []
     shown: dict[str, bytes] = {}
     times, viewpoints = np.indices((count, count))
     unfilmed = times != viewpoints
     for x in tqdm(clips, "Rendering camera by time", mininterval=1):
-        cells = pictures.camera_by_time(model, model.infer(x.frames))
-        every_cell = synthetic.with_cameras_and_times(x.scene, viewpoints.ravel(), times.ravel())
-        frames, _, moving = raycast.render_scene(every_cell, model.model.image_size)
-        true = frames.reshape(cells.shape) / 255
-        ever_moving = moving.reshape(cells.shape[:-1]).any(axis=0)
+        estimate = model.estimate(x.frames)
+        cells = pictures.camera_by_time(model, model.infer(x.frames, None, estimate))
+        still = model.infer(x.frames, 0, estimate)
+        undeformed = np.array(
+            [model.draw(still, 0, pose) for pose in poses.matrices(still.cameras)]
+        )
+        frames, moving = map(np.array, zip(*map(x.frozen, range(count)), strict=True))
+        true, images = np.array([model.images(row) for row in frames]), model.images(x.frames)
+        moving = np.array([model.images(255 * row.view("u1")) > 0.5 for row in moving])
+        ever_moving, movers = moving.any(axis=0), moving & unfilmed[..., None, None]
 
-        # A clip's row holds three PSNRs, and then four variances over time: ours and the true one
-        # on static pixels, and the same on moving pixels.
-        guesses = cells, x.frames[viewpoints] / 255, x.frames[times] / 255
+        # A clip's row holds three PSNRs, two more on the movers, and then four variances over time:
+        # ours and the true one on static pixels, and the same on moving pixels.
+        guesses = cells, images[viewpoints], images[times]
         values = [metrics.psnr(guess, true)[unfilmed].mean() for guess in guesses]
-        variances = [images.var(axis=0).mean(axis=-1) for images in (cells, true)]
+        for guess in (cells, undeformed[viewpoints]):
+            values.append(
+                metrics.psnr(guess[movers][None], true[movers][None]) if movers.any() else np.nan
+            )
+        variances = [renders.var(axis=0).mean(axis=-1) for renders in (cells, true)]
         for region in (~ever_moving, ever_moving):
             values += [(variance * region).sum() / max(region.sum(), 1) for variance in variances]
         rows.append(values)
         shown = shown or {"The first clip": maps.encoded(pictures.grid(x.frames, cells), "PNG")}
-    means = np.mean(rows, axis=0)
-    ours, column, row = means[:3].tolist()
-    changes = np.sqrt(means[3:]).reshape(2, 2).tolist()
-    scores = [Comparison("PSNR", ours, {"the column's frame": column, "the row's frame": row})]
+    means = np.nanmean(rows, axis=0)
+    ours, column, row, deformed, rigid = means[:5].tolist()
+    scores = [
+        Comparison("PSNR", ours, {"the column's frame": column, "the row's frame": row}),
+        Comparison("PSNR of movers", deformed, {"undeformed": rigid}),
+    ]
+    changes = np.sqrt(means[5:]).reshape(2, 2).tolist()
     for name, (change, truth) in zip(("static", "moving"), changes, strict=True):
         scores.append(Comparison(f"change of {name} pixels", change, {"truth": truth}))
-    return Result(DATA, "camera by time", GRID_NOTE, scores, shown)
+    return scores, shown
 
 
-def _leak(model: Trained, clips: Sequence[SyntheticClip]) -> Iterator[Comparison]:
+def _leak(model: Trained, clips: Sequence[Clip]) -> Iterator[Comparison]:
     """Tests how much of the targets' appearance reaches the latent render through the tokens."""
     contexts, targets = model.model.views(len(clips[0].frames))
-    clean = np.array([x.frames for x in clips]) / np.float32(255)
-    styled = np.asarray(rotate_hue(clean, STYLE))
+    clean = np.array([model.images(x.frames) for x in clips])
+    styled = np.asarray(rotate_hue(jnp.asarray(clean), STYLE))
     mean_context = clean[:, contexts].mean(1, keepdims=True)
     baseline = float(metrics.psnr(mean_context, clean[:, targets]).mean())
 
@@ -143,17 +162,17 @@ def _leak(model: Trained, clips: Sequence[SyntheticClip]) -> Iterator[Comparison
         yield Comparison(f"leak, l = {kept}", leak, {"copying the input": 1.0})
 
 
-def _view_pictures(model: Trained, clips: Sequence[SyntheticClip]) -> dict[str, bytes]:
+def _view_pictures(model: Trained, clips: Sequence[Clip]) -> dict[str, bytes]:
     """Draws each clip's first target beside our render of it and the baselines' guesses."""
     _, (target, *_) = model.model.views(len(clips[0].frames))
     rows = {}
     for i, x in enumerate(clips):
-        guesses = views.withheld(model, x.frames, x.scene.camera_to_world)
+        guesses = views.withheld(model, x.frames, x.poses)
         rows[f"clip {i}"] = [x.frames[target], *(pictures.to_bytes(y[0]) for y in guesses.values())]
     return {"The first clips": maps.encoded(maps.grid("", ["target", *guesses], rows), "PNG")}
 
 
-def _mask_pictures(model: Trained, clips: Sequence[SyntheticClip]) -> dict[str, bytes]:
+def _mask_pictures(model: Trained, clips: Sequence[Clip]) -> dict[str, bytes]:
     """Draws each clip's first frame above its predicted mask and its true one."""
     rows = {
         "frame": [x.frames[0] for x in clips],

@@ -6,6 +6,7 @@ import numpy as np
 from tqdm import tqdm
 
 from sdm_jax.evaluation.scr4tch import metrics
+from sdm_jax.evaluation.scr4tch.lpips import lpips as perceptual_distance
 from sdm_jax.evaluation.scr4tch.results import Comparison
 from sdm_jax.scr4tch import poses
 from sdm_jax.scr4tch.trained import Trained
@@ -15,6 +16,8 @@ NOTE = (
     "The model gets the contexts alone. Each target is drawn from its true pose, carried into the "
     "model's axes and scale, at the time of the nearest context."
 )
+
+Table = dict[str, list[float]]  # a clip's scores by metric, for OURS, NEAREST and MEAN
 
 
 def withheld(model: Trained, frames: np.ndarray, true: np.ndarray) -> dict[str, np.ndarray]:
@@ -29,34 +32,52 @@ def withheld(model: Trained, frames: np.ndarray, true: np.ndarray) -> dict[str, 
         Images [t, H, W, 3] from 0 to 1, under each of the keys OURS, NEAREST and MEAN.
     """
     contexts, targets = model.model.views(len(frames))
-    scene, images = model.infer(frames[contexts]), frames[contexts] / 255
+    scene, images = model.infer(frames[contexts]), model.images(frames[contexts])
     gaps = np.linalg.norm(true[targets, None, :3, 3] - true[contexts, :3, 3], axis=-1)
     nearest, predicted = gaps.argmin(axis=1), poses.matrices(scene.cameras)
     drawn = [
         model.draw(scene, time, poses.transfer(pose, true[contexts], predicted))
         for time, pose in zip(nearest, true[targets], strict=True)
     ]
-    mean = np.broadcast_to(images.mean(axis=0), frames[targets].shape)
+    mean = np.broadcast_to(images.mean(axis=0), images[nearest].shape)
     return {OURS: np.stack(drawn), NEAREST: images[nearest], MEAN: mean}
 
 
-def scores(model: Trained, clips: Iterable[tuple[np.ndarray, np.ndarray]]) -> list[Comparison]:
-    """Returns the mean PSNR and SSIM of the targets that `withheld` predicts.
+def scores(
+    model: Trained, clips: Iterable[tuple[np.ndarray, np.ndarray]], lpips: bool = False
+) -> list[Comparison]:
+    """Returns the mean PSNR, SSIM and, if asked, LPIPS of the targets that `withheld` predicts.
 
     Each of `clips` is a pair of frames and true poses, as `withheld` takes them.
     """
+    return pooled(tables(model, clips, lpips))
+
+
+def tables(
+    model: Trained, clips: Iterable[tuple[np.ndarray, np.ndarray]], lpips: bool
+) -> list[Table]:
+    """Scores each of the clips that `scores` takes."""
     measures = dict(PSNR=metrics.psnr, SSIM=metrics.ssim)
-    per_clip = []
+    measures |= dict(LPIPS=perceptual_distance) if lpips else {}
+    found = []
     for frames, true in tqdm(list(clips), "Drawing withheld views", mininterval=1):
-        _, targets = model.model.views(len(frames))
-        images = frames[targets] / 255
+        images = model.images(frames[model.model.views(len(frames))[1]])
         guesses = withheld(model, frames, true).values()
-        table = []
-        for measure in measures.values():
-            table.append([measure(guess, images).mean() for guess in guesses])
-        per_clip.append(table)
-    means = np.mean(per_clip, 0).tolist()
+        found.append(
+            {name: [float(f(x, images).mean()) for x in guesses] for name, f in measures.items()}
+        )
+    return found
+
+
+def pooled(clips: list[Table]) -> list[Comparison]:
+    """Averages the scores of one or more clips."""
+    means = {name: np.mean([x[name] for x in clips], axis=0).tolist() for name in clips[0]}
     return [
         Comparison(name, ours, {NEAREST: nearest, MEAN: mean})
-        for name, (ours, nearest, mean) in zip(measures, means, strict=True)
+        for name, (ours, nearest, mean) in means.items()
     ]
+
+
+def spans(frames: int, length: int) -> list[slice]:
+    """Returns slices that cut a video into whole clips of `length` frames, without overlap."""
+    return [slice(start, start + length) for start in range(0, frames - length + 1, length)]

@@ -42,7 +42,14 @@ def ply(gaussians: Gaussians) -> bytes:
 
 
 def transforms(
-    images: Sequence[str], poses: np.ndarray, focals: np.ndarray, side: int, fps: float
+    images: Sequence[str],
+    poses: np.ndarray,
+    focals: np.ndarray,
+    side: int,
+    fps: float,
+    height: int | None = None,
+    first: int = 0,
+    shots: np.ndarray | None = None,
 ) -> bytes:
     """Encodes cameras as nerfstudio's transforms.json.
 
@@ -50,18 +57,23 @@ def transforms(
         images: The path of each of T images, relative to the file.
         poses: The camera-to-world matrices with OpenCV's axes, [T, 4, 4].
         focals: The focal lengths in image widths, [T].
-        side: The side of the square images, in pixels.
+        side: The width of the images, in pixels.
         fps: The frame rate, which gives each frame its time.
+        height: The height of the images, unless they are square.
+        first: The number in the video of the first image.
+        shots: The number of each image's shot, [T]. The default is 0 for all.
     """
     frames = [
         dict(
             file_path=image,
-            time=t / fps,
+            time=(first + t) / fps,
+            shot=0 if shots is None else int(shots[t]),
             fl_x=float(focal) * side,
             fl_y=float(focal) * side,
             transform_matrix=(pose @ OPENGL).tolist(),
         )
         for t, (image, pose, focal) in enumerate(zip(images, poses, focals, strict=True))
     ]
-    camera = dict(camera_model="OPENCV", w=side, h=side, cx=side / 2, cy=side / 2)
+    height = height or side
+    camera = dict(camera_model="OPENCV", w=side, h=height, cx=side / 2, cy=height / 2)
     return json.dumps(dict(format=FORMAT_VERSION, **camera, frames=frames), indent=1).encode()

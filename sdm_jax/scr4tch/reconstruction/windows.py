@@ -15,6 +15,7 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 
 from sdm_jax.scr4tch import poses
+from sdm_jax.scr4tch.matching.matched import Matched
 from sdm_jax.scr4tch.rasteriser import Gaussians
 from sdm_jax.scr4tch.scene import Scene
 from sdm_jax.scr4tch.trained import Trained
@@ -22,6 +23,7 @@ from sdm_jax.scr4tch.trained import Trained
 # A window's scale is clipped to this range, since it drifts by a factor at every join and float32
 # must hold the result.
 SCALES = (1e-3, 1e3)
+STRETCH = 48  # A model with `matching` adjusts the cameras of up to this many steps together.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +35,7 @@ class Window:
     scene: Scene  # the reconstruction, in the window's own axes
     scale: float  # the length in the world of one unit of the scene
     anchor: np.ndarray  # [4, 4]: the pose of its first camera in the world
+    lost: tuple[int, ...] = ()  # the views that could not be matched to the one before
 
     @property
     def new(self) -> range:
@@ -72,15 +75,44 @@ def join(model: Trained, video: np.ndarray) -> Iterator[Window]:
     The frame that a window shares with the one before gives it its place and, by its depth, its
     scale. That frame is a context of both, since contexts include the first view and the last.
     """
-    length, last = model.config.data.frames, None
-    for start in range(0, len(video) - 1, length - 1):
-        frames = np.asarray(video[start : start + length])
-        scene, scale, anchor = model.infer(frames), 1.0, np.eye(4)
+    last, last_depth = None, np.ones(())
+    for window, depth in (_matched if model.config.model.matching else _separate)(model, video):
         if last is not None:
-            ratio = float(np.median(last.scene.depth[-1] / scene.depth[0]))
-            scale, anchor = float(np.clip(last.scale * ratio, *SCALES)), last.poses[-1]
-        last = Window(start, frames, scene, scale, anchor)
-        yield last
+            scale = float(np.clip(last.scale * np.median(last_depth / depth[0]), *SCALES))
+            window = dataclasses.replace(window, scale=scale, anchor=last.poses[-1])
+        last, last_depth = window, depth[-1]
+        yield window
+
+
+def _separate(model: Trained, video: np.ndarray) -> Iterator[tuple[Window, np.ndarray]]:
+    """Yields each window, not yet placed, with the depth [c, H, W] by which it is to be joined."""
+    for clip in _overlapping(len(video), model.config.data.frames - 1):
+        frames = np.asarray(video[clip])
+        scene = model.infer(frames)
+        yield Window(clip.start, frames, scene, 1.0, np.eye(4)), np.asarray(scene.depth)
+
+
+def _matched(model: Trained, video: np.ndarray) -> Iterator[tuple[Window, np.ndarray]]:
+    """Does as `_separate`, but matches many windows together.
+
+    Their estimates then share a frame's depth exactly, so joining them by it loses nothing.
+    """
+    steps, focal = model.config.data.frames - 1, None
+    for stretch in _overlapping(len(video), STRETCH // steps * steps):
+        frames = np.asarray(video[stretch])
+        matched = Matched.of(frames, steps + 1, focal)
+        focal = matched.bundle.focal
+        for clip in _overlapping(len(stretch), steps):
+            estimate = matched.estimate(clip, model.model.views(len(clip))[0])
+            scene = model.infer(frames[clip], estimate=estimate)
+            lost = tuple(view for view, t in enumerate(clip[:-1], 1) if matched.lost[t])
+            window = Window(stretch[clip.start], frames[clip], scene, 1.0, np.eye(4), lost)
+            yield window, 1 / estimate.disparity
+
+
+def _overlapping(frames: int, steps: int) -> list[range]:
+    """Cuts a video's frames into runs of up to `steps` + 1, each starting where the last ended."""
+    return [range(frames)[start : start + steps + 1] for start in range(0, frames - 1, steps)]
 
 
 def trajectory(model: Trained, video: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -1,0 +1,156 @@
+"""Finds a clip's cameras from its matches: first pair by pair, and then all together.
+
+Places are in the scene's pixels, from its centre. Axes: T frames, J neighbours of a frame, M points
+in a frame, h and w pixels.
+"""
+
+import math
+
+import cv2
+import numpy as np
+
+from sdm_jax.scr4tch.geometry import pixel_centres
+from sdm_jax.scr4tch.matching import bundle
+from sdm_jax.scr4tch.matching.bundle import Bundle, Tracks, rays
+from sdm_jax.scr4tch.matching.flow import Matches
+
+USUAL_FOCAL = 0.85  # The search starts from this focal length, in units of the longer side.
+CELL = 7  # Each square of this many pixels gives one point, or of fewer in a small image.
+GAPS = (1, -1, 2, -2)  # A frame's neighbours are this many frames after it.
+NEXT, PREVIOUS = GAPS.index(1), GAPS.index(-1)
+CORNER = 2e-4  # A point counts half if its corner score is this.
+PARALLAX = 0.1  # A camera only turned, if a turn puts half the points within this many pixels.
+INLIER = 0.3  # A match agrees with an essential matrix if it is within this many pixels.
+MIN_POINTS, TRUSTED = 12, 0.05  # A step needs this many points with at least this weight.
+
+
+def find(
+    images: np.ndarray, matches: Matches, focal: float | None = None
+) -> tuple[Bundle, np.ndarray]:
+    """Finds the cameras of images [T, h, w, 3], near a likely `focal` length in pixels.
+
+    Returns:
+        The cameras, in the axes of the first, and which steps [T - 1] had too few matches.
+    """
+    tracks, focal = tracks_of(images, matches), focal or USUAL_FOCAL * max(images.shape[1:3])
+    lost = (tracks.weights[:-1, NEXT] > TRUSTED).sum(axis=1) < MIN_POINTS
+    tripod = lost | np.array([_parallax(tracks, t, focal) < PARALLAX for t in range(len(lost))])
+    return bundle.adjust(_chain(tracks, focal, tripod, lost), tracks, tripod), lost
+
+
+def tracks_of(images: np.ndarray, matches: Matches) -> Tracks:
+    """Picks the best corner in each cell of each image, and looks up its matches."""
+    count, height, width, _ = images.shape
+    cell, middle = min(CELL, math.isqrt(height * width) // 12), np.array([width, height]) / 2
+    pixels = np.arange(height * width).reshape(height, width)[
+        : height - height % cell, : width - width % cell
+    ]
+    cells = pixels.reshape(height // cell, cell, -1, cell).swapaxes(1, 2).reshape(-1, cell**2)
+    neighbours = (np.arange(count)[:, None] + GAPS).clip(0, count - 1)
+    points = np.zeros((count, len(cells), 2))
+    found, weights = (
+        np.zeros((count, len(GAPS), len(cells), 2)),
+        np.zeros((count, len(GAPS), len(cells))),
+    )
+    for t, image in enumerate(images):
+        corners = cv2.cornerMinEigenVal(image.mean(axis=-1), 5).ravel().clip(0)
+        best = cells[np.arange(len(cells)), corners[cells].argmax(axis=1)]
+        points[t] = pixel_centres(height, width).reshape(-1, 2)[best] - middle
+        for j, gap in enumerate(GAPS):
+            if match := matches.get((t, t + gap)):
+                found[t, j] = match.places.reshape(-1, 2)[best] - middle
+                weights[t, j] = (
+                    match.trust.ravel()[best] ** 2 * corners[best] / (corners[best] + CORNER)
+                )
+    return Tracks(points, neighbours, found, weights)
+
+
+def triangulate(
+    turned: np.ndarray, shift: np.ndarray, seen: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the numerator and denominator [...] of each point's least-squares disparity.
+
+    Args:
+        turned: The points' rays [..., 3], turned into the axes of another camera.
+        shift: Where their own camera is in those axes, [3].
+        seen: Where the other camera sees them on its image plane, [..., 2] or more.
+    """
+    x, y = seen[..., 0], seen[..., 1]
+    right, down = shift[0] - x * shift[2], shift[1] - y * shift[2]
+    gap_right, gap_down = x * turned[..., 2] - turned[..., 0], y * turned[..., 2] - turned[..., 1]
+    return gap_right * right + gap_down * down, right * right + down * down
+
+
+def _parallax(tracks: Tracks, t: int, focal: float) -> float:
+    """Returns the median error in pixels of a camera that only turns, over the step after frame t.
+
+    Without this test, a fixed camera is explained as one that circles a flat background, and what
+    moves as static and near. The step is measured with the next one, to show a slow camera too.
+    """
+    if t + 2 < len(tracks.points):
+        return _turn(tracks, t, GAPS.index(2), focal)[1]
+    return _turn(tracks, t + 1, GAPS.index(-2 if t else -1), focal)[1]
+
+
+def _chain(tracks: Tracks, focal: float, tripod: np.ndarray, lost: np.ndarray) -> Bundle:
+    """Chains the poses of adjacent frames, with each step scaled to the depth found before it."""
+    count, _, points = tracks.weights.shape
+    chain = Bundle(
+        np.tile(np.eye(3), (count, 1, 1)), np.zeros((count, 3)), focal, np.ones((count, points))
+    )
+
+    def disparity_terms(t: int, j: int, rotation: np.ndarray, shift: np.ndarray) -> np.ndarray:
+        turned = rays(tracks.points[t], focal) @ rotation.T
+        return tracks.weights[t, j] * triangulate(turned, shift, tracks.matches[t, j] / focal)
+
+    for t in range(count - 1):
+        level = _median(chain.disparity[t], tracks.weights[t, NEXT])
+        rotation, shift = np.eye(3) if lost[t] else _turn(tracks, t, NEXT, focal)[0], np.zeros(3)
+        if not tripod[t] and (pose := _turn_and_step(tracks, t, focal)):
+            rotation, direction = pose
+            slope, information = disparity_terms(t, NEXT, rotation, direction)
+            shift = (
+                direction
+                * np.clip(_median(slope / (information + 1e-12), information), 1e-3, 1)
+                / level
+            )
+        chain.rotations[t + 1] = chain.rotations[t] @ rotation.T
+        chain.centres[t + 1] = chain.centres[t] - chain.rotations[t + 1] @ shift
+        slope, information = disparity_terms(t + 1, PREVIOUS, *chain.relative(t + 1, t))
+        doubt = (INLIER / focal / level) ** 2
+        disparity = (slope + doubt * level) / (information + doubt)
+        chain.disparity[t + 1] = disparity.clip(0.05 * level, bundle.NEAREST * level)
+    return chain
+
+
+def _turn(tracks: Tracks, t: int, j: int, focal: float) -> tuple[np.ndarray, float]:
+    """Fits the rotation [3, 3] from frame t to its neighbour j, and gives its median error."""
+    before, after = (rays(x, focal) for x in (tracks.points[t], tracks.matches[t, j]))
+    before, after = (x / np.linalg.norm(x, axis=1, keepdims=True) for x in (before, after))
+    weights = tracks.weights[t, j]
+    agreement = weights
+    for tolerance in (4, 2, 1, 0.5, 0.25, 0.12, 0.12):
+        left, _, right = np.linalg.svd((agreement * after.T) @ before)
+        rotation = left * [1, 1, np.linalg.det(left @ right)] @ right
+        errors = focal * np.linalg.norm(before @ rotation.T - after, axis=1)
+        agreement = weights / (1 + np.square(errors / tolerance))
+    return rotation, _median(errors, weights)
+
+
+def _turn_and_step(tracks: Tracks, t: int, focal: float) -> tuple[np.ndarray, np.ndarray] | None:
+    """Fits an essential matrix to the step after frame t, for its rotation and its unit shift."""
+    weights = tracks.weights[t, NEXT]
+    best = np.argsort(-weights)[: max((weights > 0.2).sum(), MIN_POINTS)]
+    points = tracks.points[t, best] / focal, tracks.matches[t, NEXT, best] / focal, np.eye(3)
+    essential, agrees = cv2.findEssentialMat(*points, cv2.USAC_MAGSAC, 0.999, INLIER / focal)
+    if essential is None:
+        return None
+    # By default it ignores points beyond 50 steps, which in video are most of them.
+    _, rotation, shift, *_ = cv2.recoverPose(
+        essential[:3], *points, distanceThresh=1e5, mask=agrees
+    )
+    return rotation, shift[:, 0]
+
+
+def _median(values: np.ndarray, weights: np.ndarray) -> float:
+    return float(np.quantile(values, 0.5, weights=weights + 1e-9, method="inverted_cdf"))

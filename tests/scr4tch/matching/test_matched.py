@@ -1,0 +1,57 @@
+import jax
+import numpy as np
+import pytest
+
+from sdm_jax.evaluation.scr4tch import metrics
+from sdm_jax.scr4tch import poses
+from sdm_jax.scr4tch.estimate import SHRINK
+from sdm_jax.scr4tch.matching import matched
+from tests.scr4tch import films
+
+CONTEXTS = np.array([0, 2])
+
+
+def test_a_walk_gives_its_cameras_and_depth_and_nothing_moves():
+    clip = films.walking(3)
+    found = matched.estimate(clip.frames, CONTEXTS)
+    ours, true = metrics.steps(poses.matrices(found.cameras)), metrics.steps(clip.camera_to_world)
+    turns = metrics.rotation_errors(true, np.tile(np.eye(4), (2, 1, 1)))
+    assert turns.min() > 2 and (metrics.rotation_errors(ours, true) < 0.15 * turns).all()
+    assert metrics.direction_errors(ours[:, :3, 3], true[:, :3, 3], folded=False).max() < 10
+    ratio = np.log(found.disparity * clip.depth[:, ::SHRINK, ::SHRINK])
+    assert np.median(np.abs(ratio - np.median(ratio))) < 0.3 * np.log(clip.depth).std()
+    assert (found.mask_logits > 0).mean() < 0.02
+
+
+def test_a_fixed_camera_stays_put_and_the_mover_is_marked_and_carried():
+    frames, masks = films.sliding(3)
+    found, masks = matched.estimate(frames, CONTEXTS), masks[:, ::SHRINK, ::SHRINK]
+    assert not found.cameras.centre.any() and np.abs(found.cameras.quaternion[:, 1:]).max() < 1e-3
+    assert metrics.mask_scores(found.mask_logits > 0, masks)["IoU"] > 0.6
+    assert found.disparity[masks].mean() > 1.15 * found.disparity[~masks].mean()
+    pixels = found.moves[:, 0][:, masks[0]] * found.cameras.focal[0] * films.WIDTH
+    np.testing.assert_allclose(
+        np.median(pixels, axis=1), films.STEP * np.outer(range(3), [1, 0, 0]), atol=0.3
+    )
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_blank_noisy_and_unrelated_frames_of_any_shape_give_finite_values(seed):
+    rng = np.random.default_rng(seed)
+    shape = (*2 * rng.choice([32, 33, 47, 150], 2), 3)
+    kinds = [
+        np.zeros(shape, "u1"),
+        np.full(shape, 255, "u1"),
+        rng.integers(256, size=shape, dtype="u1"),
+    ]
+    kinds += [films.texture(x, *shape[:2]) for x in (1, 2)]
+    frames = np.array([kinds[i] for i in rng.integers(5, size=rng.integers(2, 5))])
+    found = matched.estimate(frames, np.array([0, len(frames) - 1]))
+    assert all(x.dtype == np.float32 and np.isfinite(x).all() for x in jax.tree.leaves(found))
+    assert found.disparity.min() > 0
+
+
+def test_a_step_into_a_blank_frame_is_lost():
+    frames, _ = films.sliding(4)
+    frames[3] = 0
+    assert matched.Matched.of(frames, 3).lost.tolist() == [False, False, True]

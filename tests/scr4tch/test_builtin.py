@@ -1,0 +1,144 @@
+"""The model in the package, from a video to its files. Most tests share one size of frame."""
+
+import json
+import types
+
+import jax
+import numpy as np
+import pytest
+from PIL import Image
+
+from sdm_jax.config import load_config
+from sdm_jax.data.images import resize
+from sdm_jax.data.sources import davis
+from sdm_jax.evaluation.scr4tch import footage, metrics, real, rendered, synthetic
+from sdm_jax.main import main
+from sdm_jax.scr4tch import exported, poses, task, trained
+from sdm_jax.scr4tch.learner import Batch
+from sdm_jax.scr4tch.rasteriser import Rasteriser
+from sdm_jax.scr4tch.reconstruction import folder, viewer, windows
+from sdm_jax.scr4tch.schedule import Phase
+from sdm_jax.scr4tch.workload import Scr4tchWorkload
+from tests.helpers import write_frames
+from tests.scr4tch import films
+from tests.scr4tch.readers import read_camera, read_ply
+
+
+@pytest.fixture(scope="module")
+def model():
+    return trained.load()
+
+
+def test_it_is_small_and_was_trained_by_its_config(model):
+    assert sum(x.stat().st_size for x in exported.BUILTIN_FOLDER.iterdir()) < 10e6
+    config = json.loads(load_config("scr4tch_builtin").to_json())
+    config["data"]["root"] = model.config.data.root
+    assert json.loads(model.config.to_json()) == config and model.step == config["steps"]
+
+
+def test_a_slow_wide_video_with_cuts_gives_whole_frames_and_a_scene_for_each_shot(tmp_path, capsys):
+    (first, masks), last = films.sliding(5), films.sliding(5, seed=5)[0]
+    frames = np.concatenate([first, 255 - last // 2])
+    video, out = write_frames(tmp_path / "clip.mkv", frames, rate=2), tmp_path / "scene"
+    assert main(["reconstruct", str(video), f"--out={out}"]) == 0
+    said = capsys.readouterr()
+    assert "10 frames in 2 shots" in said.err and "warning" not in said.err and not said.out
+
+    cameras = json.loads((out / "transforms.json").read_text())
+    assert (cameras["h"], cameras["w"]) == (films.HEIGHT, films.WIDTH)
+    assert [(x["time"], x["shot"]) for x in cameras["frames"]] == [
+        (t / 2, t // 5) for t in range(10)
+    ]
+    assert json.loads((out / "shot_001.json").read_text())["frames"] == cameras["frames"][5:]
+    np.testing.assert_allclose(cameras["frames"][5]["transform_matrix"], poses.OPENGL, atol=1e-6)
+    found = np.array([Image.open(out / f"masks/{t:06d}.png") for t in range(5)]) > 127
+    assert metrics.mask_scores(found, masks)["IoU"] > 0.6
+
+    # Frame 3 gives no Gaussians, so its mover is in place only if theirs have been carried there.
+    render = jax.jit(Rasteriser(films.HEIGHT, films.WIDTH, 4, 256))
+    camera = read_camera(cameras, 3)
+    images = [render(read_ply(out / f"gaussians/{t:06d}.ply"), camera).over(0.5) for t in (3, 2)]
+    moved, unmoved = (
+        metrics.psnr(x[masks[3]][None], first[3][masks[3]][None] / 255) for x in images
+    )
+    assert moved > 20 and moved > unmoved + 5
+    assert "__VISER_EMBED_DATA__=" in (out / "scene.html").read_text("utf-8")
+
+
+def test_a_shot_of_one_frame_gets_one_view(model):
+    video = np.array([model.framing(x) for x in films.sliding(4)[0]])
+    views = list(folder._views(model, video, [range(3), range(3, 4)]))
+    assert [view for _, view in views] == [0, 1, 2, 0]
+    np.testing.assert_array_equal([window.frames[view] for window, view in views], video)
+
+
+def test_the_page_holds_the_background_once_and_a_mover_at_each_time(model, monkeypatch):
+    monkeypatch.setattr(viewer, "MAX_FRAMES", 4)
+    recording = viewer.Recording(2)
+    for window in windows.join(model, np.array([model.framing(x) for x in films.sliding(5)[0]])):
+        for view in window.new:
+            recording.add(window, view, np.array([0, 2]))
+    (shot,) = recording._shots
+    assert recording.frames == 4
+    assert sum(len(x.means) for x in shot.background) == pytest.approx(
+        films.HEIGHT * films.WIDTH, rel=0.1
+    )
+    places = [
+        np.median(x.means[:, 0] / x.means[:, 2]) * shot.contexts[0].focal for x in shot.movers
+    ]
+    np.testing.assert_allclose(np.diff(places), films.STEP, atol=2)
+
+
+def test_stretches_join_into_one_path_at_one_scale(model, monkeypatch):
+    monkeypatch.setattr(windows, "STRETCH", 4)
+    clip = films.walking(7)
+
+    def infer(_, estimate):  # The network does not change the cameras.
+        return types.SimpleNamespace(cameras=estimate.cameras)
+
+    path, _ = windows.trajectory(
+        types.SimpleNamespace(config=model.config, model=model.model, infer=infer), clip.frames
+    )
+    true = np.linalg.inv(clip.camera_to_world[0]) @ clip.camera_to_world
+    assert metrics.rotation_errors(path, true).max() < 1.5
+    length = np.linalg.norm(np.diff(true[:, :3, 3], axis=0), axis=1).sum()
+    assert metrics.trajectory_error(path[:, :3, 3], true[:, :3, 3]) < 0.02 * length
+
+
+def test_its_scenes_move_as_rendered_ones_do(model):
+    clips = [x for i in range(12) if (x := rendered.clip(model.config, "test", i)).masks.any()]
+    _, movers, static, moving = synthetic.camera_by_time(model, clips)[0]
+    assert movers.value > movers.baselines["undeformed"] + 1
+    assert moving.value > 0.5 * moving.baselines["truth"] > static.value
+
+
+def test_a_batch_has_the_planned_shapes_and_trains_each_head(model):
+    config = load_config("scr4tch_builtin", {"batch_size": 1})
+    workload = Scr4tchWorkload(config, jax.devices()[:1])
+    frames = resize(films.sliding(3)[0], 192)[None]
+    found = task.estimates(workload.learner.model, frames, 1)
+    batch = Batch(frames, np.uint32([[0, 1]]), np.float32([0.5]), Phase.RENDERED, found)
+    assert jax.tree.map(np.shape, batch) == jax.tree.map(np.shape, workload.random_batch())
+    gradient, _ = jax.jit(jax.grad(workload.learner.loss, has_aux=True))(model.params, batch)
+    sizes = {name: max(np.abs(x).max() for x in jax.tree.leaves(y)) for name, y in gradient.items()}
+    assert all(
+        sizes[x] > 0 for x in ("mask_refiner", "gaussian_refiner", "deformation_out", "trunk")
+    )
+    assert np.isfinite(list(sizes.values())).all() and sizes["pose_out"] == 0
+
+
+def test_real_cameras_views_and_masks(model, samples):
+    clips = footage.read(samples.parent / "real" / "camera", 9)
+    fox = next(x for x in clips if x.sequence == "fox")
+    cameras, views, *_ = footage.evaluate(model, [fox], lpips=False)
+    turn_error, turn_sign, heading = (x.value for x in cameras.scores)
+    assert turn_error < 0.12 and turn_sign == 1 and heading > 0.8
+    assert views.scores[0].value > max(views.scores[0].baselines.values())
+    assert real.davis(model, davis.read(str(samples / "masks")), 1).scores[0].value > 0.4
+
+
+def test_a_path_and_its_csv_rows_convert_both_ways():
+    rows = np.random.default_rng(0).normal(0, 10, (4, 6))
+    path = footage.path_of(rows)
+    np.testing.assert_allclose(footage.motion_of(path), rows)
+    np.testing.assert_allclose(path[1, :3, 3], rows[0, :3])
