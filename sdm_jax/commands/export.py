@@ -1,10 +1,11 @@
 """`sdm export`: writes a model as a folder. PyTorch loads that of SDM without JAX."""
 
 import contextlib
+import json
 import logging
 from pathlib import Path
 
-from sdm_jax.errors import UserError
+from sdm_jax.errors import MALFORMED
 from sdm_jax.export import folder
 from sdm_jax.files import as_path, named_errors
 from sdm_jax.scr4tch import exported, trained
@@ -32,6 +33,6 @@ def run(model: str | None, out: Path, without_backbone: bool = False) -> int:
 
 def _is_scr4tch(model: str) -> bool:
     """Whether `model` names Scr4tch's built-in model, or a run or an export of Scr4tch."""
-    with contextlib.suppress(UserError):
-        return bool(workdir.read_record(as_path(model), SCR4TCH))
+    with contextlib.suppress(OSError, *MALFORMED):  # SDM's loader names what is wrong.
+        return json.loads((as_path(model) / workdir.RECORD).read_bytes())["model"] == SCR4TCH
     return trained.is_export(trained.find(model) if model == SCR4TCH else as_path(model))

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import logging
+import shutil
 import signal
 import tempfile
 from collections.abc import Iterator
@@ -12,11 +13,13 @@ import numpy as np
 
 from sdm_jax.config import process
 from sdm_jax.data.cuts import MarkedVideo
-from sdm_jax.data.video import slower_rate
+from sdm_jax.data.notices import silenced
+from sdm_jax.data.video import iter_frames, slower_rate
 from sdm_jax.errors import UserError
 from sdm_jax.files import named_errors
 from sdm_jax.scr4tch import trained
 from sdm_jax.scr4tch.adaptation import adapt
+from sdm_jax.scr4tch.framing import inside_bars
 from sdm_jax.scr4tch.reconstruction import folder
 
 log = logging.getLogger(__name__)
@@ -41,12 +44,17 @@ def run(
     rate = slower_rate(video, config.features.fps, source_fps) if fps is None else fps
     marked, cuts = MarkedVideo(video, rate, None, source_fps), list[int]()
     network = trained.load(trained.find(model))
+    with silenced():
+        whole = network.framing.whole
+        picture = (
+            inside_bars(iter_frames(video, rate, None, source_fps=source_fps)) if whole else ...
+        )
 
     def noting_cuts() -> Iterator[np.ndarray]:
         for t, (frame, cut) in enumerate(marked):
             if t and cut is not None:
                 cuts.append(t)
-            yield frame
+            yield frame[picture]
 
     with named_errors(out, "--out"), _whole_or_nothing(out.resolve()) as partial:
         frames = folder.write_images(partial, noting_cuts(), *network.framing)
@@ -54,6 +62,11 @@ def run(
             raise UserError(
                 f"{video}: is too short. It has {len(frames)} of the {needed} frames that are "
                 f"needed, at {rate:g} a second. Give a longer video or a higher --fps."
+            )
+        if (size := folder.size(network, frames)) > (free := shutil.disk_usage(partial).free):
+            raise UserError(
+                f"{out}: {len(frames)} frames need {size / 1e9:.1f} GB, and its disk has "
+                f"{free / 1e9:.1f} GB free. Give a lower --fps, a shorter video or another --out."
             )
         if repeats := sum(np.array_equal(*pair) for pair in itertools.pairwise(frames)):
             log.warning("%s: %d frames repeat the one before. Try a lower --fps.", video, repeats)

@@ -24,7 +24,7 @@ from sdm_jax.errors import UserError
 MAX_FPS = 1000
 # Frames may be this many seconds apart. One wild timestamp would otherwise repeat one without end.
 MAX_GAP = 3600
-RATE_FRAMES = 100
+FAST_STEPS = 10
 
 _END_TOLERANCE = 1e-3  # Matroska rounds times to the millisecond.
 _TIE = 1e-9  # Rounding must not choose between two frames that are equally near.
@@ -131,13 +131,19 @@ def applied_rate(path: Path, source_fps: float | None) -> float | None:
 def slower_rate(path: Path, fps: float, source_fps: float | None) -> float:
     """Returns `fps`, or a video's own rate if that is lower, so that no frame is read twice.
 
-    The rate of a file that states one is the mean over its first RATE_FRAMES frames.
+    A variable rate counts as its usual one, or as fast enough once FAST_STEPS of its steps are.
     """
     if stated := applied_rate(path, source_fps):
         return min(fps, stated) if stated > 0 else fps
+    steps, fast = [], 0
     with as_user_error(path, "a video"), silenced():
-        times = [time for time, _ in itertools.islice(_timed_images(path, source_fps), RATE_FRAMES)]
-    return min(fps, (len(times) - 1) / times[-1]) if times[-1] else fps
+        for before, after in itertools.pairwise(t for t, _ in _timed_images(path, source_fps)):
+            steps.append(after - before)
+            if (fast := fast + (steps[-1] < 1 / fps)) == FAST_STEPS:
+                return fps
+    # Containers round their times, so only a mean of many steps is exact.
+    longest = 1.1 * np.median(steps or 0)
+    return 1 / max(float(np.mean([x for x in steps if x <= longest] or 0)), 1 / fps)
 
 
 def pick_by_time(timed: Iterable[tuple[float, Frame]], fps: float) -> Iterator[Frame]:

@@ -11,7 +11,7 @@ import xxhash
 from flax import traverse_util
 from ml_collections import ConfigDict
 
-from sdm_jax.config import add_later_keys, check, load_config
+from sdm_jax.config import add_later_keys, check, flatten, load_config
 from sdm_jax.errors import MALFORMED, UserError
 from sdm_jax.files import write_atomically
 from sdm_jax.scr4tch.learner import Learner
@@ -34,9 +34,8 @@ PRIVATE = (
 
 def write(folder: Path, config: ConfigDict, step: int, params: Params) -> None:
     """Writes a model into a folder, in place of any earlier export of Scr4tch there."""
-    shared, defaults = ConfigDict(config.to_dict()), load_config(SCR4TCH)
-    for key in PRIVATE:
-        shared[key] = defaults[key]
+    shared, defaults = ConfigDict(config.to_dict()), flatten(load_config(SCR4TCH))
+    shared.update_from_flattened_dict({key: defaults[key] for key in PRIVATE})
     weights = safetensors.numpy.save(traverse_util.flatten_dict(jax.device_get(params), sep="."))
     about = dict(format=FORMAT_VERSION, step=step, checksum=xxhash.xxh3_64_hexdigest(weights))
     write_atomically(folder / WEIGHTS, weights)

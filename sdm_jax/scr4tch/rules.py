@@ -62,6 +62,9 @@ def _conflicts(values: Mapping[str, Any]) -> Iterator[str]:
         yield "config.model.flow_cues: model.matching replaces it. Turn one of them off."
     if not matching and values["loss.mask_teacher"] == "matching":
         yield "config.loss.mask_teacher: matching needs config.model.matching=true."
+    if matching and values["parts.consistency"]:
+        yield "config.parts.consistency: model.matching needs two views. Give false."
+    size //= 2 if matching else 1
     if size % 2 ** min(values["loss.reprojection_scales"], size):
         yield f"config.loss.reprojection_scales: {size} pixels cannot be halved so often. Lower it."
     if values["model.width"] % 4:

@@ -105,15 +105,17 @@ def training_sources(config: ConfigDict) -> list[Source]:
 
 
 def evaluation_videos(config: ConfigDict) -> Iterator[list[Path]]:
-    """Yields the files of each video that `sdm probe` tests on: DAVIS's `val` and posed ones."""
-    folders = {key: config.evaluation[key] for key in ("davis", "posed") if config.evaluation[key]}
+    """Yields the files of each video that `sdm probe` tests on. Of DAVIS, those are in `val`."""
+    folders = {
+        x: config.evaluation[x] for x in ("davis", "posed", "footage") if config.evaluation[x]
+    }
     for key, setting in folders.items():
         if not (root := Path(setting).expanduser()).is_dir():
             log.warning("config.evaluation.%s: %s is absent, so copies go unnoticed.", key, root)
         elif key == "davis":
             yield from leakage.named_videos(root, {x.name for x in read_davis(config) if x.test})
         else:
-            for sequence in posed.find(root):
+            for sequence in posed.find(root) if key == "posed" else [root]:
                 yield from (files for _, files in find_videos(sequence))
 
 

@@ -36,9 +36,11 @@ def test_it_is_small_and_was_trained_by_its_config(model):
     assert json.loads(model.config.to_json()) == config and model.step == config["steps"]
 
 
-def test_a_slow_wide_video_with_cuts_gives_whole_frames_and_a_scene_for_each_shot(tmp_path, capsys):
+def test_a_slow_video_with_bars_and_a_cut_gives_whole_frames_and_a_scene_for_each_shot(
+    tmp_path, capsys
+):
     (first, masks), last = films.sliding(5), films.sliding(5, seed=5)[0]
-    frames = np.concatenate([first, 255 - last // 2])
+    frames = np.pad(np.concatenate([first, 255 - last // 2]), [(0, 0), (12, 12), (0, 0), (0, 0)])
     video, out = write_frames(tmp_path / "clip.mkv", frames, rate=2), tmp_path / "scene"
     assert main(["reconstruct", str(video), f"--out={out}"]) == 0
     said = capsys.readouterr()
@@ -63,6 +65,13 @@ def test_a_slow_wide_video_with_cuts_gives_whole_frames_and_a_scene_for_each_sho
     )
     assert moved > 20 and moved > unmoved + 5
     assert "__VISER_EMBED_DATA__=" in (out / "scene.html").read_text("utf-8")
+
+
+def test_too_small_a_disk_is_refused_before_any_scene(tmp_path, monkeypatch, refusal):
+    monkeypatch.setattr("shutil.disk_usage", lambda _: types.SimpleNamespace(free=6e6))
+    video = write_frames(tmp_path / "clip.mkv", films.sliding(3)[0], rate=2)
+    assert "3 frames need" in refusal("reconstruct", video, "--out", tmp_path / "scene")
+    assert list(tmp_path.iterdir()) == [video]
 
 
 def test_a_shot_of_one_frame_gets_one_view(model):

@@ -1,4 +1,4 @@
-"""Renders the test clips of a run, from the kind of scene that it trained on.
+"""Renders a run's test clips: natural scenes if it has `matching` or trained on them, or ray-cast.
 
 Axes: N views, H and W pixels.
 """
@@ -14,6 +14,7 @@ from sdm_jax.data.shares import shares
 from sdm_jax.data.synthetic import raycast, recipe
 from sdm_jax.scr4tch import synthetic, world
 
+NATURAL, RAY_CAST = "natural scenes", "ray-cast scenes"
 MATCHED_SIZE = 256  # A model that takes frames of any size is tested at this one.
 
 
@@ -29,7 +30,7 @@ class Clip(NamedTuple):
 
 
 def name(config: ConfigDict) -> str:
-    return "natural scenes" if _is_natural(config) else "ray-cast scenes"
+    return NATURAL if _is_natural(config) else RAY_CAST
 
 
 def clip(config: ConfigDict, split: str, index: int) -> Clip:

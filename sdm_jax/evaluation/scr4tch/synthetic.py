@@ -17,7 +17,7 @@ from sdm_jax.scr4tch.augmentation import rotate_hue
 from sdm_jax.scr4tch.reconstruction import pictures
 from sdm_jax.scr4tch.trained import Trained
 
-DATA = "ray-cast scenes"
+DATA = rendered.RAY_CAST  # The first release had this, `SyntheticClip` and `clip`.
 SLOW_CLIPS = 64  # The camera-by-time test and the leak test use at most this many clips.
 STYLE = 1 / 3  # The leak test rotates hue by this fraction of a full circle.
 GRID_NOTE = (

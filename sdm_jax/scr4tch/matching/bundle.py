@@ -18,7 +18,7 @@ TOLERANCES = (2.0, 1.0, 0.5, 0.5, *[0.25] * 12)
 # one unit of it.
 FOCAL_PRIOR = 0.15**2  # on the logarithm of the focal length
 FLAT_PRIOR = 0.03**2  # on a disparity's difference from its frame's median, over that median
-TRIPOD_PRIOR = 300.0**2  # on the step between two frames that show no parallax
+TRIPOD_PRIOR = 300.0**2  # on a step that shows no parallax, in median depths
 FARTHEST, NEAREST = 0.001, 6.0  # A disparity stays within these multiples of its frame's median.
 SETTLED = 1e-3  # The search ends once the cost falls by less than this fraction.
 
@@ -77,8 +77,7 @@ def adjust(start: Bundle, tracks: Tracks, tripod: np.ndarray) -> Bundle:
             damping *= 10
         if tolerance == TOLERANCES[-1] and after > (1 - SETTLED) * before:
             break
-    steps = np.diff(bundle.centres, axis=0) * ~tripod[:, None]
-    return bundle._replace(centres=np.cumsum(np.vstack([start.centres[0], steps]), axis=0))
+    return bundle
 
 
 class _System(NamedTuple):
@@ -124,7 +123,7 @@ class _Problem(NamedTuple):
         errors = np.square(bundle.focal * _project(bundle, self.tracks)[0] - self.tracks.matches)
         robust = self.tolerance**2 * np.log1p((errors[..., 0] + errors[..., 1]) / self.tolerance**2)
         count = bundle.disparity.shape[1]
-        steps = np.diff(bundle.centres, axis=0)[self.tripod]
+        steps = (np.diff(bundle.centres, axis=0) * bundle.levels[1:, None])[self.tripod]
         return (
             (self.tracks.weights * robust).sum()
             + FOCAL_PRIOR * bundle.disparity.size * np.log(bundle.focal / self.usual_focal) ** 2
@@ -156,14 +155,13 @@ class _Problem(NamedTuple):
 
         hessian[-1, -1] += FOCAL_PRIOR * frames * count
         gradient[-1] += FOCAL_PRIOR * frames * count * np.log(bundle.focal / self.usual_focal)
+        levels = bundle.levels[:, None]
         for t in np.flatnonzero(self.tripod):
             where = np.r_[6 * t + 3 : 6 * t + 6, 6 * t + 9 : 6 * t + 12]
             jacobian = np.hstack([-bundle.rotations[t], bundle.rotations[t + 1]])
-            hessian[np.ix_(where, where)] += TRIPOD_PRIOR * count * jacobian.T @ jacobian
-            gradient[where] += (
-                TRIPOD_PRIOR * count * (bundle.centres[t + 1] - bundle.centres[t]) @ jacobian
-            )
-        levels = bundle.levels[:, None]
+            weighted = TRIPOD_PRIOR * count * levels[t + 1] ** 2 * jacobian
+            hessian[np.ix_(where, where)] += jacobian.T @ weighted
+            gradient[where] += (bundle.centres[t + 1] - bundle.centres[t]) @ weighted
         flatness, pull = FLAT_PRIOR / levels**2, weights[:, :, None] * by_point
         return _System(
             hessian,

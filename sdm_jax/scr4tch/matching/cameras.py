@@ -4,6 +4,7 @@ Places are in the scene's pixels, from its centre. Axes: T frames, J neighbours 
 in a frame, h and w pixels.
 """
 
+import itertools
 import math
 
 import cv2
@@ -12,7 +13,7 @@ import numpy as np
 from sdm_jax.scr4tch.geometry import pixel_centres
 from sdm_jax.scr4tch.matching import bundle
 from sdm_jax.scr4tch.matching.bundle import Bundle, Tracks, rays
-from sdm_jax.scr4tch.matching.flow import Matches
+from sdm_jax.scr4tch.matching.flow import Matches, blur, sample
 
 USUAL_FOCAL = 0.85  # The search starts from this focal length, in units of the longer side.
 CELL = 7  # Each square of this many pixels gives one point, or of fewer in a small image.
@@ -20,6 +21,7 @@ GAPS = (1, -1, 2, -2)  # A frame's neighbours are this many frames after it.
 NEXT, PREVIOUS = GAPS.index(1), GAPS.index(-1)
 CORNER = 2e-4  # A point counts half if its corner score is this.
 PARALLAX = 0.1  # A camera only turned, if a turn puts half the points within this many pixels.
+ALIKE = 0.5  # A match counts only if its surroundings correlate by more than this.
 INLIER = 0.3  # A match agrees with an essential matrix if it is within this many pixels.
 MIN_POINTS, TRUSTED = 12, 0.05  # A step needs this many points with at least this weight.
 
@@ -30,12 +32,17 @@ def find(
     """Finds the cameras of images [T, h, w, 3], near a likely `focal` length in pixels.
 
     Returns:
-        The cameras, in the axes of the first, and which steps [T - 1] had too few matches.
+        The cameras, in the axes of the first, and which steps [T - 1] are lost. A lost step has
+        too few matches, and the camera stands still in it.
     """
     tracks, focal = tracks_of(images, matches), focal or USUAL_FOCAL * max(images.shape[1:3])
-    lost = (tracks.weights[:-1, NEXT] > TRUSTED).sum(axis=1) < MIN_POINTS
-    tripod = lost | np.array([_parallax(tracks, t, focal) < PARALLAX for t in range(len(lost))])
-    return bundle.adjust(_chain(tracks, focal, tripod, lost), tracks, tripod), lost
+    tracks.weights[(tracks.weights > TRUSTED).sum(axis=-1) < MIN_POINTS] = 0
+    lost = ~tracks.weights[:-1, NEXT].any(axis=1)
+    pieces = np.cumsum([0, *lost])
+    tracks.weights[pieces[tracks.neighbours] != pieces[:, None]] = 0
+    tripod = np.array([x or _parallax(tracks, t, focal) < PARALLAX for t, x in enumerate(lost)])
+    adjusted = bundle.adjust(_chain(tracks, focal, tripod, lost), tracks, tripod)
+    return _held(adjusted, tripod, lost), lost
 
 
 def tracks_of(images: np.ndarray, matches: Matches) -> Tracks:
@@ -52,16 +59,17 @@ def tracks_of(images: np.ndarray, matches: Matches) -> Tracks:
         np.zeros((count, len(GAPS), len(cells), 2)),
         np.zeros((count, len(GAPS), len(cells))),
     )
-    for t, image in enumerate(images):
-        corners = cv2.cornerMinEigenVal(image.mean(axis=-1), 5).ravel().clip(0)
+    greys = images.mean(axis=-1)
+    for t, grey in enumerate(greys):
+        corners = cv2.cornerMinEigenVal(grey, 5).ravel().clip(0)
         best = cells[np.arange(len(cells)), corners[cells].argmax(axis=1)]
         points[t] = pixel_centres(height, width).reshape(-1, 2)[best] - middle
+        strength = corners[best] / (corners[best] + CORNER)
         for j, gap in enumerate(GAPS):
             if match := matches.get((t, t + gap)):
+                alike = _likeness(grey, sample(greys[t + gap], match.places))
                 found[t, j] = match.places.reshape(-1, 2)[best] - middle
-                weights[t, j] = (
-                    match.trust.ravel()[best] ** 2 * corners[best] / (corners[best] + CORNER)
-                )
+                weights[t, j] = strength * (match.trust**2 * alike).ravel()[best]
     return Tracks(points, neighbours, found, weights)
 
 
@@ -81,15 +89,33 @@ def triangulate(
     return gap_right * right + gap_down * down, right * right + down * down
 
 
+def _likeness(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Compares two grey images around each pixel, [h, w]. It is 0 up to a correlation of ALIKE.
+
+    The flow into a blank or an unrelated frame can be smooth enough to pass for a match.
+    """
+    a, b = (x - blur(x, 2) for x in (first, second))
+    correlation = blur(a * b, 3) / np.sqrt(blur(a * a, 3) * blur(b * b, 3) + 1e-12)
+    return np.clip(2 * (correlation - ALIKE) / (1 - ALIKE), 0, 1)
+
+
 def _parallax(tracks: Tracks, t: int, focal: float) -> float:
     """Returns the median error in pixels of a camera that only turns, over the step after frame t.
 
     Without this test, a fixed camera is explained as one that circles a flat background, and what
-    moves as static and near. The step is measured with the next one, to show a slow camera too.
+    moves as static and near. The step is measured with one beside it, to show a slow camera too.
     """
-    if t + 2 < len(tracks.points):
-        return _turn(tracks, t, GAPS.index(2), focal)[1]
-    return _turn(tracks, t + 1, GAPS.index(-2 if t else -1), focal)[1]
+    pairs = (t, GAPS.index(2)), (t + 1, GAPS.index(-2)), (t, NEXT)
+    return _turn(tracks, *next(x for x in pairs if tracks.weights[x].any()), focal)[1]
+
+
+def _held(found: Bundle, tripod: np.ndarray, lost: np.ndarray) -> Bundle:
+    """Makes the steps [T - 1] on a tripod exactly 0, and the turns of the lost ones too."""
+    turns, steps = found.relative(np.arange(1, len(lost) + 1), np.arange(len(lost)))
+    turns[lost], steps[tripod] = np.eye(3), 0
+    rotations = np.array(list(itertools.accumulate(turns, np.matmul, initial=np.eye(3))))
+    centres = np.cumsum([np.zeros(3), *np.matvec(rotations[:-1], steps)], axis=0)
+    return found._replace(rotations=rotations, centres=centres)
 
 
 def _chain(tracks: Tracks, focal: float, tripod: np.ndarray, lost: np.ndarray) -> Bundle:

@@ -21,6 +21,7 @@ NOISE = 0.3  # Matches are precise to about this many pixels.
 NOISE_GROWTH = 0.2  # They lose this much more for each pixel of parallax.
 PIXEL_NOISE = 2e-4  # Squared differences of colour below this mean nothing.
 WINDOW = 1.5  # Evidence of motion is averaged by a Gaussian of this many pixels.
+UNMATCHED = -4.0  # This is the mask logit of a frame that matches no other.
 IN_FRONT = 1.25  # A moving pixel gets this many times the disparity of the scene around it.
 
 
@@ -47,6 +48,9 @@ class View:
         A moving pixel's depth cannot be triangulated, so it is put just in front of what is around
         it. The same goes for every pixel, at one depth, if the camera only turned.
         """
+        if not any((self.t, self.t + gap) in self.matches for gap in GAPS):
+            flat = np.ones(self.images.shape[1:3], np.float32)
+            return Maps(self._level * flat, 0 * flat, UNMATCHED * flat)
         measured, certainty = self._triangulate()
         logits = self._mask_logits(measured, fill(measured, certainty, self._level))
         moving = scipy.special.expit(2 * logits)
@@ -59,9 +63,9 @@ class View:
         """Returns the moves [h, w, 3] that carry the pixels' points onto their matches in a frame.
 
         A move is in this camera's axes and in units of the point's depth. It keeps the point's
-        depth in the other camera.
+        depth in the other camera. Without matches, as at the frame's own time, nothing moves.
         """
-        if other == self.t:
+        if (self.t, other) not in self.matches:
             return np.zeros((*disparity.shape, 3), np.float32)
         static, (rotation, _) = self._seen(other, disparity), self._relative(other)
         return (

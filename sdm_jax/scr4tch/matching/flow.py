@@ -3,7 +3,6 @@
 Axes: T frames, H and W pixels of a frame, h = H / SHRINK and w = W / SHRINK pixels of the scene.
 """
 
-import itertools
 from typing import Any, NamedTuple
 
 import cv2
@@ -33,12 +32,15 @@ def match(frames: np.ndarray, reach: int) -> Matches:
     greys = [cv2.cvtColor(np.ascontiguousarray(x), cv2.COLOR_RGB2GRAY) for x in frames]
     sift = cv2.SIFT.create(FEATURES, contrastThreshold=0.015)
     features = [sift.detectAndCompute(x, None) for x in greys]
-    matches = {}
-    for i, j in itertools.combinations(range(len(frames)), 2):
-        if j - i <= reach:
+    matches: Matches = {}
+    for gap in range(1, reach + 1):
+        for i, j in enumerate(range(gap, len(frames))):
             homography = _homography(features[i], features[j])
             forward = _search(greys[i], greys[j], homography)
             backward = _search(greys[j], greys[i], np.linalg.inv(homography))
+            if gap > 1:  # A small, fast object may be found only by way of the frames between.
+                forward = _better(greys[i], greys[j], forward, _chained(matches, i, j - 1, j))
+                backward = _better(greys[j], greys[i], backward, _chained(matches, j, j - 1, i))
             matches[i, j] = Match(forward, _trust(forward, backward))
             matches[j, i] = Match(backward, _trust(backward, forward))
     return matches
@@ -104,14 +106,27 @@ def _search(source: np.ndarray, target: np.ndarray, homography: np.ndarray) -> n
     if length(undone - centres)[::8, ::8].mean() < FAR * SHRINK:
         return plain
     aligned = cv2.perspectiveTransform(places_in(sample(target, undone)), homography) / SHRINK
-    small_source, small_target = (shrink(x).astype(np.float32) for x in (source, target))
+    return _better(source, target, aligned, plain)
+
+
+def _chained(matches: Matches, first: int, middle: int, last: int) -> np.ndarray:
+    """Returns the places [h, w, 2] of one frame's pixels in another, by way of a third."""
+    halfway, onward = matches[first, middle].places, matches[middle, last].places
+    return halfway + sample(onward - pixel_centres(*onward.shape[:2]), halfway)
+
+
+def _better(
+    source: np.ndarray, target: np.ndarray, usual: np.ndarray, other: np.ndarray
+) -> np.ndarray:
+    """Chooses between two guesses [h, w, 2] at a match, taking `other` where it clearly wins."""
+    source, target = (shrink(x).astype(np.float32) for x in (source, target))
 
     def error(places: np.ndarray) -> np.ndarray:
-        difference = sample(small_target, places) - small_source
+        difference = sample(target, places) - source
         return blur(np.abs(difference - blur(difference, 6)), 3)  # Exposure may have changed.
 
-    better = (error(plain) < 0.8 * error(aligned)) & in_view(aligned)
-    return np.where(better[..., None], plain, aligned)
+    wins = (error(other) < 0.8 * error(usual)) & in_view(usual)
+    return np.where(wins[..., None], other, usual)
 
 
 def _trust(forward: np.ndarray, backward: np.ndarray) -> np.ndarray:

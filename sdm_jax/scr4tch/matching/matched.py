@@ -22,7 +22,7 @@ class Matched:
     """Consecutive frames with their matches and cameras."""
 
     images: np.ndarray  # float32 [T, h, w, 3], from 0 to 1
-    matches: Matches
+    matches: Matches  # except those across a lost step
     bundle: Bundle
     lost: np.ndarray  # bool [T - 1]: the steps with too few matches, which count as no motion
 
@@ -37,7 +37,9 @@ class Matched:
         """
         images = np.array([flow.shrink(x) for x in frames]) / np.float32(255)
         matches = flow.match(frames, max(*cameras.GAPS, clip_length - 1))
-        return cls(images, matches, *cameras.find(images, matches, focal))
+        bundle, lost = cameras.find(images, matches, focal)
+        sound = {x: match for x, match in matches.items() if not lost[min(x) : max(x)].any()}
+        return cls(images, sound, bundle, lost)
 
     def estimate(self, clip: range, contexts: np.ndarray) -> Estimate:
         """Returns the estimate of some frames, in the axes and at the scale of their middle one.

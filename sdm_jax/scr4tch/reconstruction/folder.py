@@ -43,6 +43,12 @@ def write_images(
         return np.memmap(file, np.uint8, "r").reshape(-1, *framed.shape)
 
 
+def size(model: Trained, video: np.ndarray) -> int:
+    """Returns roughly how many bytes `write_scene` writes. Nearly all are in the Gaussians."""
+    pixels = len(video) * model.images(video[:1])[..., 0].size
+    return 4 * pixels * (model.model.contexts * len(formats.PROPERTIES.split()) + 2)
+
+
 def write_scene(
     folder: Path, model: Trained, video: np.ndarray, fps: float, cuts: Sequence[int] = ()
 ) -> None:

@@ -8,6 +8,7 @@ Axes: T frames of a video, N frames of a window, H and W pixels.
 
 import dataclasses
 import functools
+import statistics
 from collections.abc import Iterator
 
 import jax
@@ -95,13 +96,14 @@ def _separate(model: Trained, video: np.ndarray) -> Iterator[tuple[Window, np.nd
 def _matched(model: Trained, video: np.ndarray) -> Iterator[tuple[Window, np.ndarray]]:
     """Does as `_separate`, but matches many windows together.
 
-    Their estimates then share a frame's depth exactly, so joining them by it loses nothing.
+    Within a stretch, two windows' estimates have the same depth for the frame that they share, so
+    joining them by it loses nothing.
     """
-    steps, focal = model.config.data.frames - 1, None
+    steps, focals = model.config.data.frames - 1, list[float]()
     for stretch in _overlapping(len(video), STRETCH // steps * steps):
         frames = np.asarray(video[stretch])
-        matched = Matched.of(frames, steps + 1, focal)
-        focal = matched.bundle.focal
+        matched = Matched.of(frames, steps + 1, statistics.median(focals) if focals else None)
+        focals.append(matched.bundle.focal)
         for clip in _overlapping(len(stretch), steps):
             estimate = matched.estimate(clip, model.model.views(len(clip))[0])
             scene = model.infer(frames[clip], estimate=estimate)

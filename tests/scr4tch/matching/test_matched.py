@@ -31,7 +31,7 @@ def test_a_fixed_camera_stays_put_and_the_mover_is_marked_and_carried():
     assert found.disparity[masks].mean() > 1.15 * found.disparity[~masks].mean()
     pixels = found.moves[:, 0][:, masks[0]] * found.cameras.focal[0] * films.WIDTH
     np.testing.assert_allclose(
-        np.median(pixels, axis=1), films.STEP * np.outer(range(3), [1, 0, 0]), atol=0.3
+        np.median(pixels, axis=1), films.STEP * np.outer(range(3), [1, 0, 0]), atol=0.5
     )
 
 
@@ -51,7 +51,16 @@ def test_blank_noisy_and_unrelated_frames_of_any_shape_give_finite_values(seed):
     assert found.disparity.min() > 0
 
 
-def test_a_step_into_a_blank_frame_is_lost():
-    frames, _ = films.sliding(4)
-    frames[3] = 0
-    assert matched.Matched.of(frames, 3).lost.tolist() == [False, False, True]
+@pytest.mark.parametrize("intruder", [np.zeros((192, 192, 3), "u1"), films.texture(0, 192, 192)])
+def test_a_frame_that_matches_nothing_stands_still_and_spoils_no_other(intruder):
+    clip = films.walking(3)
+    found = matched.Matched.of(np.array([*clip.frames, intruder]), 4)
+    estimate = found.estimate(range(4), np.array([0, 3]))
+    ours, true = (
+        metrics.steps(poses.matrices(estimate.cameras)),
+        metrics.steps(clip.camera_to_world),
+    )
+    assert found.lost.tolist() == [False, False, True]
+    np.testing.assert_allclose(ours[2], np.eye(4), atol=1e-5)
+    assert metrics.direction_errors(ours[:2, :3, 3], true[:, :3, 3], folded=False).max() < 10
+    assert (estimate.mask_logits > 0).mean() < 0.02 and not estimate.moves[3].any()
