@@ -12,13 +12,14 @@ from sdm_jax.config import load_config
 
 def get_config() -> ConfigDict:
     config = load_config("scr4tch")
-    config.update(steps=1_200, batch_size=2, learning_rate=3e-3)
-    config.update(log_every=50, eval_every=400, eval_clips=16, checkpoint_every=200)
+    config.update(steps=1_000, batch_size=2, learning_rate=3e-3)
+    config.update(log_every=50, eval_every=500, eval_clips=16, checkpoint_every=200)
     config.speed.update(microbatch=0, remat=False)
     config.optimizer.update(warmup_steps=50)
     config.stages.update(first=0.0, spacing=(1, 1))
     config.model.update(patch_size=12, width=64, depth=4, heads=2, motion_tokens=8)
     config.model.update(deformation_depth=1, contexts=2, dtype="float32", matching=True)
+    config.parts.nested_dropout = False
     config.parts.update(reprojection=False, distillation=False, consistency=False)
     config.loss.update(mask_teacher="matching", mask_weight=0.004, noise_backdrop=False)
     config.rasteriser.update(tile=4, capacity=128)

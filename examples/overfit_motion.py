@@ -39,7 +39,7 @@ def clip(split: str, number: int) -> dict[str, Any]:
     path = np.linalg.inv(true.camera_to_world[1]) @ true.camera_to_world
     path[:, :3, 3] /= UNIT
     cameras = [poses.camera(x, true.intrinsics[0, 0] / SIZE) for x in path]
-    share = (UNIT / true.depth[CONTEXTS] - 0.01) / 0.99
+    share = np.clip((UNIT / true.depth[CONTEXTS] - 0.01) / 0.99, 1e-3, 0.999)
     return dict(
         frames=true.frames / np.float32(255),
         masks=true.mask,

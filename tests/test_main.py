@@ -50,9 +50,8 @@ def test_bad_input_gets_one_message_and_writes_nothing(tmp_path, refusal, overri
 
 
 def test_an_unknown_config_lists_the_shipped_ones(refusal):
-    assert (
-        "long, plain, quick, scr4tch, scr4tch_builtin, scr4tch_quick, scr4tch_smoke, sdm,"
-        in refusal("--config", "qick")
+    assert "scr4tch, scr4tch_builtin, scr4tch_quick, scr4tch_smoke, scr4tch_world, sdm," in refusal(
+        "--config", "qick"
     )
 
 

@@ -77,6 +77,7 @@ _LIMITS: dict[int, tuple[str, ...]] = {
     4_096: (
         *("model.registers", "model.motion_tokens", "data.frames", "data.synthetic.frames"),
         *("data.kubric.frames", "probe.synthetic.frames", "data.threads", "data.kubric.threads"),
+        "evaluation.footage_frames",
     ),
     1_000: ("features.fps",),
     512: ("rasteriser.tile", "features.brightness"),

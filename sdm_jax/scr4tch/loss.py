@@ -225,9 +225,11 @@ class Objective:
         `dynamic` is the error of the deformed render, whose cameras get no gradient. `static` is
         that of the undeformed render on the targets. In a routed clip it trains the cameras, but
         only on static pixels. In other clips it covers every pixel, with the cameras detached.
+        With an estimate it is left out: no camera learns, and it would teach movers to fade.
         """
         frames, draws, cameras = clip.frames, clip.draws, clip.cameras
         contexts, targets = net.model.views(len(frames))
+        still = targets[:0] if clip.estimate else targets  # the views of the undeformed render
         is_routed = draws.routed if self.parts.routing else jnp.array(True)
         routed = jax.tree.map(lambda x: jnp.where(is_routed, x, sg(x)), cameras)
         undeformed = scene.place(clip.outputs, frames[contexts], routed.at(contexts))
@@ -239,23 +241,25 @@ class Objective:
         )(moves)
 
         def append_for_each_target(batch: jax.Array, one: jax.Array) -> jax.Array:
-            return jnp.concatenate([batch, jnp.broadcast_to(one, (len(targets), *one.shape))])
+            return jnp.concatenate([batch, jnp.broadcast_to(one, (len(still), *one.shape))])
 
         # One call renders the deformed scene in every view, then the undeformed one in each target.
         scenes = jax.tree.map(append_for_each_target, deformed, undeformed)
-        viewpoints = jax.tree.map(lambda *x: jnp.concatenate(x), sg(cameras), routed.at(targets))
+        viewpoints = jax.tree.map(lambda *x: jnp.concatenate(x), sg(cameras), routed.at(still))
         views = jax.vmap(self.rasterise)(scenes, viewpoints)
         noise = jax.random.uniform(draws.background, frames.shape[1:])
         images = views.over(noise if self.noise_backdrop else scene.backdrop(frames[contexts]))
-        errors = _mse(images - jnp.concatenate([frames, frames[targets]]))
+        errors = _mse(images - jnp.concatenate([frames, frames[still]]))
         # Pixels are averaged before views are picked, or XLA spends minutes on the gradient of
         # every pixel.
         dynamic, static = errors[: len(frames)].mean(axis=(1, 2)), errors[len(frames) :]
         terms = dict(
-            static=((1 - self.parts.routing * is_routed * clip.moving[targets]) * static).mean(),
             dynamic=dynamic[targets].mean() + CONTEXT_WEIGHT * dynamic[contexts].mean(),
             overflow=views.overflow.mean(),
         )
+        if len(still):
+            counted = 1 - self.parts.routing * is_routed * clip.moving[still]
+            terms["static"] = (counted * static).mean()
         return jax.tree.map(lambda x: x[: len(frames)], views), terms
 
     def _depths(self, net: Network, clip: Activations, views: Rendered) -> Terms:

@@ -57,13 +57,14 @@ def test_a_slow_video_with_bars_and_a_cut_gives_whole_frames_and_a_scene_for_eac
     assert metrics.mask_scores(found, masks)["IoU"] > 0.6
 
     # Frame 3 gives no Gaussians, so its mover is in place only if theirs have been carried there.
-    render = jax.jit(Rasteriser(films.HEIGHT, films.WIDTH, 4, 256))
-    camera = read_camera(cameras, 3)
-    images = [render(read_ply(out / f"gaussians/{t:06d}.ply"), camera).over(0.5) for t in (3, 2)]
-    moved, unmoved = (
-        metrics.psnr(x[masks[3]][None], first[3][masks[3]][None] / 255) for x in images
-    )
-    assert moved > 20 and moved > unmoved + 5
+    # The render has smaller pixels than the scene, as a viewer's has, and must show no gaps.
+    render = jax.jit(Rasteriser(2 * films.HEIGHT, 2 * films.WIDTH, 4, 128))
+    views = [
+        render(read_ply(out / f"gaussians/{t:06d}.ply"), read_camera(cameras, 3)) for t in (3, 2)
+    ]
+    images = [np.asarray(x.over(0.5))[::2, ::2][masks[3]][None] for x in views]
+    moved, unmoved = (metrics.psnr(x, first[3][masks[3]][None] / 255) for x in images)
+    assert moved > 20 and moved > unmoved + 5 and np.quantile(views[0].alpha, 0.05) > 0.75
     assert "__VISER_EMBED_DATA__=" in (out / "scene.html").read_text("utf-8")
 
 

@@ -37,7 +37,7 @@ def find(
     """
     tracks, focal = tracks_of(images, matches), focal or USUAL_FOCAL * max(images.shape[1:3])
     tracks.weights[(tracks.weights > TRUSTED).sum(axis=-1) < MIN_POINTS] = 0
-    lost = ~tracks.weights[:-1, NEXT].any(axis=1)
+    lost = tracks.weights[:-1, NEXT].sum(axis=1) == 0
     pieces = np.cumsum([0, *lost])
     tracks.weights[pieces[tracks.neighbours] != pieces[:, None]] = 0
     tripod = np.array([x or _parallax(tracks, t, focal) < PARALLAX for t, x in enumerate(lost)])

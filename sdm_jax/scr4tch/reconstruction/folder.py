@@ -73,7 +73,7 @@ def write_scene(
         for t, (window, view) in enumerate(views):
             scene = window.scene
             seen = model.render(scene, view, poses.matrices(scene.cameras)[view])
-            _write_view(folder, f"{t:06d}", window, view, seen)
+            _write_view(folder, f"{t:06d}", model, window, view, seen)
             show(pictures.page(model, window.frames[view], scene, view, t / fps, seen))
             recording.add(window, view, model.model.views(len(window.frames))[0])
             path.append(window.poses[view])
@@ -111,9 +111,12 @@ def _views(model: Trained, video: np.ndarray, shots: list[range]) -> Iterator[tu
         yield from itertools.islice(views, len(shot))
 
 
-def _write_view(folder: Path, name: str, window: Window, view: int, seen: Rendered) -> None:
+def _write_view(
+    folder: Path, name: str, model: Trained, window: Window, view: int, seen: Rendered
+) -> None:
     """Writes one view's Gaussians, its motion mask, and the depth of its render."""
-    (folder / GAUSSIANS / f"{name}.ply").write_bytes(formats.ply(window.gaussians(view)))
+    gaussians = window.widened(view) if model.model.matching else window.gaussians(view)
+    (folder / GAUSSIANS / f"{name}.ply").write_bytes(formats.ply(gaussians))
     Image.fromarray(pictures.to_bytes(window.scene.masks[view])).save(
         folder / MASKS / f"{name}.png"
     )

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from sdm_jax.scr4tch.rasteriser import DILATION, Gaussians
+from sdm_jax.scr4tch.rasteriser import Gaussians
 from sdm_jax.scr4tch.reconstruction.windows import Window
 
 MAX_FRAMES, MAX_GAUSSIANS = 600, 2_000_000  # The page ends before it would pass either.
@@ -65,10 +65,9 @@ class Recording:
         shot, scene, k = self._shots[-1], window.scene, np.abs(contexts - view).argmin()
         depth, moving = window.scale * scene.depth[k], scene.masks[contexts[k]] > 0.5
         focal = float(scene.cameras.focal[view]) * depth.shape[1]
-        own = _select(window.gaussians(view), slice(k * depth.size, (k + 1) * depth.size))
-        # The rasteriser widens each Gaussian by part of a pixel, and a screen's pixels are smaller.
-        widening = DILATION * np.square(depth / focal).reshape(-1, 1)
-        own = own._replace(scales=(own.scales**2 + widening) ** 0.5)
+        own = _select(window.widened(view), slice(k * depth.size, (k + 1) * depth.size))
+        # One context's Gaussians stand in for those of all the contexts, which overlap.
+        own = own._replace(opacities=1 - (1 - own.opacities) ** len(contexts))
         if view in contexts:
             new = np.flatnonzero(~moving)
             for earlier in reversed(shot.contexts):
@@ -110,7 +109,7 @@ class Recording:
                 recorder.insert_sleep(1 / self._fps)
                 time.visible = False
             shot.visible = False
-        return recorder.as_html()
+        return recorder.as_html(dark_mode=True)
 
 
 def _add_shot(scene: Any, name: str, shot: _Shot) -> tuple[Any, list[Any]]:

@@ -17,7 +17,7 @@ from scipy.spatial.transform import Rotation
 
 from sdm_jax.scr4tch import poses
 from sdm_jax.scr4tch.matching.matched import Matched
-from sdm_jax.scr4tch.rasteriser import Gaussians
+from sdm_jax.scr4tch.rasteriser import DILATION, Gaussians
 from sdm_jax.scr4tch.scene import Scene
 from sdm_jax.scr4tch.trained import Trained
 
@@ -58,6 +58,15 @@ class Window:
             scales=self.scale * own.scales,
             quaternions=rotated.as_quat(scalar_first=True),
         )
+
+    def widened(self, view: int) -> Gaussians:
+        """Returns `gaussians`, each as wide as the rasteriser draws it from its own context.
+
+        The rasteriser adds part of a pixel. A viewer whose pixels are smaller would show gaps.
+        """
+        own, depth = self.gaussians(view), self.scale * self.scene.depth
+        pixel = depth.reshape(-1, 1) / (self.scene.cameras.focal[view] * depth.shape[-1])
+        return own._replace(scales=(own.scales**2 + DILATION * pixel**2) ** 0.5)
 
     @functools.cached_property
     def _scaled_poses(self) -> np.ndarray:
