@@ -138,7 +138,7 @@ def test_each_depth_teaches_where_it_is_trusted(net, fixed, latents):
     outputs, depth = rng.random((2, 16, 16, 12), np.float32), 1 + rng.random((16, 16))
 
     def loss(params, outputs, depth, distilling, moving):
-        def gaussian_pass(frames, cameras):
+        def gaussian_pass(frames, cameras, cues=None):
             if len(frames) == 1:
                 return dataclasses.replace(net, params=params).gaussian_pass(frames, cameras)
             return None, outputs
