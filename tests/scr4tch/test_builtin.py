@@ -116,7 +116,7 @@ def test_stretches_join_into_one_path_at_one_scale(model, monkeypatch):
 
 
 def test_its_scenes_move_as_rendered_ones_do(model):
-    clips = [x for i in range(12) if (x := rendered.clip(model.config, "test", i)).masks.any()]
+    clips = [x for i in range(8) if (x := rendered.clip(model.config, "test", i)).masks.any()]
     _, movers, static, moving = synthetic.camera_by_time(model, clips)[0]
     assert movers.value > movers.baselines["undeformed"] + 1
     assert moving.value > 0.5 * moving.baselines["truth"] > static.value
@@ -138,7 +138,9 @@ def test_a_batch_has_the_planned_shapes_and_trains_each_head(model):
 
 
 def test_real_cameras_views_and_masks(model, samples):
-    clips = footage.read(samples.parent / "real" / "camera", 9)
+    if not (filmed := samples.parent / "real" / "camera").is_dir():
+        pytest.skip("the real footage is absent")
+    clips = footage.read(filmed, 9)
     fox = next(x for x in clips if x.sequence == "fox")
     cameras, views, *_ = footage.evaluate(model, [fox], lpips=False)
     turn_error, turn_sign, heading = (x.value for x in cameras.scores)

@@ -9,7 +9,6 @@ from tqdm import tqdm
 
 from sdm_jax.data.synthetic import raycast, recipe
 from sdm_jax.evaluation.scr4tch import cameras, masks, metrics, rendered, views
-from sdm_jax.evaluation.scr4tch.rendered import Clip
 from sdm_jax.evaluation.scr4tch.results import Comparison, Result
 from sdm_jax.reporting import maps
 from sdm_jax.scr4tch import poses
@@ -84,17 +83,17 @@ def evaluate(
         yield Result(data, "leak", LEAK_NOTE, list(_leak(model, movers)))
 
 
-def _render_split(model: Trained, split: str, count: int) -> list[Clip]:
+def _render_split(model: Trained, split: str, count: int) -> list[rendered.Clip]:
     numbers = tqdm(range(count), f"Rendering {split}", mininterval=1)
     return [rendered.clip(model.config, split, i) for i in numbers]
 
 
-def _labelled(clips: Sequence[Clip]) -> list[masks.Labelled]:
+def _labelled(clips: Sequence[rendered.Clip]) -> list[masks.Labelled]:
     return [masks.Labelled(x.frames, x.masks.view("i1")) for x in clips]
 
 
 def camera_by_time(
-    model: Trained, clips: Sequence[Clip]
+    model: Trained, clips: Sequence[rendered.Clip]
 ) -> tuple[list[Comparison], dict[str, bytes]]:
     """Tests that camera and time are separate, by rendering every camera at every time.
 
@@ -142,7 +141,7 @@ def camera_by_time(
     return scores, shown
 
 
-def _leak(model: Trained, clips: Sequence[Clip]) -> Iterator[Comparison]:
+def _leak(model: Trained, clips: Sequence[rendered.Clip]) -> Iterator[Comparison]:
     """Tests how much of the targets' appearance reaches the latent render through the tokens."""
     contexts, targets = model.model.views(len(clips[0].frames))
     clean = np.array([model.images(x.frames) for x in clips])
@@ -162,7 +161,7 @@ def _leak(model: Trained, clips: Sequence[Clip]) -> Iterator[Comparison]:
         yield Comparison(f"leak, l = {kept}", leak, {"copying the input": 1.0})
 
 
-def _view_pictures(model: Trained, clips: Sequence[Clip]) -> dict[str, bytes]:
+def _view_pictures(model: Trained, clips: Sequence[rendered.Clip]) -> dict[str, bytes]:
     """Draws each clip's first target beside our render of it and the baselines' guesses."""
     _, (target, *_) = model.model.views(len(clips[0].frames))
     rows = {}
@@ -172,7 +171,7 @@ def _view_pictures(model: Trained, clips: Sequence[Clip]) -> dict[str, bytes]:
     return {"The first clips": maps.encoded(maps.grid("", ["target", *guesses], rows), "PNG")}
 
 
-def _mask_pictures(model: Trained, clips: Sequence[Clip]) -> dict[str, bytes]:
+def _mask_pictures(model: Trained, clips: Sequence[rendered.Clip]) -> dict[str, bytes]:
     """Draws each clip's first frame above its predicted mask and its true one."""
     rows = {
         "frame": [x.frames[0] for x in clips],
