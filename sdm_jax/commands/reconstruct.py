@@ -39,11 +39,12 @@ def run(
     with named_errors(out, "--out"):
         if out.exists() and any(out.iterdir()):
             raise UserError(f"{out}: is not empty. Remove it, or give another --out.")
-    config = trained.read_config(trained.find(model))
+    model_folder = trained.find(model)
+    config = trained.read_config(model_folder)
     process.set_up(config)
     rate = slower_rate(video, config.features.fps, source_fps) if fps is None else fps
     marked, cuts = MarkedVideo(video, rate, None, source_fps), list[int]()
-    network = trained.load(trained.find(model))
+    network = trained.load(model_folder)
     with silenced():
         whole = network.framing.whole
         picture = (

@@ -84,30 +84,28 @@ def whole_video_scores(model: Trained, videos: Iterable[Labelled]) -> list[Compa
     The masks are enlarged to the size of the true ones. Untrained, a model with `matching` gives
     the masks of its estimate, which are the baseline.
     """
-    models = model, model.untrained()
-    true, found = [], tuple[list[np.ndarray], ...](([], []))
-    for frames, labels in tqdm(videos, "Predicting masks", unit="video", mininterval=1):
-        true.append(labels[labels >= 0] > 0)
-        for own, network in zip(found, models, strict=True):
-            masks = [
-                np.asarray(x.scene.masks[view])
-                for x in windows.join(network, frames)
-                for view in x.new
-            ]
-            large = np.array(
-                [
-                    Image.fromarray(x).resize(labels.shape[:0:-1], Image.Resampling.BILINEAR)
-                    for x in masks
-                ]
-            )
-            own.append(large[labels >= 0] > 0.5)
-    moving = np.concatenate(true)
-    guesses = *map(np.concatenate, found), np.ones_like(moving)
-    ours, untrained, everything = (metrics.mask_scores(x, moving) for x in guesses)
+    control, rows = model.untrained(), []
+    for video in tqdm(videos, "Predicting masks", unit="video", mininterval=1):
+        masks = [video.masks > 0, _enlarged_masks(model, video), _enlarged_masks(control, video)]
+        rows.append(np.array(masks)[:, video.masks >= 0])
+    true, *guesses = np.concatenate(rows, axis=1)
+    ours, untrained = (metrics.mask_scores(x, true) for x in guesses)
+    everything = metrics.mask_scores(np.ones_like(true), true)
     return [
         Comparison(f"mask {x}", ours[x], {"all moving": everything[x], "untrained": untrained[x]})
         for x in ours
     ]
+
+
+def _enlarged_masks(model: Trained, video: Labelled) -> np.ndarray:
+    """Returns a model's masks of a video, bool [M, H, W], at the size of the true ones."""
+    height, width = video.masks.shape[1:]
+    enlarged = []
+    for window in windows.join(model, video.frames):
+        for view in window.new:
+            mask = Image.fromarray(np.asarray(window.scene.masks[view]))
+            enlarged.append(np.asarray(mask.resize((width, height), Image.Resampling.BILINEAR)))
+    return np.array(enlarged) > 0.5
 
 
 def _probe_logits(

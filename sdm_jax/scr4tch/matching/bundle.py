@@ -87,8 +87,8 @@ class _System(NamedTuple):
     camera_gradient: np.ndarray  # [6 T + 1]
     points: np.ndarray  # [T, M]: its diagonal for the disparities
     point_gradient: np.ndarray  # [T, M]
-    coupling: np.ndarray  # [T, M, 6 J + 7]: its block between the two, for the `columns`
-    columns: np.ndarray  # int [T, 6 J + 7]: the camera unknowns that each frame's points touch
+    coupling: np.ndarray  # [T, M, 13 J]: its block between the two, for the `columns`
+    columns: np.ndarray  # int [T, 13 J]: the camera unknowns that each frame's points touch
 
     def step(self, bundle: Bundle, damping: float) -> Bundle:
         """Solves for the cameras by the Schur complement, then for the points, and moves both."""
@@ -103,11 +103,12 @@ class _System(NamedTuple):
             bundle.disparity - self.point_gradient / points - np.matvec(scaled, change[columns])
         )
         turns, steps = np.split(change[:-1].reshape(-1, 6), 2, axis=1)
+        levels = bundle.levels[:, None]
         return Bundle(
             bundle.rotations @ Rotation.from_rotvec(turns).as_matrix(),
             bundle.centres + np.matvec(bundle.rotations, steps),
             bundle.focal * np.exp(change[-1].clip(-0.3, 0.3)),
-            disparity.clip(FARTHEST * bundle.levels[:, None], NEAREST * bundle.levels[:, None]),
+            disparity.clip(FARTHEST * levels, NEAREST * levels),
         )
 
 

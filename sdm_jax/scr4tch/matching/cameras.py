@@ -55,10 +55,8 @@ def tracks_of(images: np.ndarray, matches: Matches) -> Tracks:
     cells = pixels.reshape(height // cell, cell, -1, cell).swapaxes(1, 2).reshape(-1, cell**2)
     neighbours = (np.arange(count)[:, None] + GAPS).clip(0, count - 1)
     points = np.zeros((count, len(cells), 2))
-    found, weights = (
-        np.zeros((count, len(GAPS), len(cells), 2)),
-        np.zeros((count, len(GAPS), len(cells))),
-    )
+    weights = np.zeros((count, len(GAPS), len(cells)))
+    found = np.zeros((*weights.shape, 2))
     greys = images.mean(axis=-1)
     for t, grey in enumerate(greys):
         corners = cv2.cornerMinEigenVal(grey, 5).ravel().clip(0)
@@ -135,11 +133,8 @@ def _chain(tracks: Tracks, focal: float, tripod: np.ndarray, lost: np.ndarray) -
         if not tripod[t] and (pose := _turn_and_step(tracks, t, focal)):
             rotation, direction = pose
             slope, information = disparity_terms(t, NEXT, rotation, direction)
-            shift = (
-                direction
-                * np.clip(_median(slope / (information + 1e-12), information), 1e-3, 1)
-                / level
-            )
+            length = np.clip(_median(slope / (information + 1e-12), information), 1e-3, 1)
+            shift = direction * length / level
         chain.rotations[t + 1] = chain.rotations[t] @ rotation.T
         chain.centres[t + 1] = chain.centres[t] - chain.rotations[t + 1] @ shift
         slope, information = disparity_terms(t + 1, PREVIOUS, *chain.relative(t + 1, t))

@@ -48,7 +48,7 @@ class View:
         A moving pixel's depth cannot be triangulated, so it is put just in front of what is around
         it. The same goes for every pixel, at one depth, if the camera only turned.
         """
-        if not any((self.t, self.t + gap) in self.matches for gap in GAPS):
+        if not self._neighbours:
             flat = np.ones(self.images.shape[1:3], np.float32)
             return Maps(self._level * flat, 0 * flat, UNMATCHED * flat)
         measured, certainty = self._triangulate()
@@ -74,10 +74,7 @@ class View:
 
     def _triangulate(self) -> tuple[np.ndarray, np.ndarray]:
         """Returns the disparity that best explains each pixel's matches, and its certainty."""
-        level, others = (
-            self._level,
-            [self.t + x for x in GAPS if (self.t, self.t + x) in self.matches],
-        )
+        level, others = self._level, self._neighbours
         places, trust = map(np.array, zip(*(self.matches[self.t, x] for x in others), strict=True))
         terms = []
         for other, seen in zip(others, places, strict=True):
@@ -102,7 +99,7 @@ class View:
         frame before or the one after, so the frame with the weaker evidence counts.
         """
         evidence = []
-        for other in (x for x in (self.t - 1, self.t + 1) if (self.t, x) in self.matches):
+        for other in (x for x in self._neighbours if abs(x - self.t) == 1):
             matched = self.matches[self.t, other].places
             closest, static, far = (self._places(other, x) for x in (measured, filled, 0 * filled))
             miss = length(closest - matched) / (NOISE + NOISE_GROWTH * length(static - far))
@@ -116,11 +113,8 @@ class View:
 
     def _colour_error(self, other: int, places: np.ndarray) -> np.ndarray:
         """Returns the local mean squared error [h, w] of a warped frame, at this one's exposure."""
-        own, warped, inside = (
-            self.images[self.t],
-            sample(self.images[other], places),
-            in_view(places),
-        )
+        own, warped = self.images[self.t], sample(self.images[other], places)
+        inside = in_view(places)
         exposure = (own.sum(axis=-1)[inside].sum() + 1) / (warped.sum(axis=-1)[inside].sum() + 1)
         return blur(np.square(exposure * warped - own).mean(axis=-1), WINDOW)
 
@@ -139,6 +133,11 @@ class View:
 
     def _rays(self, places: np.ndarray) -> np.ndarray:
         return rays(places - self._middle, float(self.bundle.focal))
+
+    @property
+    def _neighbours(self) -> list[int]:
+        """The frames near this one in which it has matches."""
+        return [self.t + gap for gap in GAPS if (self.t, self.t + gap) in self.matches]
 
     @functools.cached_property
     def _own_rays(self) -> np.ndarray:
