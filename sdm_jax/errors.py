@@ -20,6 +20,35 @@ class AbsentError(UserError):
     """A dataset is not there. The text gives the key or command, and the layout expected."""
 
 
+class NewerFormatError(UserError):
+    """A later release wrote this file. It is not damaged, so nothing should replace it."""
+
+
+def check_format(path: object, found: int, known: int) -> None:
+    """Raises NewerFormatError if a file's format version is above the last that we can read."""
+    if found > known:
+        raise NewerFormatError(
+            f"{path}: format {found} is newer than the {known} that this version reads. "
+            "Upgrade sdm-jax."
+        )
+
+
+@contextlib.contextmanager
+def named_damage(message: str, *others: type[Exception]) -> Iterator[None]:
+    """Turns a failure to read or parse a file into a UserError, and lets a UserError through.
+
+    Args:
+        message: Names the file, and says how to replace it.
+        others: What the file's library raises, beyond OSError and the errors in MALFORMED.
+    """
+    try:
+        yield
+    except UserError:
+        raise
+    except (OSError, *MALFORMED, *others) as error:
+        raise UserError(message) from error
+
+
 def first_line(error: BaseException) -> str:
     """Returns the start of a library's error message, to quote in one of ours."""
     return str(error).partition("\n")[0][:200]

@@ -18,7 +18,7 @@ from flax import traverse_util
 
 from sdm_jax.backbones.architectures import with_brightness
 from sdm_jax.backbones.vit import ViT
-from sdm_jax.errors import UserError
+from sdm_jax.errors import UserError, check_format
 from sdm_jax.files import as_path, on_disk, write_atomically
 from sdm_jax.layers.transformer import has_flash
 
@@ -128,11 +128,7 @@ class Backbone:
             raise UserError(f"{path}: the file is cut short or damaged; {advice}.") from error
         if "backbone_format" not in metadata:
             raise UserError(f"{path}: not a saved backbone; give a file written by Backbone.save.")
-        if int(metadata["backbone_format"]) > FORMAT_VERSION:
-            raise UserError(
-                f"{path}: backbone format {metadata['backbone_format']} is newer than the "
-                f"{FORMAT_VERSION} that this version reads; upgrade sdm-jax."
-            )
+        check_format(path, int(metadata["backbone_format"]), FORMAT_VERSION)
         vit = vit_of(json.loads(metadata["architecture"]))
         params = traverse_util.unflatten_dict(tensors, sep="/")
         return cls(metadata["name"], vit, jax.device_put(params))

@@ -14,7 +14,7 @@ import safetensors.numpy
 import scipy.linalg
 import xxhash
 
-from sdm_jax.errors import UserError
+from sdm_jax.errors import UserError, check_format
 from sdm_jax.files import as_path, on_disk, write_atomically
 
 FORMAT_VERSION = 1
@@ -95,11 +95,7 @@ class Projection:
         try:
             with on_disk(path) as local, safetensors.safe_open(local, framework="numpy") as file:
                 version = int((file.metadata() or {})["projection_format"])
-                if version > FORMAT_VERSION:
-                    raise UserError(
-                        f"{path}: projection format {version} is newer than the {FORMAT_VERSION} "
-                        "that this version reads. Upgrade sdm-jax."
-                    )
+                check_format(path, version, FORMAT_VERSION)
                 return cls(file.get_tensor("mean"), file.get_tensor("matrix"))
         except (OSError, KeyError, safetensors.SafetensorError) as error:
             raise UserError(

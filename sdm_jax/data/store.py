@@ -18,7 +18,7 @@ import xxhash
 
 from sdm_jax.data import batch, shards
 from sdm_jax.data.projection import Projection
-from sdm_jax.errors import UserError
+from sdm_jax.errors import UserError, check_format, named_damage
 from sdm_jax.files import write_atomically
 
 FORMAT_VERSION = 1
@@ -60,16 +60,9 @@ class Store:
         path = Path(folder, MANIFEST)
         if not path.is_file():
             raise UserError(f"{folder}: is not a feature store. Run `sdm extract` to make one.")
-        try:
+        with named_damage(f"{path}: cannot be read. Restore it, or {NEW_STORE}."):
             manifest = dict(feed="features", brightness=0) | json.loads(path.read_bytes())
-            version = manifest["format"]
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise UserError(f"{path}: cannot be read. Restore it, or {NEW_STORE}.") from error
-        if version != FORMAT_VERSION:
-            raise UserError(
-                f"{path}: has format {version}, and this version reads {FORMAT_VERSION}. "
-                f"Upgrade sdm-jax, or {NEW_STORE}."
-            )
+            check_format(path, manifest["format"], FORMAT_VERSION)
         path = Path(folder, PROJECTION)
         chosen = proposed_projection(path.parent, manifest.get("projection_digest"))
         if chosen.exists():

@@ -16,7 +16,7 @@ from ml_collections import ConfigDict
 from sdm_jax.data.shards import COMMIT_SECONDS, EXTRACT
 from sdm_jax.data.sources.source import Source
 from sdm_jax.data.store import Table
-from sdm_jax.errors import MALFORMED, UserError
+from sdm_jax.errors import check_format, named_damage
 from sdm_jax.files import write_atomically
 
 FORMAT_VERSION = 1
@@ -32,17 +32,10 @@ def read(source_folder: Path) -> dict[str, list[int]]:
     """Returns the cuts of every video that has been searched for them, by fingerprint."""
     cuts: dict[str, list[int]] = {}
     for path in sorted((source_folder / CUTS).glob("*.json")):
-        try:
+        with named_damage(f"{path}: is damaged. Delete it, and run {EXTRACT}."):
             content = json.loads(path.read_bytes())
-            if (version := content["format"]) <= FORMAT_VERSION:
-                cuts |= {key: [int(x) for x in found] for key, found in content["cuts"].items()}
-        except (OSError, *MALFORMED) as error:
-            raise UserError(f"{path}: is damaged. Delete it, and run {EXTRACT}.") from error
-        if version > FORMAT_VERSION:
-            raise UserError(
-                f"{path}: has format {version}, and this version reads {FORMAT_VERSION}. "
-                "Upgrade sdm-jax."
-            )
+            check_format(path, content["format"], FORMAT_VERSION)
+            cuts |= {key: [int(x) for x in found] for key, found in content["cuts"].items()}
     return cuts
 
 

@@ -14,7 +14,7 @@ from typing import Any, Self
 import numpy as np
 
 from sdm_jax.data.sources.source import fingerprint
-from sdm_jax.errors import MALFORMED, UserError
+from sdm_jax.errors import UserError, check_format, named_damage
 from sdm_jax.files import is_there, write_atomically
 
 FORMAT_VERSION = 1
@@ -30,17 +30,13 @@ log = logging.getLogger(__name__)
 def read_manifest(folder: Path) -> dict[str, Any]:
     """Reads the embedding.json of a folder, which says what model and window it is for."""
     path = folder / MANIFEST
-    try:
+    with named_damage(
+        f"{path}: is missing or damaged. Give a folder that was the --out of `sdm embed`, or "
+        "embed into a new one."
+    ):
         manifest = json.loads(path.read_bytes())
-        if not (newer := manifest["format"] > FORMAT_VERSION):
-            stamps(manifest)  # raises if a field is missing
-    except (OSError, *MALFORMED) as error:
-        raise UserError(
-            f"{path}: is missing or damaged. Give a folder that was the --out of `sdm embed`, or "
-            "embed into a new one."
-        ) from error
-    if newer:
-        raise UserError(f"{path}: is in a newer format than this version reads. Upgrade sdm-jax.")
+        check_format(path, manifest["format"], FORMAT_VERSION)
+        stamps(manifest)  # raises if a field is missing
     return manifest
 
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sdm_jax.errors import MALFORMED, UserError
+from sdm_jax.errors import check_format, named_damage
 from sdm_jax.files import write_atomically
 from sdm_jax.sdm.readout import PROBED_TOKENS
 
@@ -83,13 +83,13 @@ def write(folder: Path, videos: Iterable[tuple[IndexedVideo, Iterable[IndexedSho
 
 def read(source: Path | io.BytesIO, of: str) -> Index:
     """Reads an index, with the outlines of the "camera" or of the "object" alone."""
-    try:
-        with np.load(source, allow_pickle=False) as file:
-            if file["format"] <= FORMAT_VERSION:
-                return Index(json.loads(file["videos"].tobytes()), file["shots"], file[of])
-    except (OSError, EOFError, *MALFORMED, zipfile.BadZipFile) as error:
-        raise UserError(
-            f"{source}: is missing or damaged. Delete it, and run `sdm tag` or `sdm embed` on its "
-            "folder again."
-        ) from error
-    raise UserError(f"{source}: is in a newer format than this version reads. Upgrade sdm-jax.")
+    damaged = (
+        f"{source}: is missing or damaged. Delete it, and run `sdm tag` or `sdm embed` on its "
+        "folder again."
+    )
+    with (
+        named_damage(damaged, EOFError, zipfile.BadZipFile),
+        np.load(source, allow_pickle=False) as file,
+    ):
+        check_format(source, file["format"], FORMAT_VERSION)
+        return Index(json.loads(file["videos"].tobytes()), file["shots"], file[of])

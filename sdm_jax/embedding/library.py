@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from sdm_jax.data.sources.source import fingerprint
 from sdm_jax.embedding.folder import check_dtype
 from sdm_jax.embedding.index import INDEX, IndexedVideo
-from sdm_jax.errors import MALFORMED, UserError
+from sdm_jax.errors import MALFORMED, UserError, check_format, named_damage
 from sdm_jax.files import record_output, write_once
 
 FORMAT_VERSION = 1
@@ -48,13 +48,10 @@ class Line(NamedTuple):
 def read_manifest(folder: Path) -> dict[str, Any]:
     """Reads the tagging.json of a folder, which says what model it is for."""
     path = folder / MANIFEST
-    try:
+    with named_damage(f"{path}: is damaged. Delete it, and run `sdm tag` again."):
         manifest = json.loads(path.read_bytes())
-        if manifest["format"] <= FORMAT_VERSION:
-            return {key: manifest[key] for key in ("model", "probes", "matching", "model_path")}
-    except (OSError, *MALFORMED) as error:
-        raise UserError(f"{path}: is damaged. Delete it, and run `sdm tag` again.") from error
-    raise UserError(f"{path}: is in a newer format than this version reads. Upgrade sdm-jax.")
+        check_format(path, manifest["format"], FORMAT_VERSION)
+        return {key: manifest[key] for key in ("model", "probes", "matching", "model_path")}
 
 
 def claim(folder: Path, manifest: dict[str, Any]) -> None:

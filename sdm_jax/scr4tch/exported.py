@@ -12,7 +12,7 @@ from flax import traverse_util
 from ml_collections import ConfigDict
 
 from sdm_jax.config import add_later_keys, check, flatten, load_config
-from sdm_jax.errors import MALFORMED, UserError
+from sdm_jax.errors import UserError, check_format, named_damage
 from sdm_jax.files import write_atomically
 from sdm_jax.scr4tch.learner import Learner
 from sdm_jax.scr4tch.model import Params
@@ -47,20 +47,12 @@ def write(folder: Path, config: ConfigDict, step: int, params: Params) -> None:
 def read_about(folder: Path) -> dict[str, Any]:
     """Returns an export's `step`, checked `config` and weights' `checksum`. It uses no device."""
     path = folder / ABOUT
-    try:
+    with named_damage(f"{path}: is damaged. Export or copy the model again."):
         about = json.loads(path.read_bytes())
-        if about["format"] > FORMAT_VERSION:
-            raise UserError(
-                f"{path}: format {about['format']} is newer than the {FORMAT_VERSION} that this "
-                "version reads. Upgrade sdm-jax."
-            )
+        check_format(path, about["format"], FORMAT_VERSION)
         add_later_keys(about["config"])
         check(config := ConfigDict(about["config"]))
         return dict(step=int(about["step"]), config=config, checksum=about["checksum"])
-    except UserError:
-        raise
-    except (OSError, *MALFORMED) as error:
-        raise UserError(f"{path}: is damaged. Export or copy the model again.") from error
 
 
 def read_params(folder: Path, about: dict[str, Any]) -> Params:

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
-from sdm_jax.errors import UserError, first_line
+from sdm_jax.errors import UserError, check_format, first_line
 from sdm_jax.files import absolute, in_bucket, is_storage_error
 from sdm_jax.training.paths import check_for_checkpoints
 
@@ -69,11 +69,7 @@ class Checkpoints:
         about = self._read(step, about=ocp.args.JsonRestore())["about"]
         if "format" not in about:
             raise self._damaged(step, "it has no format version")
-        if about["format"] > FORMAT_VERSION:
-            raise UserError(
-                f"{self._folder / str(step)}: checkpoint format {about['format']} is newer than "
-                f"the {FORMAT_VERSION} that this version reads. Upgrade sdm-jax."
-            )
+        check_format(self._folder / str(step), about["format"], FORMAT_VERSION)
         trees = self._read(step, **{k: ocp.args.StandardRestore(x) for k, x in shapes.items()})
         for name, checksum in about.get("checksums", {}).items():
             if name in trees and _checksum(trees[name]) != checksum:

@@ -12,7 +12,7 @@ from ml_collections import ConfigDict
 
 from sdm_jax.config import add_later_keys, chosen_keys, flatten
 from sdm_jax.config.models import MODELS
-from sdm_jax.errors import MALFORMED, UserError
+from sdm_jax.errors import MALFORMED, UserError, check_format
 from sdm_jax.files import in_bucket, named_errors, write_atomically
 from sdm_jax.training import hosts
 from sdm_jax.training.lease import lease
@@ -39,11 +39,7 @@ def read_record(workdir: Path, model: str) -> dict[str, Any]:
         raise UserError(f"{path}: is not the record of a run. Restore it, or {ANOTHER}.") from error
     if found != model:
         raise UserError(f"{workdir}: holds a run of {found}, not of {model}. Give another folder.")
-    if version > FORMAT_VERSION:
-        raise UserError(
-            f"{path}: format {version} is newer than the {FORMAT_VERSION} that this version "
-            "reads. Upgrade sdm-jax."
-        )
+    check_format(path, version, FORMAT_VERSION)
     if field := _malformed_field(record):
         raise UserError(f"{path}: {field} is missing or damaged. Restore the file, or {ANOTHER}.")
     if record.get("settings") not in (None, _settings_checksum(record["config"])):

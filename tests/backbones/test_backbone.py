@@ -86,7 +86,7 @@ def test_restore_names_a_bad_file(backbone, tmp_path):
     safetensors.numpy.save_file(
         tensors, tmp_path / "future", {"backbone_format": str(FORMAT_VERSION + 1)}
     )
-    causes = dict(absent="missing", cut="cut short", other="not a saved", future="upgrade")
+    causes = dict(absent="missing", cut="cut short", other="not a saved", future="Upgrade")
     for name, cause in causes.items():
         with pytest.raises(UserError, match=f"{tmp_path / name}: .*{cause}"):
             Backbone.restore(tmp_path / name)

@@ -77,7 +77,7 @@ def test_an_older_store_gains_cuts_without_being_encoded_again(overrides, monkey
     assert snapshot(folder) == complete and snapshot(folder / "videos" / "shards") == before
 
     path = next((folder / "videos" / "cuts").iterdir())
-    for content, cause in {'{"format": 2}': "has format 2", "{": "is damaged"}.items():
+    for content, cause in {'{"format": 2}': "format 2 is newer", "{": "is damaged"}.items():
         path.write_text(content)
         with pytest.raises(UserError, match=cause):
             prepared(overrides)

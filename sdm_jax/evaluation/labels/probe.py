@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from scipy.special import softmax
 
-from sdm_jax.errors import MALFORMED, UserError
+from sdm_jax.errors import UserError, check_format, named_damage
 from sdm_jax.evaluation.labels import fitting
 from sdm_jax.evaluation.labels.descriptors import TOKENS, Described
 from sdm_jax.files import write_atomically
@@ -67,27 +67,21 @@ class Probe:
     def restore(cls, folder: Path) -> "Probe":
         """Reads a folder's probe. Raises UserError if it is missing, damaged or too new."""
         try:
-            fields = json.loads((folder / FILE).read_bytes())
-            if (version := fields.pop("format")) <= FORMAT_VERSION:
-                probe = cls(**fields | dict(weights=np.array(fields["weights"], float)))
-                _, outputs = probe.weights.shape
-                whole = outputs == (len(probe.classes) or 1) and np.isfinite(probe.weights).all()
-                if not (
-                    whole and probe.descriptor in TOKENS and isinstance(probe.model or "", str)
-                ):
-                    raise ValueError
-                return probe
+            data = (folder / FILE).read_bytes()
         except OSError as error:
             raise UserError(
                 f"{folder / FILE}: {error.strerror}. Give --probe the folder that "
                 "`sdm probe --labels` wrote."
             ) from error
-        except MALFORMED as error:
-            raise _damaged(folder) from error
-        raise UserError(
-            f"{folder / FILE}: format {version} is newer than the {FORMAT_VERSION} that this "
-            "version reads. Upgrade sdm-jax."
-        )
+        with named_damage(str(_damaged(folder))):
+            fields = json.loads(data)
+            check_format(folder / FILE, fields.pop("format"), FORMAT_VERSION)
+            probe = cls(**fields | dict(weights=np.array(fields["weights"], float)))
+            _, outputs = probe.weights.shape
+            whole = outputs == (len(probe.classes) or 1) and np.isfinite(probe.weights).all()
+            if not (whole and probe.descriptor in TOKENS and isinstance(probe.model or "", str)):
+                raise ValueError
+        return probe
 
 
 def _damaged(folder: Path) -> UserError:

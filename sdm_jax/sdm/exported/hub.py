@@ -9,7 +9,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from sdm_jax.errors import UserError
+from sdm_jax.errors import UserError, check_format
 
 # Format 2 adds matching, warping, network readouts, and a backbone that is given only by its name.
 EXPORT_FORMAT = 2
@@ -77,11 +77,7 @@ def read_config(folder: Path) -> dict[str, Any]:
         version = None
     if not isinstance(version, int):
         raise UserError(f"{path}: is missing, damaged or not an SDM's. Give a `sdm export` folder.")
-    if version > EXPORT_FORMAT:
-        raise UserError(
-            f"{path}: export format {version} is newer than the {EXPORT_FORMAT} that this version "
-            "reads. Upgrade sdm-jax, or use the export's own modeling_sdm.py."
-        )
+    check_format(path, version, EXPORT_FORMAT)
     return config
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import safetensors.numpy
 import xxhash
 
-from sdm_jax.errors import MALFORMED, UserError
+from sdm_jax.errors import check_format, named_damage
 from sdm_jax.files import on_disk, write_atomically
 from sdm_jax.sdm.readout import Readout
 
@@ -35,25 +35,17 @@ def restore(workdir: Path) -> tuple[str | None, dict[str, Readout]]:
     """Returns the digest of the readouts' model and the readouts, or (None, {}) without a file."""
     if not (path := workdir / READOUTS).exists():
         return None, {}
-    try:
+    damaged = f"{path}: is damaged. Delete it, and run `sdm train` again to fit the readouts anew."
+    with named_damage(damaged, safetensors.SafetensorError):
         with on_disk(path) as local, safetensors.safe_open(local, framework="numpy") as file:
             metadata, tensors = file.metadata() or {}, safetensors.numpy.load_file(local)
-        if int(metadata["readouts_format"]) > FORMAT_VERSION:
-            raise UserError(
-                f"{path}: is in a newer format than this version reads. Upgrade sdm-jax."
-            )
+        check_format(path, int(metadata["readouts_format"]), FORMAT_VERSION)
         if metadata["checksum"] != _checksum(tensors):
             raise safetensors.SafetensorError("the tensors fail their checksum")
         abouts = json.loads(metadata["about"])
         return metadata["model"], {
             of: Readout.take(tensors, f"{of}.", x) for of, x in abouts.items()
         }
-    except UserError:
-        raise
-    except (*MALFORMED, safetensors.SafetensorError) as error:
-        raise UserError(
-            f"{path}: is damaged. Delete it, and run `sdm train` again to fit the readouts anew."
-        ) from error
 
 
 def _checksum(tensors: Mapping[str, np.ndarray]) -> str:

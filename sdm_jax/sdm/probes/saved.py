@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from sdm_jax.errors import MALFORMED, UserError
+from sdm_jax.errors import MALFORMED, NewerFormatError, check_format
 from sdm_jax.files import write_atomically
 from sdm_jax.sdm.probes.results import Sample, Score, TaskResult
 
@@ -82,15 +82,13 @@ def _read(workdir: Path, task: str) -> tuple[int, str | None, TaskResult] | None
     try:
         with np.load(io.BytesIO(path.read_bytes()), allow_pickle=False) as file:
             about = json.loads(file["about"].tobytes())
-            if about["format"] <= FORMAT_VERSION:
-                return about["step"], about.get("model"), _result(about["result"], file["frames"])
+            check_format(path, about["format"], FORMAT_VERSION)
+            return about["step"], about.get("model"), _result(about["result"], file["frames"])
+    except NewerFormatError:
+        raise
     except (OSError, EOFError, *MALFORMED, zipfile.BadZipFile, zlib.error):
         log.warning("%s: is damaged, and is left out. `sdm probe` writes it again.", path)
         return None
-    raise UserError(
-        f"{path}: format {about['format']} is newer than the {FORMAT_VERSION} that this version "
-        "reads. Upgrade sdm-jax."
-    )
 
 
 def _result(fields: dict[str, Any], clips: np.ndarray) -> TaskResult:
