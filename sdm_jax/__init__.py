@@ -10,13 +10,13 @@ from sdm_jax.errors import UserError
 
 if TYPE_CHECKING:
     from sdm_jax.backbones.loading import load_backbone
-    from sdm_jax.data.video import read_video
     from sdm_jax.sdm.loading import load
+    from sdm_jax.video.reading import read_video
 
 __all__ = ["UserError", "load", "load_backbone", "read_video"]
 
 # Imported on first use, so that the model and the step run where only JAX is installed.
-_HOMES = dict(load="sdm.loading", load_backbone="backbones.loading", read_video="data.video")
+_HOMES = dict(load="sdm.loading", load_backbone="backbones.loading", read_video="video.reading")
 
 
 def __getattr__(name: str) -> Any:

@@ -6,7 +6,7 @@ import av
 import numpy as np
 from PIL import Image
 
-from sdm_jax.data.video import read_video
+from sdm_jax.video.reading import read_video
 
 NOISE = np.random.default_rng(0).integers(0, 256, (48, 64, 3), dtype=np.uint8)
 B_FRAMES = {"x264-params": "bframes=3:b-adapt=0:keyint=10:scenecut=0"}

@@ -11,10 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sdm_jax.data.cuts import MarkedVideo
 from sdm_jax.data.prefetching import prefetched
 from sdm_jax.data.sources.source import fingerprint_files
-from sdm_jax.data.video import applied_rate
 from sdm_jax.embedding import content, embedded, folder, index, library, motion
 from sdm_jax.embedding.folder import Entry
 from sdm_jax.embedding.inputs import Input, list_inputs
@@ -28,6 +26,8 @@ from sdm_jax.sdm.tagging.shots import too_short
 from sdm_jax.sdm.trained import Encoder, Motion
 from sdm_jax.sdm.windows import check_window
 from sdm_jax.training.workdir import writing
+from sdm_jax.video.cuts import MarkedVideo
+from sdm_jax.video.reading import applied_rate
 
 log = logging.getLogger(__name__)
 

@@ -13,9 +13,6 @@ import numpy as np
 from tqdm import tqdm
 
 from sdm_jax.config import process
-from sdm_jax.data.cuts import MarkedVideo
-from sdm_jax.data.notices import silenced
-from sdm_jax.data.video import iter_frames, slower_rate, stated_seconds
 from sdm_jax.errors import UserError
 from sdm_jax.files import named_errors
 from sdm_jax.scr4tch import trained
@@ -23,6 +20,9 @@ from sdm_jax.scr4tch.adaptation import adapt
 from sdm_jax.scr4tch.framing import inside_bars
 from sdm_jax.scr4tch.reconstruction import folder
 from sdm_jax.training.workdir import writing
+from sdm_jax.video.cuts import MarkedVideo
+from sdm_jax.video.notices import silenced
+from sdm_jax.video.reading import iter_frames, slower_rate, stated_seconds
 
 PARTIAL = ".sdm-partial"  # This folder in `out` holds a run's files until they are all there.
 

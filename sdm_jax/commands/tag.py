@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from sdm_jax.data.sources.source import fingerprint
-from sdm_jax.data.video import applied_rate
 from sdm_jax.embedding import content, gallery, library, records, tables
 from sdm_jax.embedding.index import IndexedVideo
 from sdm_jax.embedding.inputs import Input, list_inputs
@@ -20,6 +19,7 @@ from sdm_jax.sdm.loading import load, location
 from sdm_jax.sdm.tagging import similarity
 from sdm_jax.sdm.tagging.shots import Shot, SplitVideo, check_can_tag, split_videos
 from sdm_jax.sdm.trained import Encoder
+from sdm_jax.video.reading import applied_rate
 
 log = logging.getLogger(__name__)
 

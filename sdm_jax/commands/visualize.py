@@ -6,8 +6,6 @@ from pathlib import Path
 
 import numpy as np
 
-from sdm_jax.data.cuts import MarkedVideo
-from sdm_jax.data.video import iter_frames
 from sdm_jax.errors import UserError
 from sdm_jax.files import named_errors, write_atomically
 from sdm_jax.reporting import maps
@@ -15,6 +13,8 @@ from sdm_jax.sdm import views
 from sdm_jax.sdm.flow import has_flow
 from sdm_jax.sdm.loading import load
 from sdm_jax.sdm.motion_video import motion_video
+from sdm_jax.video.cuts import MarkedVideo
+from sdm_jax.video.reading import iter_frames
 
 MAX_FRAMES = 120  # at the paper's size, about 7 GB of maps
 

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from sdm_jax.data.labels import Label
 from sdm_jax.data.sources.source import fingerprint
 from sdm_jax.data.store import Table
-from sdm_jax.data.streaming import Streamed
 from sdm_jax.errors import UserError
+from sdm_jax.labels import Label
+from sdm_jax.scenes.streaming import Streamed
 
 NAMED = 10  # The log names at most this many of a source's videos that are too short.
 

@@ -20,7 +20,7 @@ from jax.sharding import Sharding
 from sdm_jax.data.batch import AnyBatch, Batch, FrameBatch
 from sdm_jax.data.buffers import Buffers
 from sdm_jax.data.sampling import Window
-from sdm_jax.data.streaming import Streamed, drawing_pool
+from sdm_jax.scenes.streaming import Streamed, drawing_pool
 
 PREFETCH = 2  # This many batches wait on the device.
 # One thread copies to a GPU at a fraction of the link's speed, so larger pieces are split. A CPU

@@ -12,7 +12,7 @@ import numpy as np
 from sdm_jax.data.mix import Stream
 from sdm_jax.data.shares import slot_pattern
 from sdm_jax.data.store import Table
-from sdm_jax.data.streaming import Streamed
+from sdm_jax.scenes.streaming import Streamed
 
 
 class Window(NamedTuple):

@@ -7,8 +7,8 @@ from fractions import Fraction
 from ml_collections import ConfigDict
 
 from sdm_jax.config.rules import MAX_SCENE_FRAMES
-from sdm_jax.data.labels import Label
 from sdm_jax.errors import UserError
+from sdm_jax.labels import Label
 
 NAMES = ("synthetic", "kubric", "world", "ssv2", "dl3dv", "tfds", "videos", "features")
 RENDERED = NAMES[:3]

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import xxhash
 
-from sdm_jax.data.images import list_images
 from sdm_jax.data.sources.source import fingerprint, fingerprint_files
 from sdm_jax.embedding.folder import Entry
 from sdm_jax.embedding.index import IndexedVideo
 from sdm_jax.errors import UserError
 from sdm_jax.files import is_there
+from sdm_jax.video.images import list_images
 
 CHUNK_BYTES = 1 << 22
 

@@ -6,9 +6,9 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from sdm_jax.data.images import IMAGE_SUFFIXES
 from sdm_jax.data.sources.folder import VIDEO_SUFFIXES, find_videos, walk
 from sdm_jax.errors import printable
+from sdm_jax.video.images import IMAGE_SUFFIXES
 
 SOUND_SUFFIXES = (".aac", ".aif", ".aiff", ".flac", ".m4a", ".mp3", ".ogg", ".opus", ".wav", ".wma")
 NEVER_VIDEOS = (*IMAGE_SUFFIXES, ".csv", ".json", ".md", ".npz", ".srt", ".txt")

@@ -15,10 +15,9 @@ import torch
 import torch.utils.data
 from torch import Tensor
 
-from sdm_jax.data.clips import listed_clips, named_clip
-from sdm_jax.data.images import checked_frames, resize
-from sdm_jax.data.video import at_rate, iter_frames
 from sdm_jax.errors import UserError
+from sdm_jax.video.images import checked_frames, resize
+from sdm_jax.video.reading import at_rate, iter_frames, listed_clips, named_clip
 
 # A video is a file, a folder of images, or uint8 RGB frames [H, W, 3] of any size.
 VideoInput = str | os.PathLike[str] | Iterable[np.ndarray] | Iterable[Tensor]

@@ -17,7 +17,6 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from sdm_jax.data.clips import listed_clips, named_clip
 from sdm_jax.errors import MALFORMED, UserError
 from sdm_jax.export.torch_data import VideoDataset, VideoInput, check_count, collate, model_frames
 from sdm_jax.export.torch_dynamics import Dynamics
@@ -39,6 +38,7 @@ from sdm_jax.sdm.exported.hub import (
 )
 from sdm_jax.sdm.readout import Readout, check_finite
 from sdm_jax.sdm.windows import check_window, restarts_at
+from sdm_jax.video.reading import listed_clips, named_clip
 
 STATIC_SCENE, STATIC_CAMERA, UNLABELLED = range(3)
 FRAMES_PER_BATCH = 8

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from sdm_jax.data.labels import Label
 from sdm_jax.errors import UserError, first_line
+from sdm_jax.labels import Label
 from sdm_jax.sdm.initialisation import Initialisation
 from sdm_jax.sdm.learner import Learner
 from sdm_jax.sdm.workload import SdmWorkload

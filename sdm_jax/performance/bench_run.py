@@ -11,10 +11,10 @@ from ml_collections import ConfigDict
 
 from sdm_jax.data import prepare
 from sdm_jax.data.feeds import AUTO, set_feed, store_folder
-from sdm_jax.data.labels import Label
 from sdm_jax.data.shares import planned_labels
 from sdm_jax.data.sources import registry
 from sdm_jax.data.store import Store
+from sdm_jax.labels import Label
 from sdm_jax.performance import timing
 from sdm_jax.training.metrics import read_metrics
 

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from PIL import Image
 
-from sdm_jax.data.images import resize_image
 from sdm_jax.scr4tch.estimate import SHRINK
 from sdm_jax.scr4tch.squares import middle_square, square
+from sdm_jax.video.images import resize_image
 
 SCENE_PIXELS = 256 * 144  # The scene of a whole frame has at most about this many pixels.
 MIN_SIDE, MAX_SIDE = 32, 1152  # Its sides stay within these, even if that stretches a thin frame.

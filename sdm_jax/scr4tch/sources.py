@@ -12,17 +12,17 @@ from pathlib import Path
 import numpy as np
 from ml_collections import ConfigDict
 
-from sdm_jax.data.cuts import MarkedVideo
 from sdm_jax.data.sources import davis, leakage, registry
 from sdm_jax.data.sources.folder import Folder, find_videos
 from sdm_jax.data.sources.masked import MaskedVideo
 from sdm_jax.data.sources.source import Source, Video, clip_name, fingerprint
-from sdm_jax.data.streaming import Streamed
-from sdm_jax.data.video import iter_frames
-from sdm_jax.data.world import layout
 from sdm_jax.errors import UserError
+from sdm_jax.scenes.streaming import Streamed
+from sdm_jax.scenes.world import layout
 from sdm_jax.scr4tch import posed, synthetic, world
 from sdm_jax.scr4tch.squares import square
+from sdm_jax.video.cuts import MarkedVideo
+from sdm_jax.video.reading import iter_frames
 
 log = logging.getLogger(__name__)
 

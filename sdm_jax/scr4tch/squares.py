@@ -3,7 +3,7 @@
 import numpy as np
 from PIL import Image
 
-from sdm_jax.data.images import resize_image
+from sdm_jax.video.images import resize_image
 
 
 def middle_square(image: np.ndarray) -> np.ndarray:

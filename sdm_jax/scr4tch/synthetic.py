@@ -9,10 +9,9 @@ import dataclasses
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from sdm_jax.data.labels import Label
-from sdm_jax.data.synthetic import raycast, recipe
-from sdm_jax.data.synthetic.clip_file import RenderedClip
-from sdm_jax.data.synthetic.streamed import StreamedSynthetic
+from sdm_jax.labels import Label
+from sdm_jax.scenes.synthetic import raycast, recipe
+from sdm_jax.scenes.synthetic.clips import RenderedClip, StreamedSynthetic
 
 VERSION = 1  # Raise it with any change that alters a clip.
 

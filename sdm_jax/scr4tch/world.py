@@ -8,11 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sdm_jax.data.synthetic.recipe import label_of
-from sdm_jax.data.world import clips, layout
-from sdm_jax.data.world.cameras import Cameras
-from sdm_jax.data.world.clips import WorldClip
-from sdm_jax.data.world.streamed import StreamedWorld
+from sdm_jax.scenes.synthetic.recipe import label_of
+from sdm_jax.scenes.world import clips, layout
+from sdm_jax.scenes.world.cameras import Cameras
+from sdm_jax.scenes.world.clips import StreamedWorld, WorldClip
 
 
 class Filmed(NamedTuple):

@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sdm_jax.data.labels import Label
+from sdm_jax.labels import Label
 from sdm_jax.sdm.distances import Chunked, Direct, Distance, Squared
 from sdm_jax.sdm.model import SDM, Params
 

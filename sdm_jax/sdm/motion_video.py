@@ -7,13 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
-from sdm_jax.data.cuts import MarkedFrame
-from sdm_jax.data.video import iter_frames
 from sdm_jax.reporting import arrows
 from sdm_jax.reporting.arrows import CAMERA, OBJECT, WHITE, Colour, Flow
 from sdm_jax.reporting.movie import movie
 from sdm_jax.sdm.flow import has_fields, read_flow
 from sdm_jax.sdm.trained import Encoder, Motion
+from sdm_jax.video.cuts import MarkedFrame
+from sdm_jax.video.reading import iter_frames
 
 SHOWN_FPS = 12  # The video plays at the multiple of the model's rate that is nearest to this.
 ARROW_SECONDS = 1.0  # An arrow shows the distance that is covered in this time.

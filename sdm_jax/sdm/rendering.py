@@ -7,8 +7,8 @@ from ml_collections import ConfigDict
 
 from sdm_jax.data.shares import check_clip_length, shares
 from sdm_jax.data.sources import kubric, registry, world
-from sdm_jax.data.synthetic.recipe import PROBE_SPLITS, SPLITS
 from sdm_jax.errors import UserError
+from sdm_jax.scenes.synthetic.recipe import PROBE_SPLITS, SPLITS
 
 log = logging.getLogger(__name__)
 

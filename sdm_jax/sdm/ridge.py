@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from sdm_jax.data.targets import CAMERA
+from sdm_jax.scenes.targets import CAMERA
 
 STRENGTHS = 10.0 ** np.arange(-5, 3)  # per row, for standardised tokens
 FEWEST_CLIPS = 4  # to fit on

@@ -17,11 +17,11 @@ from sdm_jax.backbones.backbone import Backbone
 from sdm_jax.data import pipeline, sampling
 from sdm_jax.data.batch import AnyBatch
 from sdm_jax.data.buffers import Buffers
-from sdm_jax.data.labels import Label
 from sdm_jax.data.mix import Stream
 from sdm_jax.data.sampling import Window
 from sdm_jax.data.sources.source import Source
-from sdm_jax.data.streaming import Streamed
+from sdm_jax.labels import Label
+from sdm_jax.scenes.streaming import Streamed
 from sdm_jax.sdm import ridge
 from sdm_jax.sdm.learner import Learner
 from sdm_jax.sdm.model import Params, Tokens

@@ -20,11 +20,8 @@ from ml_collections import ConfigDict
 
 from sdm_jax.backbones.backbone import Backbone
 from sdm_jax.backbones.vit import DTYPES
-from sdm_jax.data.clips import listed_clips, named_clip
 from sdm_jax.data.extract import frames_per_call
-from sdm_jax.data.images import checked_frames, resize
 from sdm_jax.data.projection import Projection
-from sdm_jax.data.video import at_rate, iter_frames
 from sdm_jax.errors import UserError
 from sdm_jax.sdm.matching.matches import match_frames
 from sdm_jax.sdm.model import SDM, Params, Tokens, init_params
@@ -32,6 +29,8 @@ from sdm_jax.sdm.readout import Readout, check_finite
 from sdm_jax.sdm.tagging import shots
 from sdm_jax.sdm.tagging.shots import Row
 from sdm_jax.sdm.windows import check_window, restarts_at
+from sdm_jax.video.images import checked_frames, resize
+from sdm_jax.video.reading import at_rate, iter_frames, listed_clips, named_clip
 
 Key = TypeVar("Key")
 # The recurrence carries the last frame's features [N, C], and the tokens that led to that frame.

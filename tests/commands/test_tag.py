@@ -18,10 +18,10 @@ from sdm_jax.main import main
 from sdm_jax.reporting import progress
 from sdm_jax.sdm.tagging import shots
 from sdm_jax.sdm.tagging.tags import Tags
-from tests.data.test_cuts import two_shots
 from tests.evaluation.probemotion.report.test_writing import CHROMIUM_FLAGS
 from tests.helpers import write_frames, write_video
 from tests.models import random_model, small_model
+from tests.video.test_cuts import two_shots
 
 NAMES = ["=1+1.mkv", "café 東京 #1?%.mkv", '<img src=x onerror="a()"><!--<script>.mkv']
 

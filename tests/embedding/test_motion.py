@@ -4,9 +4,9 @@ import io
 import numpy as np
 import pytest
 
-from sdm_jax.data import targets
-from sdm_jax.data.synthetic import raycast, recipe
 from sdm_jax.embedding import motion
+from sdm_jax.scenes import targets
+from sdm_jax.scenes.synthetic import raycast, recipe
 from sdm_jax.sdm.probes import linear
 from tests.models import probed
 

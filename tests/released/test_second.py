@@ -20,15 +20,15 @@ from sdm_jax.config import load_config
 from sdm_jax.data import stored_cuts
 from sdm_jax.data.sources import registry
 from sdm_jax.data.store import Store
-from sdm_jax.data.world.folder import WorldClips
 from sdm_jax.evaluation.labels import predictions
 from sdm_jax.evaluation.labels.probe import Probe
 from sdm_jax.main import main
+from sdm_jax.scenes.folders import WorldClips
 from sdm_jax.scr4tch import posed, trained
 from sdm_jax.sdm.probes import saved
 from sdm_jax.sdm.tagging import shots
-from tests.data.kubric import fakes
 from tests.models import in_pytorch
+from tests.scenes.kubric import fakes
 
 
 @pytest.fixture(scope="module")

@@ -31,12 +31,12 @@ SCR4TCH = {"model.width": 8, "data.root": "scr4tch_data", "keep_checkpoints": 1}
 def write(archive):
     import jax
     import pytest
+    from tests.data.kubric import fakes
+    from tests.data.test_cuts import two_shots
 
     import sdm_jax
     from sdm_jax.main import main
     from sdm_jax.scr4tch import trained
-    from tests.data.kubric import fakes
-    from tests.data.test_cuts import two_shots
     from tests.helpers import flags, write_frames, write_videos
 
     def sdm(*arguments):

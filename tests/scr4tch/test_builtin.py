@@ -11,7 +11,6 @@ import pytest
 from PIL import Image
 
 from sdm_jax.config import load_config
-from sdm_jax.data.images import resize
 from sdm_jax.data.sources import davis
 from sdm_jax.evaluation.scr4tch import footage, metrics, real, rendered, synthetic
 from sdm_jax.main import main
@@ -21,6 +20,7 @@ from sdm_jax.scr4tch.rasteriser import Rasteriser
 from sdm_jax.scr4tch.reconstruction import folder, viewer, windows
 from sdm_jax.scr4tch.schedule import Phase
 from sdm_jax.scr4tch.workload import Scr4tchWorkload
+from sdm_jax.video.images import resize
 from tests.helpers import write_frames
 from tests.scr4tch import films
 from tests.scr4tch.readers import read_camera, read_ply
@@ -89,7 +89,7 @@ def test_too_small_a_disk_is_refused_before_any_scene(tmp_path, monkeypatch, ref
 def test_a_long_video_is_refused_from_its_header(tmp_path, monkeypatch, refusal):
     monkeypatch.setattr("shutil.disk_usage", lambda _: types.SimpleNamespace(free=1e8))
     video, decoded = write_frames(tmp_path / "a.mkv", [films.texture(0, 32, 32)] * 999, 6), []
-    monkeypatch.setattr("sdm_jax.data.video._check_mean_rate", lambda *x: decoded.append(x))
+    monkeypatch.setattr("sdm_jax.video.reading._check_mean_rate", lambda *x: decoded.append(x))
     assert "999 frames need" in refusal("reconstruct", video, "--out", tmp_path / "scene")
     assert not decoded  # It is called at the video's end.
 

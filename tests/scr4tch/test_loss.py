@@ -8,7 +8,7 @@ from scipy.spatial.transform import Rotation
 from scipy.special import logit
 
 from sdm_jax.config import load_config
-from sdm_jax.data.synthetic.recipe import FOCAL_LENGTH
+from sdm_jax.scenes.synthetic.recipe import FOCAL_LENGTH
 from sdm_jax.scr4tch import scene, synthetic
 from sdm_jax.scr4tch.draws import Draws
 from sdm_jax.scr4tch.learner import Learner

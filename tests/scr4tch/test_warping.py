@@ -1,7 +1,7 @@
 import jax
 import numpy as np
 
-from sdm_jax.data.synthetic.recipe import FOCAL_LENGTH
+from sdm_jax.scenes.synthetic.recipe import FOCAL_LENGTH
 from sdm_jax.scr4tch import poses, synthetic, warping
 
 

@@ -10,13 +10,13 @@ from PIL import Image
 from scipy.spatial.transform import Rotation
 
 from sdm_jax.commands import visualize
-from sdm_jax.data.cuts import MarkedVideo
 from sdm_jax.main import main
 from sdm_jax.reporting import arrows
 from sdm_jax.sdm import flow, motion_video
 from sdm_jax.sdm.matching import fields
 from sdm_jax.sdm.matching.grid import UNIT, places
 from sdm_jax.sdm.trained import Motion
+from sdm_jax.video.cuts import MarkedVideo
 from tests.helpers import write_frames, write_video
 from tests.models import random_model, small_model
 from tests.pictures import filmed

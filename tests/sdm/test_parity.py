@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from sdm_jax.data.labels import Label
+from sdm_jax.labels import Label
 from sdm_jax.performance import oracle
 from sdm_jax.sdm.exported.tensors import to_torch
 from sdm_jax.sdm.loss import Objective

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy.spatial.transform import Rotation
 
-from sdm_jax.data.targets import camera_motion
+from sdm_jax.scenes.targets import camera_motion
 from sdm_jax.sdm.probes import linear
 from sdm_jax.sdm.readout import own_motion
 from tests.models import probed

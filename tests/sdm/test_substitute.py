@@ -6,8 +6,8 @@ import shutil
 import pytest
 
 from sdm_jax.config import chosen_keys, flatten, load_config
-from sdm_jax.data.world import textures
 from sdm_jax.main import main
+from sdm_jax.scenes.world import textures
 from sdm_jax.sdm import substitute
 from tests.helpers import figures, flags, write_videos
 

@@ -10,8 +10,8 @@ from jax.sharding import Mesh
 from sdm_jax.data import mix, pipeline, prepare, sampling
 from sdm_jax.data.shares import shares
 from sdm_jax.data.sources import registry
-from sdm_jax.data.synthetic import recipe
-from sdm_jax.data.targets import camera_motion
+from sdm_jax.scenes.synthetic import recipe
+from sdm_jax.scenes.targets import camera_motion
 from sdm_jax.sdm.task import SdmTask
 from sdm_jax.training import loop, sharding
 from sdm_jax.training.optimizer import Optimizer

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import sdm_jax
-from sdm_jax.data import images
 from sdm_jax.data.store import Store
 from sdm_jax.errors import UserError
 from sdm_jax.main import main
+from sdm_jax.video import images
 from tests.helpers import flags, own_videos, write_videos
 
 

@@ -15,8 +15,8 @@ from sdm_jax.backbones.vit import ViT
 from sdm_jax.data.arrays.conversion import normalise, split_blocks
 from sdm_jax.data.arrays.files import ArrayFile
 from sdm_jax.data.arrays.layouts import Layout
-from sdm_jax.data.images import LazyImage, resize_image
-from sdm_jax.data.video import at_rate, iter_timed_frames
+from sdm_jax.video.images import LazyImage, resize_image
+from sdm_jax.video.reading import at_rate, iter_timed_frames
 
 LAST_FRAME = 10  # No later frame is compared, since a rate that is only rounded drifts.
 SAME_FRAME = 0.99  # At this correlation, no other frame of the video is tried.

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from sdm_jax.data.sources.download import Download, read_text, walk
 from sdm_jax.data.sources.source import Video, fingerprint_files
-from sdm_jax.data.video import iter_frames
 from sdm_jax.errors import UserError
+from sdm_jax.video.reading import iter_frames
 
 LABELS = "test.jsonl"
 DOWNLOAD = Download(

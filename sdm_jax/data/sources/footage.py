@@ -8,10 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
-from sdm_jax.data import images
 from sdm_jax.data.sources.source import Video, fingerprint_files
-from sdm_jax.data.video import MAX_GAP, pick_by_time
 from sdm_jax.errors import UserError
+from sdm_jax.video import images
+from sdm_jax.video.reading import MAX_GAP, pick_by_time
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,11 +9,6 @@ from pathlib import Path
 import numpy as np
 from ml_collections import ConfigDict
 
-from sdm_jax.data import targets
-from sdm_jax.data.kubric import output
-from sdm_jax.data.kubric.assets import find_assets
-from sdm_jax.data.kubric.blender import Blender
-from sdm_jax.data.kubric.scenes import Scenes
 from sdm_jax.data.sources.download import unreadable
 from sdm_jax.data.sources.source import (
     Source,
@@ -23,12 +18,23 @@ from sdm_jax.data.sources.source import (
     fingerprint_files,
     unassign_if_none_held_out,
 )
-from sdm_jax.data.synthetic.recipe import PROBE_SPLITS, label_of
 from sdm_jax.errors import AbsentError, UserError
+from sdm_jax.scenes import targets
+from sdm_jax.scenes.kubric import output
+from sdm_jax.scenes.kubric.recipe import Assets
+from sdm_jax.scenes.kubric.scenes import Blender, Scenes
+from sdm_jax.scenes.synthetic.recipe import PROBE_SPLITS, label_of
 
 TRAINING_SPLITS = ("train", "validation")
 
 log = logging.getLogger(__name__)
+
+SUFFIXES = dict(objects=(".obj",), backgrounds=(".hdr", ".exr"))
+
+TEST_FRACTION = 0.1  # the fraction of the distinct files that is held out for the test split
+
+# In Kubric's own collections, a mesh of this name lies beside each object. It is skipped.
+_COLLISION_MESH = "collision_geometry"
 
 
 def from_config(config: ConfigDict) -> Source:
@@ -173,3 +179,37 @@ class Imported(Source):
             label=motion.label,
             held_out=bool(splits & {"val", "validation"}),
         )
+
+
+def find_assets(kind: str, folder: str) -> Assets:
+    """Finds the assets under a folder, and splits them by their content.
+
+    Copies of a file therefore land in the same split, and the folder's location does not matter.
+
+    Args:
+        kind: Either "objects" or "backgrounds".
+        folder: The folder to search, with its subfolders. An empty string gives no assets.
+
+    Raises:
+        UserError: If the folder holds fewer than two different files of that kind.
+    """
+    if not folder:
+        return Assets()
+    root = Path(folder).expanduser().resolve()
+    files = sorted(
+        (fingerprint_files([path]), path)
+        for path in root.rglob("[!.]*")
+        if path.suffix.lower() in SUFFIXES[kind] and path.stem != _COLLISION_MESH
+    )
+    distinct = sorted({content for content, _ in files})
+    if len(distinct) < 2:
+        raise UserError(
+            f"{root}: holds {len(distinct)} different {' or '.join(SUFFIXES[kind])} files. Give "
+            f"config.data.kubric.{kind} a folder with at least 2, so that the test has its own."
+        )
+    held_out = set(distinct[: max(1, round(TEST_FRACTION * len(distinct)))])
+    return Assets(
+        train=tuple(path for content, path in files if content not in held_out),
+        test=tuple(path for content, path in files if content in held_out),
+        digest=fingerprint([content for content, _ in files]),
+    )

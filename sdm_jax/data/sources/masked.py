@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from sdm_jax.data import images
 from sdm_jax.data.sources.download import walk
 from sdm_jax.data.sources.footage import Footage, numbered_images
 from sdm_jax.errors import UserError
+from sdm_jax.video import images
 
 IMAGES, MASKS = "JPEGImages", "Annotations"
 VOID = 255  # This id marks pixels that the annotators left undecided.

@@ -9,8 +9,8 @@ from typing import Generic, TypeVar
 import numpy as np
 
 from sdm_jax.data.sources.source import Source, Video, clip_name, fingerprint
-from sdm_jax.data.synthetic.clips import ClipFolder
-from sdm_jax.data.synthetic.recipe import label_of
+from sdm_jax.scenes.folders import ClipFolder
+from sdm_jax.scenes.synthetic.recipe import label_of
 
 Split = TypeVar("Split", bound=ClipFolder)
 

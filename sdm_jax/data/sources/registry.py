@@ -13,8 +13,8 @@ from sdm_jax.data.sources.leakage import probe_test_videos
 from sdm_jax.data.sources.source import Source
 from sdm_jax.data.sources.synthetic import Synthetic
 from sdm_jax.data.store import INDEX
-from sdm_jax.data.synthetic.clips import Clips
 from sdm_jax.errors import AbsentError, UserError
+from sdm_jax.scenes.folders import Clips
 
 Factory = Callable[[ConfigDict], Source]
 

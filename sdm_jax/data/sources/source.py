@@ -11,11 +11,11 @@ import numpy as np
 import xxhash
 from ml_collections import ConfigDict
 
-from sdm_jax.data.labels import Label
+from sdm_jax.labels import Label
 
 if TYPE_CHECKING:
     from sdm_jax.backbones.backbone import Backbone
-    from sdm_jax.data.streaming import Streamed
+    from sdm_jax.scenes.streaming import Streamed
 
 _SAMPLE_BYTES = 1 << 16
 

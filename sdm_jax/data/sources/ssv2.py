@@ -9,11 +9,11 @@ from pathlib import Path
 
 from ml_collections import ConfigDict
 
-from sdm_jax.data.cuts import MarkedVideo
 from sdm_jax.data.sources.download import Download, read_json, unreadable, walk
 from sdm_jax.data.sources.source import Source, Video, fingerprint, fingerprint_files
-from sdm_jax.data.video import iter_frames
 from sdm_jax.errors import UserError
+from sdm_jax.video.cuts import MarkedVideo
+from sdm_jax.video.reading import iter_frames
 
 DOWNLOAD = Download(
     "ssv2",

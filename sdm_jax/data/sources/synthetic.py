@@ -6,12 +6,12 @@ from collections.abc import Collection, Iterator
 import numpy as np
 from ml_collections import ConfigDict
 
-from sdm_jax.data import targets
 from sdm_jax.data.sources.procedural import Procedural
 from sdm_jax.data.sources.source import Video, clip_name
-from sdm_jax.data.synthetic import recipe
-from sdm_jax.data.synthetic.clips import Clips
-from sdm_jax.data.synthetic.streamed import StreamedSynthetic
+from sdm_jax.scenes import targets
+from sdm_jax.scenes.folders import Clips
+from sdm_jax.scenes.synthetic import recipe
+from sdm_jax.scenes.synthetic.clips import StreamedSynthetic
 
 
 @dataclasses.dataclass

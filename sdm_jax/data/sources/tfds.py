@@ -10,7 +10,6 @@ import xxhash
 from ml_collections import ConfigDict
 from tqdm import tqdm
 
-from sdm_jax.data.labels import Label
 from sdm_jax.data.sources.source import (
     Source,
     Video,
@@ -21,6 +20,7 @@ from sdm_jax.data.sources.source import (
 from sdm_jax.data.tfds.dataset import INFO, Dataset
 from sdm_jax.data.tfds.records import Record
 from sdm_jax.errors import UserError
+from sdm_jax.labels import Label
 
 
 def from_config(config: ConfigDict) -> Source:

@@ -7,14 +7,14 @@ from pathlib import Path
 import numpy as np
 from ml_collections import ConfigDict
 
-from sdm_jax.data.images import IMAGE_SUFFIXES, list_images
 from sdm_jax.data.sources.folder import walk
 from sdm_jax.data.sources.procedural import Procedural
 from sdm_jax.data.sources.source import fingerprint, fingerprint_files
-from sdm_jax.data.world import layout
-from sdm_jax.data.world.folder import WorldClips
-from sdm_jax.data.world.streamed import StreamedWorld
 from sdm_jax.errors import UserError
+from sdm_jax.scenes.folders import WorldClips
+from sdm_jax.scenes.world import layout
+from sdm_jax.scenes.world.clips import StreamedWorld
+from sdm_jax.video.images import IMAGE_SUFFIXES, list_images
 
 
 @dataclasses.dataclass

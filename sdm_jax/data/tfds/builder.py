@@ -9,11 +9,11 @@ import numpy as np
 import tensorflow_datasets as tfds
 from PIL import Image
 
-from sdm_jax.data.kubric.motion import camera_to_kubric
-from sdm_jax.data.labels import Label
-from sdm_jax.data.synthetic import recipe
-from sdm_jax.data.synthetic.clips import Clips
 from sdm_jax.errors import UserError
+from sdm_jax.labels import Label
+from sdm_jax.scenes.folders import Clips
+from sdm_jax.scenes.kubric.output import camera_to_kubric
+from sdm_jax.scenes.synthetic import recipe
 
 
 def export(splits: Sequence[Clips], data_dir: Path) -> Path:

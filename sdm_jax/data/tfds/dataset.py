@@ -17,11 +17,11 @@ from google.protobuf.message import DecodeError
 from PIL import Image
 from tensorflow_datasets.proto import tf_example_pb2
 
-from sdm_jax.data import images
-from sdm_jax.data.kubric.motion import Motion
 from sdm_jax.data.tfds.records import Record, list_records
-from sdm_jax.data.video import pick_by_time
 from sdm_jax.errors import UserError
+from sdm_jax.scenes.kubric.output import Motion
+from sdm_jax.video import images
+from sdm_jax.video.reading import pick_by_time
 
 INFO = "dataset_info.json"
 FORMATS = ("tfrecord", "array_record")

@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 from sdm_jax.data.batch import Batch
 from sdm_jax.data.store import Table
-from sdm_jax.data.world import truth
+from sdm_jax.scenes.world import truth
 from sdm_jax.sdm.matching import fields
 from sdm_jax.sdm.model import SDM, Params, Tokens
 

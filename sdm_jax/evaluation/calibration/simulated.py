@@ -15,10 +15,10 @@ import jax
 import numpy as np
 from tqdm import tqdm
 
-from sdm_jax.data.labels import Label
-from sdm_jax.data.world import layout, raycast, truth
-from sdm_jax.data.world.cameras import ASPECTS, FOCAL_LENGTH
 from sdm_jax.evaluation.calibration.examples import Examples
+from sdm_jax.labels import Label
+from sdm_jax.scenes.world import layout, raycast, truth
+from sdm_jax.scenes.world.cameras import ASPECTS, FOCAL_LENGTH
 from sdm_jax.sdm.matching import fitting, grid
 from sdm_jax.sdm.matching.grid import places
 

@@ -11,13 +11,13 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from sdm_jax.data.decoding import decode
-from sdm_jax.data.images import resize_image
 from sdm_jax.data.sources.folder import find_videos
-from sdm_jax.data.world import truth
-from sdm_jax.data.world.clips import render_clip
 from sdm_jax.errors import UserError
 from sdm_jax.evaluation.footage.truth import read_truth
+from sdm_jax.scenes.world import truth
+from sdm_jax.scenes.world.clips import render_clip
+from sdm_jax.video.decoding import decode
+from sdm_jax.video.images import resize_image
 
 LONGEST_SIDE = 512  # Larger frames are scaled down to this many pixels.
 WORLD_FRAMES, WORLD_SIZE = 3, 224

@@ -13,12 +13,12 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 
 from sdm_jax.backbones.backbone import CHUNK
-from sdm_jax.data.images import resize
 from sdm_jax.evaluation.footage.scores import Motion
 from sdm_jax.sdm.matching.grid import places
 from sdm_jax.sdm.matching.matches import match_pair
 from sdm_jax.sdm.readout import PROBED_TOKENS
 from sdm_jax.sdm.trained import Encoder
+from sdm_jax.video.images import resize
 
 FOCAL_LENGTH = 0.85  # The baselines assume this focal length, in units of the frame's longer side.
 OUTLIERS = 0.1  # This fraction of the frame, which fits the background worst, counts as the object.

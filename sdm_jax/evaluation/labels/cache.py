@@ -9,11 +9,11 @@ from pathlib import Path
 import safetensors.numpy
 from tqdm import tqdm
 
-from sdm_jax.data.images import list_images
 from sdm_jax.data.sources.source import fingerprint
 from sdm_jax.errors import UserError, printable
 from sdm_jax.evaluation.labels.descriptors import Described, Outcome
 from sdm_jax.sdm.trained import Encoder
+from sdm_jax.video.images import list_images
 
 FORMAT_VERSION = 1  # It is part of every key, so entries of other versions are never read.
 

@@ -12,11 +12,11 @@ import numpy as np
 from PIL import Image
 from scipy.spatial import KDTree
 
-from sdm_jax.data.images import LazyImage
-from sdm_jax.data.video import iter_timed_frames
 from sdm_jax.errors import UserError
 from sdm_jax.evaluation.labels.descriptors import Outcome
 from sdm_jax.sdm.trained import Encoder
+from sdm_jax.video.images import LazyImage
+from sdm_jax.video.reading import iter_timed_frames
 
 SIDE = 16  # A thumbnail is grey, and has this many pixels a side.
 TOLERANCE = 8  # The thumbnails of copies differ by at most this many grey levels in every pixel.

@@ -12,13 +12,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from sdm_jax.data.cuts import MarkedVideo
 from sdm_jax.data.extract import CPU_BATCH
 from sdm_jax.data.prefetching import prefetched
 from sdm_jax.errors import UserError
 from sdm_jax.sdm.readout import check_finite
 from sdm_jax.sdm.tagging.shots import split_videos
 from sdm_jax.sdm.trained import Encoder
+from sdm_jax.video.cuts import MarkedVideo
 
 TOKENS = ("primary", "residual", "both")
 BASELINES = ("cls_concat", "cls_diff", "mean_concat", "mean_diff")

@@ -6,10 +6,10 @@ import os
 from collections.abc import Sequence
 from pathlib import Path, PureWindowsPath
 
-from sdm_jax.data.images import list_images
 from sdm_jax.data.sources.folder import find_videos
 from sdm_jax.data.tables import folded
 from sdm_jax.errors import UserError
+from sdm_jax.video.images import list_images
 
 
 class Finder:

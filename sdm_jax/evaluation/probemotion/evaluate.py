@@ -17,7 +17,6 @@ from tqdm import tqdm
 from sdm_jax.data import feeds, prepare
 from sdm_jax.data.sources.notes import Notes
 from sdm_jax.data.store import Store
-from sdm_jax.data.targets import OBJECT
 from sdm_jax.errors import UserError
 from sdm_jax.evaluation.probemotion import external
 from sdm_jax.evaluation.probemotion.balance import balance_classes
@@ -26,6 +25,7 @@ from sdm_jax.evaluation.probemotion.scoring import Scorer
 from sdm_jax.evaluation.probemotion.scr4tch_descriptors import describe
 from sdm_jax.evaluation.probemotion.task import Example, Task
 from sdm_jax.files import as_path, write_atomically
+from sdm_jax.scenes.targets import OBJECT
 from sdm_jax.scr4tch import trained
 from sdm_jax.sdm.initialisation import Initialisation
 from sdm_jax.sdm.probes.results import HEADLINE_BASELINES, Sample, TaskResult

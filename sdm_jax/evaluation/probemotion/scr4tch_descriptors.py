@@ -11,10 +11,10 @@ import numpy as np
 from ml_collections import ConfigDict
 from tqdm import tqdm
 
-from sdm_jax.data.images import resize
 from sdm_jax.data.sources.source import Source
 from sdm_jax.evaluation.probemotion.descriptors import ClipKey
 from sdm_jax.scr4tch.trained import Trained
+from sdm_jax.video.images import resize
 
 
 def describe(

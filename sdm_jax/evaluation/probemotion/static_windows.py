@@ -6,12 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
-from sdm_jax.data.images import read_image
 from sdm_jax.data.sources.masked import VOID, MaskedVideo
 from sdm_jax.data.sources.notes import Notes
 from sdm_jax.evaluation.probemotion import background, vggt
 from sdm_jax.evaluation.probemotion.background import Step
 from sdm_jax.evaluation.probemotion.displacement import displacement, measure
+from sdm_jax.video.images import read_image
 
 FRAMES = 4
 MAX_STEP = Step(degrees=2.0, distance=0.05)

@@ -7,7 +7,6 @@ from ml_collections import ConfigDict
 from PIL import Image
 from tqdm import tqdm
 
-from sdm_jax.data import images
 from sdm_jax.data.sources.masked import VOID, MaskedVideo
 from sdm_jax.errors import UserError
 from sdm_jax.evaluation.scr4tch import cameras, masks, metrics, views
@@ -17,6 +16,7 @@ from sdm_jax.scr4tch.posed import Posed
 from sdm_jax.scr4tch.reconstruction import pictures, windows
 from sdm_jax.scr4tch.squares import middle_square, square
 from sdm_jax.scr4tch.trained import Trained
+from sdm_jax.video import images
 
 ANNOTATED = "Every annotated object counts as moving."
 

@@ -11,7 +11,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from sdm_jax.data.shares import shares
-from sdm_jax.data.synthetic import raycast, recipe
+from sdm_jax.scenes.synthetic import raycast, recipe
 from sdm_jax.scr4tch import synthetic, world
 
 NATURAL, RAY_CAST = "natural scenes", "ray-cast scenes"

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from tqdm import tqdm
 
-from sdm_jax.data.synthetic import raycast, recipe
 from sdm_jax.evaluation.scr4tch import cameras, masks, metrics, rendered, views
 from sdm_jax.evaluation.scr4tch.results import Comparison, Result
 from sdm_jax.reporting import maps
+from sdm_jax.scenes.synthetic import raycast, recipe
 from sdm_jax.scr4tch import poses
 from sdm_jax.scr4tch.augmentation import rotate_hue
 from sdm_jax.scr4tch.reconstruction import pictures

@@ -8,8 +8,8 @@ import numpy as np
 from PIL import Image
 
 from sdm_jax.data.sources.folder import find_videos
-from sdm_jax.data.video import iter_frames
 from sdm_jax.errors import UserError
+from sdm_jax.video.reading import iter_frames
 
 # How the crop moves for each tag: to the right, down, and inwards.
 MOVES = dict(

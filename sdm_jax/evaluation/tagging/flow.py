@@ -10,9 +10,9 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from sdm_jax.data.cuts import MarkedVideo
 from sdm_jax.data.prefetching import prefetched
 from sdm_jax.sdm.tagging.tags import Tags, tags_of
+from sdm_jax.video.cuts import MarkedVideo
 
 SPACING = 8  # pixels between the points that are kept of the dense flow
 MOVER = 0.02  # the fraction of the frame, fitting the background worst, that counts as the object

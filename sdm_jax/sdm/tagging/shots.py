@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from sdm_jax.data.cuts import MarkedFrame, MarkedVideo
 from sdm_jax.data.prefetching import prefetched
 from sdm_jax.errors import UserError
 from sdm_jax.files import shown_name
 from sdm_jax.sdm.tagging.reading import read_tags
 from sdm_jax.sdm.tagging.tags import Tags
+from sdm_jax.video.cuts import MarkedFrame, MarkedVideo
 
 if TYPE_CHECKING:
     from sdm_jax.sdm.trained import Encoder

@@ -4,15 +4,15 @@ import numpy as np
 import pytest
 
 from sdm_jax.config import load_config
-from sdm_jax.data.kubric import output
-from sdm_jax.data.labels import Label
 from sdm_jax.data.sources import kubric, registry
-from sdm_jax.data.targets import camera_motion
 from sdm_jax.errors import UserError
+from sdm_jax.labels import Label
 from sdm_jax.main import main
-from tests.data.kubric import fakes
-from tests.data.kubric.fakes import track, write_scene
+from sdm_jax.scenes.kubric import output
+from sdm_jax.scenes.targets import camera_motion
 from tests.helpers import flags
+from tests.scenes.kubric import fakes
+from tests.scenes.kubric.fakes import track, write_scene
 
 
 def source(root, **options):

@@ -7,10 +7,10 @@ import pytest
 
 from sdm_jax.config import load_config
 from sdm_jax.data import tfds as package
-from sdm_jax.data.labels import Label
 from sdm_jax.data.sources import tfds
 from sdm_jax.data.tfds.dataset import FORMATS
 from sdm_jax.errors import UserError
+from sdm_jax.labels import Label
 from tests.data.tfds.fakes import davis, example, movi, pictures, write_dataset
 
 

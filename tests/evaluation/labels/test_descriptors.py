@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from sdm_jax.data.video import read_video
 from sdm_jax.evaluation.labels.descriptors import by_backbone, by_tokens
+from sdm_jax.video.reading import read_video
 from tests.helpers import write_video
 from tests.models import small_model
 

@@ -3,9 +3,9 @@ import pytest
 from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
-from sdm_jax.data.images import list_images, read_image
 from sdm_jax.evaluation.probemotion import background
 from sdm_jax.evaluation.probemotion.static_windows import is_static
+from sdm_jax.video.images import list_images, read_image
 from tests.downloads import texture
 
 SCENE = texture("scene", 144, 256).astype(np.float32)

@@ -2,8 +2,8 @@ import jax
 import numpy as np
 
 from sdm_jax.config import load_config
-from sdm_jax.data.synthetic.recipe import FOCAL_LENGTH
 from sdm_jax.evaluation.scr4tch import views
+from sdm_jax.scenes.synthetic.recipe import FOCAL_LENGTH
 from sdm_jax.scr4tch import poses, scene, synthetic
 from sdm_jax.scr4tch.trained import Trained
 

@@ -7,11 +7,11 @@ from tqdm import tqdm
 from sdm_jax.data.sources import dl3dv
 from sdm_jax.data.sources.notes import Notes
 from sdm_jax.data.sources.split import in_test
-from sdm_jax.data.targets import CAMERA, camera_motion
 from sdm_jax.errors import UserError
 from sdm_jax.evaluation.probemotion import windows
 from sdm_jax.evaluation.probemotion.balance import balance_motion
 from sdm_jax.evaluation.probemotion.task import Example, Problem, Task
+from sdm_jax.scenes.targets import CAMERA, camera_motion
 
 FRAMES = 5
 UNITS = dict(scene="the RMS distance of a scene's cameras from their centroid", raw="COLMAP's own")

@@ -5,15 +5,15 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from ml_collections import ConfigDict
 
-from sdm_jax.data import targets
-from sdm_jax.data.kubric import output
-from sdm_jax.data.kubric.motion import Motion
 from sdm_jax.data.sources import kubric
 from sdm_jax.data.sources.source import clip_name
-from sdm_jax.data.synthetic.recipe import PROBE_SPLITS
 from sdm_jax.errors import AbsentError
 from sdm_jax.evaluation.probemotion.balance import balance_motion
 from sdm_jax.evaluation.probemotion.task import Example, Problem, Task
+from sdm_jax.scenes import targets
+from sdm_jax.scenes.kubric import output
+from sdm_jax.scenes.kubric.output import Motion
+from sdm_jax.scenes.synthetic.recipe import PROBE_SPLITS
 
 FRAMES = 4
 SOURCE = "kubric_probe"

@@ -9,12 +9,12 @@ from pathlib import Path
 import numpy as np
 from ml_collections import ConfigDict
 
-from sdm_jax.data import targets
 from sdm_jax.data.sources.source import clip_name
 from sdm_jax.data.sources.synthetic import Synthetic
-from sdm_jax.data.synthetic import recipe
-from sdm_jax.data.synthetic.clips import Clips
 from sdm_jax.evaluation.probemotion.task import Example, Problem, Task
+from sdm_jax.scenes import targets
+from sdm_jax.scenes.folders import Clips
+from sdm_jax.scenes.synthetic import recipe
 
 SOURCE = "synthetic_probes"
 

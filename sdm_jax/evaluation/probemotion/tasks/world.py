@@ -12,10 +12,10 @@ from ml_collections import ConfigDict
 
 from sdm_jax.data.sources.source import clip_name
 from sdm_jax.data.sources.world import World
-from sdm_jax.data.world import truth
-from sdm_jax.data.world.folder import WorldClips
 from sdm_jax.errors import AbsentError
 from sdm_jax.evaluation.probemotion.task import Example, Problem, Task
+from sdm_jax.scenes.folders import WorldClips
+from sdm_jax.scenes.world import truth
 from sdm_jax.sdm.probes.linear import ROTATIONS, TRANSLATIONS
 
 SOURCE = "world_probes"

@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 from scipy.spatial.transform import Rotation
 
-from sdm_jax.data.images import list_images, read_image
 from sdm_jax.data.sources.dl3dv import from_config
 from sdm_jax.data.sources.notes import Notes
-from sdm_jax.data.targets import camera_motion
 from sdm_jax.evaluation.probemotion.tasks import dl3dv
+from sdm_jax.scenes.targets import camera_motion
+from sdm_jax.video.images import list_images, read_image
 from tests.downloads import configured, note, scene_name, write, write_dl3dv, write_poses
 
 

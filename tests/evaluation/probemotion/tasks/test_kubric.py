@@ -2,13 +2,13 @@ import numpy as np
 import pytest
 
 from sdm_jax.config import load_config
-from sdm_jax.data import targets
-from sdm_jax.data.kubric.recipe import draw_scene
 from sdm_jax.data.sources import kubric
-from sdm_jax.data.synthetic.recipe import SPLITS
 from sdm_jax.errors import AbsentError
 from sdm_jax.evaluation.probemotion.tasks import registry
-from tests.data.kubric import fakes
+from sdm_jax.scenes import targets
+from sdm_jax.scenes.kubric.recipe import draw_scene
+from sdm_jax.scenes.synthetic.recipe import SPLITS
+from tests.scenes.kubric import fakes
 
 COUNTS = {"probe.kubric.clips": 16, "probe.kubric.test_clips": 12}
 

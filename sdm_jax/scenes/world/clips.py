@@ -1,0 +1,158 @@
+"""Renders natural scenes, to store with their true geometry and motion, or to stream.
+
+Without photographs, a streamed scene is the stored one of its split and index. Only the sensor's
+noise and rounding differ.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from sdm_jax.labels import Label
+from sdm_jax.scenes.streaming import Streamed, unpacked
+from sdm_jax.scenes.synthetic.recipe import SPLITS, label_of
+from sdm_jax.scenes.world import layout, raycast, sensor, textures
+from sdm_jax.scenes.world.cameras import Cameras
+
+PHOTO_FRACTION = 0.5  # the fraction of the textures that come from photographs, if there are any
+
+
+@dataclasses.dataclass(frozen=True)
+class WorldClip:
+    """A rendered clip of a natural scene, with its ground truth. A mover is a moving object.
+
+    Frames are squashed to a square, as every video is, so their pixels are not square.
+    """
+
+    frames: np.ndarray  # uint8 [T, H, W, 3]
+    depth: np.ndarray  # float32 [T, H, W], z along the optical axis
+    movers: np.ndarray  # uint8 [T, H, W]: the mover at the pixel's centre, from 1, or 0 for none
+    camera_to_world: np.ndarray  # [T, 4, 4]; camera x right, y down, z forward; world z up
+    intrinsics: np.ndarray  # [T, 3, 3] in pixels; the top left pixel's centre is (0.5, 0.5)
+    mover_positions: np.ndarray  # [T, 3, 3]: three movers' centres; NaN for those that are absent
+    label: Label
+
+    @property
+    def mask(self) -> np.ndarray:
+        """The mask bool [T, H, W], which is true on any mover."""
+        return self.movers > 0
+
+
+def render_clip(
+    split: str, index: int, frames: int, size: int, photos: Sequence[Path] = ()
+) -> WorldClip:
+    """Renders one natural scene in memory. The result is a pure function of the arguments.
+
+    Args:
+        split: One of `SPLITS`.
+        index: The clip's number within the split.
+        frames: The number of frames.
+        size: The height and width of a frame, in pixels.
+        photos: Image files to crop textures from. Without any, all textures are generated.
+    """
+    rng = layout.generator(split, index)
+    scene = layout.draw_layout(rng, label_of(split, index), frames)
+    return render_layout(rng, scene, split, size, photos)
+
+
+def render_layout(
+    rng: np.random.Generator,
+    scene: layout.Layout,
+    split: str,
+    size: int,
+    photos: Sequence[Path] = (),
+) -> WorldClip:
+    """Samples textures and a sensor for a layout, and renders it. See `render_clip`."""
+    materials = raycast.draw_materials(rng, scene)
+    texture_rng, sensor_rng = rng.spawn(2)  # Photographs change the textures, and nothing else.
+    atlas = [_draw_texture(texture_rng, split, photos) for _ in range(raycast.TEXTURES)]
+    clean, depth, movers = raycast.render(scene, materials, atlas, size)
+
+    poses, focal = scene.cameras.camera_to_world, scene.cameras.focal_lengths * size
+    intrinsics = np.tile([[0, 0, size / 2], [0, 0, size / 2], [0, 0, 1]], (len(poses), 1, 1))
+    intrinsics[:, [0, 1], [0, 1]] = focal
+    degraded = sensor.degrade(sensor_rng, clean, centre_shifts(scene.cameras) * size)
+    return WorldClip(degraded, depth, movers, poses, intrinsics, scene.movers, scene.label)
+
+
+def _draw_texture(rng: np.random.Generator, split: str, photos: Sequence[Path]) -> np.ndarray:
+    if photos and rng.uniform() < PHOTO_FRACTION:
+        return textures.photograph(photos[int(rng.integers(len(photos)))], rng)
+    return textures.dead_leaves(SPLITS.index(split), int(rng.integers(textures.GENERATED)))
+
+
+def centre_shifts(cameras: Cameras) -> np.ndarray:
+    """Estimates how far the camera's rotation moves each frame's centre.
+
+    The result is [T, 2], in the frame's widths and heights.
+    """
+    rotations = cameras.camera_to_world[:, :3, :3]
+    rates = np.gradient(rotations[:, :, 2], axis=0)
+    return np.einsum("ti,tij->tj", rates, rotations[:, :, :2]) * cameras.focal_lengths
+
+
+@dataclasses.dataclass(frozen=True)
+class StreamedWorld(Streamed):
+    """Natural scenes, whose textures may be cropped from `photos`."""
+
+    source = "world"
+    photos: tuple[Path, ...] = dataclasses.field(default=(), repr=False, compare=False)
+    photos_digest: str = ""
+
+    @property
+    def digest(self) -> str:
+        return f"streamed {layout.VERSION} {self.photos_digest}".strip()
+
+    @property
+    def texels(self) -> int:
+        return self._texture_count * textures.TEXELS
+
+    def textures(self, split: str) -> np.ndarray:
+        return _textures(SPLITS.index(split), self.photos)
+
+    def staged(self, scene: layout.Layout) -> layout.Layout:
+        """Returns the layout to render for a sampled one. A subclass may change it."""
+        return scene
+
+    def draw(self, split: str, index: int, times: np.ndarray) -> Any:
+        rng = layout.generator(split, index)
+        scene = self.staged(layout.draw_layout(rng, label_of(split, index), self.length))
+        materials = raycast.draw_materials(rng, scene)
+        texture_rng, sensor_rng = rng.spawn(2)
+        chosen = [texture_rng.integers(self._texture_count) for _ in range(raycast.TEXTURES)]
+        materials = materials._replace(texture=np.array(chosen, np.int32)[materials.texture])
+        surfaces = raycast.surfaces_of(scene)
+        slips = centre_shifts(scene.cameras) * self.size
+        flaws = sensor.flaws_of(sensor.draw_sensor(sensor_rng, self.length), slips, sensor_rng)
+        by_frame = surfaces.to_own, np.float32(scene.cameras.focal_lengths), flaws
+        by_frame = jax.tree.map(lambda x: x[times], by_frame)
+        return by_frame, (surfaces.shapes, surfaces.half_sides, materials)
+
+    def pixels(self, scene: Any, textures: jax.Array) -> jax.Array:
+        def frame(to_own: jax.Array, focal: jax.Array, flaws: sensor.Flaws) -> jax.Array:
+            clean = raycast.render_frame(
+                to_own, focal, shapes, sides, materials, textures, self.size
+            )
+            return sensor.degrade_on_device(flaws, unpacked(clean))
+
+        by_frame, (shapes, sides, materials) = scene
+        return jax.vmap(frame)(*by_frame)
+
+    @property
+    def _texture_count(self) -> int:
+        return textures.GENERATED * (2 if self.photos_digest else 1)
+
+
+@functools.lru_cache(2)
+def _textures(split: int, photos: tuple[Path, ...]) -> np.ndarray:
+    """Returns a split's generated textures and then, if there are photographs, as many crops."""
+    found = [textures.dead_leaves(split, i) for i in range(textures.GENERATED)]
+    rng = np.random.default_rng([split, 3])
+    for _ in range(textures.GENERATED if photos else 0):
+        found.append(textures.photograph(photos[rng.integers(len(photos))], rng))
+    return np.concatenate(found)

@@ -1,0 +1,322 @@
+"""Decodes a video file as a player shows it: every frame upright, and with its time."""
+
+import bisect
+import dataclasses
+from collections import deque
+from collections.abc import Iterable, Iterator
+from fractions import Fraction
+from pathlib import Path
+from typing import NamedTuple
+
+import av
+import numpy as np
+from av.container import InputContainer
+from av.sidedata.sidedata import SideDataContainer
+from PIL import Image
+
+from sdm_jax.errors import UserError
+from sdm_jax.video.animations import animation_frames, animation_kind
+from sdm_jax.video.colour import frame_to_rgb
+from sdm_jax.video.containers import Margins, has_container, joined_files, track_margins
+from sdm_jax.video.images import LazyImage, check_frame_size, resize_image
+from sdm_jax.video.notices import ASSUMED_FPS, Notices, as_user_error
+from sdm_jax.video.tracks import has_flag, is_untimed, main_track, open_container, track_decoder
+
+_REORDER_DEPTH = 16  # This is the longest run of B-frames that encoders write.
+# In a container whose clock may break, FFmpeg treats a jump of more seconds than these as a break.
+_LONGEST_JUMP, _LONGEST_JUMP_BACK = 10, Fraction(1, 10)
+_ORIENTED_ONCE = ("h264", "hevc", "vvc")  # These codecs state an orientation once for many frames.
+
+
+class _Track(NamedTuple):
+    """What all the frames of a track have in common."""
+
+    aspect: Fraction  # This is the width of a pixel over its height.
+    margins: Margins
+    codec: str
+    format: str
+    clock_may_break: bool
+    untimed: bool
+
+
+class _Picture(NamedTuple):
+    """A decoded frame with its timing, before it is converted to RGB."""
+
+    frame: av.VideoFrame
+    stamp: Fraction | None  # This is in seconds, on the track's own clock.
+    duration: Fraction
+    track: _Track
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class DecodedFrame:
+    """A `LazyImage` from a video file, which also gives the decoder's own `frame`."""
+
+    path: Path
+    frame: av.VideoFrame
+    track: _Track
+    orientation: bytes | None
+
+    def __call__(self) -> Image.Image:
+        return _shown(self.path, self.frame, self.track, self.orientation)
+
+
+def decode(path: Path, source_fps: float | None = None) -> Iterator[tuple[float, LazyImage]]:
+    """Yields a video's frames, each with its time in seconds from the first.
+
+    There is at least one frame, and the times never decrease.
+
+    Args:
+        path: A video file, or an animated image.
+        source_fps: The frame rate of a file that states none.
+    """
+    with as_user_error(path, "a video"):
+        notices = Notices(path)
+        if animation_kind(path):
+            yield from animation_frames(path, source_fps, notices)
+            return
+        pictures = _pictures(path, Fraction(source_fps or ASSUMED_FPS))
+        timed = _sort_times(_timed_frames(path, pictures, notices))
+        for i, (seconds, (load, untimed)) in enumerate(timed):
+            if i == 1 and untimed and not source_fps:
+                notices.rate_assumed()
+            yield float(seconds), load
+
+
+def states_no_rate(path: Path) -> bool:
+    """Returns whether the file has no frame rate of its own, so that `source_fps` applies to it.
+
+    A file that cannot be read gives False.
+    """
+    try:
+        with as_user_error(path, "a video"):
+            if not path.is_file() or has_container(path):
+                return False
+            if animation_kind(path) == "TIFF":
+                return True
+            with open_container(path) as container:
+                return is_untimed(container, main_track(path, container))
+    except UserError:
+        return False
+
+
+def _pictures(path: Path, rate: Fraction) -> Iterator[_Picture | None]:
+    """Yields the frames of every recording in the file, and None wherever there is damage."""
+    starts, is_cut = joined_files(path)
+    spans = deque(zip(starts, [*starts[1:], 0], strict=True))
+    while spans:
+        start, end = spans.popleft()
+        try:
+            with open_container(path, start, end) as container:
+                stream = main_track(path, container, start, end)
+                offsets: dict[int, list[int]] = {}
+                yield from _track_pictures(path, start, container, stream, rate, offsets)
+                if container.format.name == "mpegts":
+                    spans += _continuation(path, start, stream.id, offsets)
+        except UserError:
+            if not start:
+                raise
+            yield None
+    if is_cut:
+        yield None
+
+
+def _continuation(
+    path: Path, start: int, pid: int, offsets: dict[int, list[int]]
+) -> list[tuple[int, int]]:
+    """Finds where an MPEG-TS recording continues under another PID, which PyAV cannot follow.
+
+    It returns a list with that span of bytes, or an empty list if the recording does not continue.
+    """
+    last = offsets.get(pid, [0])[-1]
+    if not last:
+        return []
+    known = {other for other, (first, _) in offsets.items() if first <= last}
+    try:
+        with open_container(path, start + last) as rest:
+            new = [x for x in rest.streams.video if x.id not in known]
+            goes_on = bool(new) and any(packet.size for packet in rest.demux(new))
+    except (UserError, av.FFmpegError):
+        return []
+    # What lies between the last frame and the new track holds the table that names it.
+    return [(start + last + 188, 0)] if goes_on else []
+
+
+def _track_pictures(
+    path: Path,
+    start: int,
+    container: InputContainer,
+    stream: av.VideoStream,
+    rate: Fraction,
+    offsets: dict[int, list[int]],
+) -> Iterator[_Picture | None]:
+    """Yields the frames of one track with their timing, and None wherever there is damage."""
+    nth = list(container.streams.video).index(stream)
+    track = _Track(
+        stream.sample_aspect_ratio or Fraction(1),
+        track_margins(path, start, stream.id, nth, stream.width, stream.height),
+        stream.codec_context.name,
+        container.format.name,
+        has_flag(container, "ts_discont"),
+        is_untimed(container, stream),
+    )
+    tick = stream.time_base or Fraction(0)
+    usual_duration = 1 / Fraction(stream.guessed_rate or ASSUMED_FPS)
+    for item in _frames(container, stream, track, offsets):
+        if item is None:
+            yield None
+            continue
+        frame, pts = item
+        if track.untimed:
+            yield _Picture(frame, None, 1 / rate, track)
+        else:
+            stamp = None if pts is None else pts * tick
+            yield _Picture(frame, stamp, max(frame.duration, 0) * tick or usual_duration, track)
+
+
+def _frames(
+    container: InputContainer, stream: av.VideoStream, track: _Track, offsets: dict[int, list[int]]
+) -> Iterator[tuple[av.VideoFrame, int | None] | None]:
+    """Yields frames in the order they are shown, with their timestamps, and None for damage.
+
+    `offsets` receives the first and last offset of each video track's packets, by track number.
+    """
+    decoder, last = track_decoder(stream), None
+
+    def decoded(packet: av.Packet | None) -> Iterator[tuple[av.VideoFrame, int | None] | None]:
+        nonlocal last
+        try:
+            for frame in decoder.decode(packet):
+                last = last if frame.is_corrupt else frame
+                yield None if frame.is_corrupt else (frame, frame.pts)
+        except av.FFmpegError:
+            yield None
+
+    try:
+        for packet in container.demux(container.streams.video if track.clock_may_break else stream):
+            if packet.size and (pos := packet.pos) is not None:
+                offsets.setdefault(packet.stream.id, [pos, pos])[1] = pos
+            if packet.stream.index != stream.index:
+                continue
+            if not packet.size:  # It repeats a frame. A decoder would take it for the end.
+                if last is not None and packet.pts is not None and not decoder.has_b_frames:
+                    yield last, packet.pts
+            elif packet.is_corrupt and not track.clock_may_break:
+                # MPEG-TS is left out, since it also marks a packet at a join as corrupt.
+                yield None
+            else:
+                yield from decoded(packet)
+    except av.FFmpegError:
+        yield None
+    yield from decoded(None)
+
+
+def _timed_frames(
+    path: Path, pictures: Iterable[_Picture | None], notices: Notices
+) -> Iterator[tuple[Fraction, tuple[LazyImage, bool]]]:
+    """Puts the undamaged frames on one clock that starts at 0.
+
+    It yields (seconds, (lazy image, whether the track is untimed)). Neighbouring frames may have
+    swapped times, which `_sort_times` repairs.
+    """
+    recent: deque[Fraction] = deque(maxlen=_REORDER_DEPTH + 1)
+    offset = end = Fraction(0)
+    damaged, track = False, None
+    orientation: bytes | None = None
+    for picture in pictures:
+        if picture is None:
+            damaged = True
+            if recent:  # If no frame ever decodes, an error takes the place of the notice.
+                notices.damaged(float(end))
+            continue
+        if damaged and not recent:
+            notices.damaged(0)
+        frame = picture.frame
+        check_frame_size(path, frame.width, frame.height)
+        seconds = end if picture.stamp is None else picture.stamp + offset
+        is_new = picture.track is not track
+        if is_new or _clock_broke(picture, seconds, end, recent):
+            if recent and (is_new or seconds != max(recent)):
+                notices.joined(float(end))
+                orientation = None
+            offset += end - seconds
+            seconds, track = end, picture.track
+            recent.clear()
+        if not recent or seconds >= max(recent):
+            end = seconds + picture.duration
+        recent.append(seconds)
+        inherited = orientation if picture.track.codec in _ORIENTED_ONCE else None
+        orientation = _display_matrix(frame) or inherited
+        load = DecodedFrame(path, frame, picture.track, orientation)
+        yield seconds, (load, picture.track.untimed)
+    if not recent:
+        raise UserError(f"{path}: no frame decodes, so it is cut short or damaged. Fetch it again.")
+
+
+def _clock_broke(
+    picture: _Picture, seconds: Fraction, end: Fraction, recent: deque[Fraction]
+) -> bool:
+    """Returns whether a frame is on another clock than those before it, as in joined recordings."""
+    if seconds <= min(recent):  # Reordered frames never reach back this far.
+        return True
+    if not picture.track.clock_may_break:
+        return False
+    went_back = picture.frame.key_frame and seconds < max(recent) - _LONGEST_JUMP_BACK
+    return went_back or seconds > end + _LONGEST_JUMP
+
+
+def _sort_times(
+    timed: Iterable[tuple[Fraction, tuple[LazyImage, bool]]],
+) -> Iterator[tuple[Fraction, tuple[LazyImage, bool]]]:
+    """Sorts the times but keeps the frames' order, since AVI stamps B-frames in stored order."""
+    times: list[Fraction] = []
+    frames: deque[tuple[LazyImage, bool]] = deque()
+    for seconds, frame in timed:
+        bisect.insort(times, seconds)
+        frames.append(frame)
+        if len(frames) > _REORDER_DEPTH:
+            yield times.pop(0), frames.popleft()
+    yield from zip(times, frames, strict=True)
+
+
+def _display_matrix(frame: av.VideoFrame) -> bytes | None:
+    # `frame.side_data` would tie the frame into a cycle, and keep its pixels until a collection.
+    matrix = SideDataContainer(frame).get("DISPLAYMATRIX")  # type: ignore[call-arg]
+    return None if matrix is None else bytes(matrix)
+
+
+def _shown(
+    path: Path, frame: av.VideoFrame, track: _Track, orientation: bytes | None
+) -> Image.Image:
+    """Returns the frame in RGB, cropped, with square pixels, and oriented for display."""
+    left, top, right, bottom = track.margins
+    if min(track.margins) < 0 or left + right >= frame.width or top + bottom >= frame.height:
+        left = top = right = bottom = 0
+    width = max(1, round((frame.width - left - right) * track.aspect))
+    check_frame_size(path, width, frame.height)
+    with as_user_error(path, "a video"):
+        try:
+            # Screen recorders fill the fourth byte of raw pixels in AVI with zeros.
+            image = frame_to_rgb(frame, opaque=(track.format, track.codec) == ("avi", "rawvideo"))
+        except av.FFmpegError as error:
+            raise UserError(
+                f"{path}: its colours cannot be turned into RGB ({error.strerror}). "
+                "Convert it to H.264 in BT.709."
+            ) from error
+        if left or top or right or bottom:
+            image = image.crop((left, top, frame.width - right, frame.height - bottom))
+        image = resize_image(image, width, image.height)
+        return image if orientation is None else _oriented(image, orientation)
+
+
+def _oriented(image: Image.Image, matrix: bytes) -> Image.Image:
+    """Rotates and mirrors an image as a display matrix says."""
+    # The stored (x, y) is shown at (a x + c y, b x + d y). `frame.rotation` would lose mirroring.
+    (a, b), (c, d) = np.frombuffer(matrix, np.int32).reshape(3, 3)[:2, :2].tolist()
+    if abs(b) > abs(a):
+        image, a, d = image.transpose(Image.Transpose.TRANSPOSE), c, b
+    if a < 0:
+        image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+    if d < 0:
+        image = image.transpose(Image.Transpose.FLIP_TOP_BOTTOM)
+    return image

@@ -1,0 +1,251 @@
+"""Reads images and folders of images, and holds the one resize that every frame goes through."""
+
+import contextlib
+import functools
+import os
+import re
+import threading
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from decimal import Decimal
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+from numpy.typing import ArrayLike
+from PIL import ExifTags, Image
+
+from sdm_jax.errors import UserError
+from sdm_jax.video.notices import as_user_error
+
+IMAGE_SUFFIXES = (
+    *(".apng", ".avif", ".bmp", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp"),
+)
+MAX_SIDE = 8192  # This limit is in pixels. A small file can claim frames that fill the memory.
+
+# Most frames are never picked, so the conversion to RGB waits until it is called for.
+LazyImage = Callable[[], Image.Image]
+
+_EXIF_TRANSPOSES = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_OVERSHOOT = 2  # Filtered float images go somewhat past their white.
+_SCALE_SAMPLES = 16  # This many images of a folder decide the scale of its 32-bit pixels.
+_WARNINGS_LOCK = threading.RLock()
+
+# Three or more groups of digits, as in 2024.1.10, are a date or a time of day and not a fraction.
+_DECIMAL = r"(?<!\d)(?<!\d[.,])\d+[.,]\d+(?![.,]?\d)"
+
+
+def list_images(folder: str | os.PathLike[str]) -> list[Path]:
+    """Lists the images directly in a folder, in the order of the numbers in their names.
+
+    Hidden files are left out.
+    """
+    try:
+        paths = [
+            path
+            for path in Path(folder).iterdir()
+            if path.suffix.lower() in IMAGE_SUFFIXES
+            and not path.name.startswith(".")
+            and not path.name.endswith(".motion.png")  # `sdm embed` writes these plots.
+            and not path.is_dir()
+        ]
+    except OSError as error:
+        raise UserError(
+            f"{folder}: cannot be listed ({error.strerror}). Give a folder that you can read."
+        ) from error
+    return in_number_order(paths)
+
+
+def natural_order(path: Path) -> tuple[list[str | int], str]:
+    """Returns a sort key that puts `2.jpg` before `10.jpg`. It knows only whole numbers."""
+    parts = re.split(r"(\d+)", path.stem.lower())
+    return [int(part) if i % 2 else part for i, part in enumerate(parts)], path.name
+
+
+def read_image(path: str | os.PathLike[str], peak: Callable[[], float] = float) -> Image.Image:
+    """Reads an image as a viewer shows it: upright, in 8-bit RGB, and white where transparent.
+
+    Args:
+        path: The image file.
+        peak: Gives the largest value in the images that must share this one's scale. It is called
+            only for float and 32-bit pixels.
+    """
+    with as_user_error(path, "an image"), open_image(path) as image:
+        check_frame_size(path, *image.size)
+        return display_image(image, peak)
+
+
+def lazy_images(files: Sequence[Path]) -> Iterator[LazyImage]:
+    """Returns a reader for each image of a video. Float and 32-bit images share one scale."""
+
+    @functools.cache
+    def peak() -> float:
+        peaks = [0.0]
+        for i in set(np.linspace(0, len(files) - 1, _SCALE_SAMPLES).astype(int)):
+            # An image that cannot be read is reported later, if it is picked.
+            with contextlib.suppress(Exception), open_image(files[i]) as image:
+                check_frame_size(files[i], *image.size)
+                peaks.append(peak_value(image) if image.mode in ("I", "F") else 0)
+        return max(peaks)
+
+    return (functools.partial(read_image, file, peak) for file in files)
+
+
+@contextlib.contextmanager
+def without_warnings() -> Iterator[None]:
+    """Silences Pillow's warnings on odd tags, and on sizes that `check_frame_size` refuses."""
+    # The filters belong to the whole process, so two threads must not swap them at once.
+    with _WARNINGS_LOCK, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module=r"PIL\.")
+        yield
+
+
+def open_image(
+    file: str | os.PathLike[str] | IO[bytes], kinds: Sequence[str] | None = None
+) -> Image.Image:
+    """Opens an image and reads only its header. `kinds` are Pillow's names of formats to try."""
+    Image.init()
+    with without_warnings():
+        return Image.open(file, formats=[x for x in kinds if x in Image.OPEN] if kinds else None)
+
+
+def display_image(image: Image.Image, peak: Callable[[], float] = float) -> Image.Image:
+    """Converts the current frame of an open image as `read_image` describes."""
+    image.load()
+    method = _exif_transpose(image)
+    if image.mode.startswith("I") or image.mode == "F":  # Pillow would clip these, not scale them.
+        image = Image.fromarray(_to_bytes(image, peak))
+    image = on_white(image) if image.has_transparency_data else image.convert("RGB")
+    return image if method is None else image.transpose(method)
+
+
+def on_white(image: Image.Image) -> Image.Image:
+    """Composites the image over a white background, and returns it in RGB."""
+    white = Image.new("RGBA", image.size, "white")
+    return Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
+
+
+def peak_value(image: Image.Image) -> float:
+    """Returns the largest finite value of a grey image."""
+    return float(_grey_values(image).max())
+
+
+def _exif_transpose(image: Image.Image) -> Image.Transpose | None:
+    """Returns the rotation or flip that the EXIF orientation asks for, if any.
+
+    `ImageOps.exif_transpose` is avoided, since it writes all tags again and fails on any of an
+    unusual type.
+    """
+    try:
+        with without_warnings():
+            value = image.getexif().get(ExifTags.Base.Orientation, 1)
+        return _EXIF_TRANSPOSES.get(value[0] if isinstance(value, bytes) else int(value))
+    except Exception:  # Viewers show an image with broken tags as it is stored.
+        return None
+
+
+def _grey_values(image: Image.Image) -> np.ndarray:
+    """Returns a grey image's values, [H, W], with 0 for those that are negative or not finite."""
+    values, tags = np.asarray(image), getattr(image, "tag_v2", None)
+    if image.mode == "I" and tags and tags.get(ExifTags.Base.SampleFormat, (1,)) == (1,):
+        values = values.view(np.uint32)  # Pillow reads unsigned TIFF as signed.
+    return np.nan_to_num(values, posinf=0).clip(min=0)
+
+
+def _to_bytes(image: Image.Image, peak: Callable[[], float]) -> np.ndarray:
+    """Scales a grey image of more than 8 bits to uint8 [H, W].
+
+    32-bit pixels state no white level, so it takes the lowest usual one that fits the values.
+    """
+    values = _grey_values(image)
+    if image.mode.startswith("I;") or (image.mode == "I" and image.format != "TIFF"):
+        return (values >> 8).astype(np.uint8)
+    largest = max(float(values.max()), peak())
+    if image.mode == "I":
+        widths = (8, 16, 24, 8 * values.itemsize - (values.dtype.kind == "i"))
+        bits = next((x for x in widths if largest < 2**x), 32)
+        return (values >> (bits - 8)).astype(np.uint8)
+    white = next((x for x in (1, 255, 65535) if largest <= x * _OVERSHOOT), None)
+    if white is None:
+        raise ValueError(f"its values reach {largest:g}, and white must be 1, 255 or 65535")
+    # Pillow rounds values from 0 to 255 down.
+    scaled = values if white == 255 else np.rint(values * (255 / white))
+    return scaled.clip(max=255).astype(np.uint8)
+
+
+def check_frame_size(path: str | os.PathLike[str], width: int, height: int) -> None:
+    """Raises a UserError for a frame that is too large to be worth decoding."""
+    if max(width, height) > MAX_SIDE:
+        raise UserError(
+            f"{path}: {width}x{height} is past the limit of {MAX_SIDE} pixels a side. "
+            "Scale it down first."
+        )
+
+
+def resize_image(image: Image.Image, width: int, height: int) -> Image.Image:
+    """Resizes with antialiased bicubic filtering, as the backbones' own preprocessing does."""
+    return image.resize((width, height), Image.Resampling.BICUBIC)
+
+
+def checked_frames(frames: ArrayLike) -> np.ndarray:
+    """Returns the frames as an array, or raises a UserError unless they are uint8 [T, H, W, 3]."""
+    frames = np.asarray(frames)
+    if frames.dtype != np.uint8 or frames.ndim != 4 or frames.shape[3] != 3 or not frames.size:
+        raise UserError(
+            f"The frames are {frames.dtype} {list(frames.shape)}. Give uint8 RGB (0 to 255) "
+            "of shape [T, H, W, 3], as read_video returns."
+        )
+    return frames
+
+
+def resize(frames: np.ndarray, size: int) -> np.ndarray:
+    """Resizes uint8 [T, H, W, 3] frames to [T, size, size, 3], without cropping."""
+    if frames.shape[1:3] == (size, size):
+        return frames
+    resized = np.empty((len(frames), size, size, 3), np.uint8)
+    for t, frame in enumerate(frames):
+        resized[t] = np.asarray(resize_image(Image.fromarray(frame), size, size))
+    return resized
+
+
+def in_number_order(paths: Iterable[Path]) -> list[Path]:
+    """Sorts names so that 2 is before 10, 0.25 before 0.5, and -1 before 0.
+
+    Whether a point starts a fraction, and whether a hyphen is a sign, is judged from all the names.
+    """
+    stems = {path: path.stem.lower() for path in paths}
+    number = rf"({_DECIMAL}|\d+)" if _have_fractions(stems.values()) else r"(\d+)"
+    split = {path: re.split(number, stem) for path, stem in stems.items()}
+    # These are the texts that come before a number in any name, each with its position.
+    before: set[tuple[int, str]] = set()
+    for pieces in split.values():
+        before.update((i, pieces[i]) for i in range(0, len(pieces) - 1, 2))
+
+    def key(path: Path) -> tuple[list[str | Decimal], str]:
+        parts, values = split[path], list[str | Decimal]()
+        for i in range(0, len(parts) - 1, 2):
+            text, value = parts[i], Decimal(parts[i + 1].replace(",", "."))
+            # The hyphen of `t-1` is a sign beside `t0`. That of `frame-1` beside `frame-2` is not.
+            if text.endswith("-") and ((i, text) == (0, "-") or (i, text[:-1]) in before):
+                text, value = text[:-1], value.copy_negate()
+            values += [text, value]
+        return [*values, parts[-1]], path.name
+
+    return sorted(stems, key=key)
+
+
+def _have_fractions(stems: Iterable[str]) -> bool:
+    """Returns whether points in the names start decimal fractions.
+
+    They do not if both 1.9 and 1.10 occur, since only a counter is written that way.
+    """
+    tails = {re.split("[.,]", x)[1] for stem in stems for x in re.findall(_DECIMAL, stem)}
+    return not {"9", "10"} <= tails
