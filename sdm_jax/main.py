@@ -1,9 +1,9 @@
 """Parses the command line, runs one command, and turns a user's mistake into one message."""
 
 import contextlib
-import importlib
 import inspect
 import logging
+import pkgutil
 import sys
 import warnings
 from collections.abc import Sequence
@@ -19,6 +19,8 @@ from sdm_jax.training.paths import check_for_checkpoints
 WITHOUT_DATA = ("plan", "bench", "profile", "tune")
 # These start without JAX. `similar` turns the compile cache on if it has to run a model.
 WITHOUT_JAX = ("similar", "table")
+# These modules have a function for each of their commands. Any other command is its module's `run`.
+SHARED_MODULES = dict(training=("render", "extract", "train", "probe"), performance=WITHOUT_DATA)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -92,7 +94,9 @@ def _run(arguments: Sequence[str]) -> int:
             open_run(options["config"])  # This gives the config that model's shape.
     elif overrides:
         raise UserError(f"--config.{next(iter(overrides))}: `sdm {command}` takes no config.")
-    run = importlib.import_module(f"sdm_jax.commands.{command}").run
+    module = next((name for name, x in SHARED_MODULES.items() if command in x), None)
+    function = f"{module}:{command}" if module else f"{command}:run"
+    run = pkgutil.resolve_name(f"sdm_jax.commands.{function}")
     with _compile_cache(command, options):
         if command in WITHOUT_DATA:
             return run(**options)

@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 from unittest import mock
@@ -7,14 +8,22 @@ import pytest
 from absl import logging as absl
 from jax._src import hardware_utils
 
-from sdm_jax.commands import train
 from sdm_jax.main import main
+from sdm_jax.training import run
 from tests.helpers import flags, own_videos
 
 COMMANDS = (
-    "train render extract probe plan bench profile embed visualize export similar reconstruct"
-    " evaluate tag label"
+    "train render extract probe table evaluate embed tag similar label visualize reconstruct export"
+    " plan tune bench profile"
 )
+
+
+def test_the_help_lists_every_command_once_with_training_first(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--help"])
+    text = capsys.readouterr().out
+    assert re.findall(r"^  ([a-z]+) ", text, re.MULTILINE) == COMMANDS.split()
+    assert "train a model:\n  train " in text
 
 
 @pytest.mark.parametrize("command", COMMANDS.split())
@@ -65,7 +74,7 @@ def host(monkeypatch):
         )
         monkeypatch.setattr("shutil.which", lambda name: name)
         monkeypatch.setattr(jax, "default_backend", backend)
-        monkeypatch.setattr(train, "train", trains := mock.Mock())
+        monkeypatch.setattr(run, "train", trains := mock.Mock())
         jax.config.update("jax_platforms", platforms)
         return trains
 
@@ -106,7 +115,7 @@ def test_absls_warnings_are_in_the_log_without_tracebacks(monkeypatch, capsys):
         absl.warning("[process=0] Skipping merge of OCDBT checkpoints")
         absl.error("100% lost", exc_info=OSError("no disk"))
 
-    monkeypatch.setattr(train, "train", saving)
+    monkeypatch.setattr(run, "train", saving)
     assert main(["--config=smoke"]) == 0
     assert capsys.readouterr().err.splitlines() == [
         "absl warning: Waited 60 s for a barrier",

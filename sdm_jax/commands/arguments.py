@@ -9,6 +9,36 @@ from sdm_jax.errors import UserError
 from sdm_jax.files import as_path, in_bucket
 
 WORKDIR = "the run's folder, on a disk or at gs:// (default: runs/CONFIG)"
+MODEL = "a work directory, an export, or a Hugging Face name (default: builtin)"
+BENCH_PARTS = ("step", "backbone", "embedding", "pipeline", "extraction", "training", "rasteriser")
+# Each command's summary, under the job that it belongs to. `sdm --help` lists them in this order.
+JOBS = {
+    "train a model": dict(
+        train="prepare small data, then train or resume (the default command)",
+        render="write synthetic clips with their true motion",
+        extract="add the videos that the feature store lacks",
+    ),
+    "score a model": dict(
+        probe="score a run (SDM's with ProbeMotion), or fit your own --labels",
+        table="gather probed runs into the table of the paper's ablations",
+        evaluate="score a model against true motion, beside baselines",
+    ),
+    "use a model on videos": dict(
+        embed="write each video's motion tokens, and its motion",
+        tag="say how the camera and the objects move in each shot",
+        similar="list the shots that move most like a video",
+        label="label videos with a probe from `sdm probe --labels`",
+        visualize="draw what a model makes of a video",
+        reconstruct="find a video's cameras and 4D scene",
+        export="write a model as a folder; PyTorch loads SDM's without JAX",
+    ),
+    "plan and time a run, with no data": dict(
+        plan="count a run's FLOPs, memory, storage and hours",
+        tune="check an accelerator's results and find its fastest settings",
+        bench="time the step beside its PyTorch baselines",
+        profile="show a step's time and FLOPs by stage",
+    ),
+}
 
 
 def parse(arguments: Sequence[str]) -> dict[str, Any]:
@@ -44,10 +74,19 @@ def parse(arguments: Sequence[str]) -> dict[str, Any]:
 
 
 def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    jobs = [
+        "\n".join([f"{job}:", *(f"  {name:<13}{summary}" for name, summary in summaries.items())])
+        for job, summaries in JOBS.items()
+    ]
+    about = "The Structured Dynamics Model: motion tokens learned from video."
     parser = argparse.ArgumentParser(
-        "sdm", description="The Structured Dynamics Model: motion tokens learned from video."
+        "sdm",
+        description="\n\n".join([about, *jobs]),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    commands = parser.add_subparsers(dest="command", required=True)
+    commands = parser.add_subparsers(
+        dest="command", required=True, metavar="COMMAND", help="one of these; each has a --help"
+    )
     _add_config_commands(commands)
     _add_model_commands(commands)
     _add_own_labels(commands)
@@ -57,9 +96,9 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
 def _add_config_commands(commands: Any) -> None:
     """Adds the commands that take a config."""
 
-    def add(name: str, summary: str) -> argparse.ArgumentParser:
+    def add(name: str) -> argparse.ArgumentParser:
         epilog = "Override any key of the config with --config.KEY=VALUE."
-        command = _add(commands, name, summary, epilog)
+        command = _add(commands, name, epilog)
         command.add_argument(
             "--config",
             required=name != "probe",
@@ -67,7 +106,7 @@ def _add_config_commands(commands: Any) -> None:
         )
         return command
 
-    train = add("train", "prepare small data, then train or resume (the default command)")
+    train = add("train")
     train.add_argument("--workdir", type=as_path, help=WORKDIR)
     where = train.add_mutually_exclusive_group()
     where.add_argument(
@@ -79,12 +118,12 @@ def _add_config_commands(commands: Any) -> None:
     train.add_argument("--processes", type=int, default=1, help="how many join at that address")
     train.add_argument("--process", type=int, default=0, help="which of them this is, from 0")
     for shared in (
-        add("render", "write synthetic clips with their true motion"),
-        add("extract", "add the videos that the feature store lacks"),
+        add("render"),
+        add("extract"),
     ):
         shared.add_argument("--workers", type=int, default=1, help="processes that share the job")
         shared.add_argument("--worker", type=int, default=0, help="which of them this is, from 0")
-    probe = add("probe", "score a run (SDM's with ProbeMotion), or fit your own --labels")
+    probe = add("probe")
     probe.add_argument(
         "--workdir",
         type=as_path,
@@ -97,7 +136,7 @@ def _add_config_commands(commands: Any) -> None:
         action="store_true",
         help="extract the tasks' clips however large the job is, and redo damaged ones",
     )
-    plan = add("plan", "count a run's FLOPs, memory, storage and hours, with no data")
+    plan = add("plan")
     target = plan.add_mutually_exclusive_group()
     target.add_argument("--devices", type=int, help="how many to plan for (default: this host's)")
     target.add_argument("--topology", help="compile with libtpu for TPUs, such as v5e:2x2")
@@ -115,29 +154,21 @@ def _add_config_commands(commands: Any) -> None:
     plan.add_argument(
         "--compile", action="store_true", help="find the memory by compiling the step"
     )
-    bench = add("bench", "time the step beside its PyTorch baselines")
+    bench = add("bench")
     bench.add_argument(
         "--parts",
         nargs="+",
-        choices=[
-            "step",
-            "backbone",
-            "embedding",
-            "pipeline",
-            "extraction",
-            "training",
-            "rasteriser",
-        ],
+        choices=BENCH_PARTS,
         default=["step"],
         help="what to time (default: step)",
     )
     bench.add_argument(
         "--no-compile", action="store_true", help="leave out the torch.compile baseline"
     )
-    profile = add("profile", "show a step's time and FLOPs by stage")
-    tune = add("tune", "check an accelerator's results and find its fastest settings, with no data")
+    profile = add("profile")
+    tune = add("tune")
     tune.add_argument("--compile", action="store_true", help="add the torch.compile baseline")
-    table = _add(commands, "table", "gather probed runs into the table of the paper's ablations")
+    table = _add(commands, "table")
     table.add_argument(
         "folder", type=as_path, nargs="?", metavar="FOLDER", help="with runs as VARIANT/RUN"
     )
@@ -155,22 +186,22 @@ def _add_config_commands(commands: Any) -> None:
 def _add_model_commands(commands: Any) -> None:
     """Adds the commands that use a trained model, and take no config."""
     dash = "Write a name that starts with a dash as ./-NAME, or after --."
-    embed = _add(commands, "embed", "write each video's motion tokens, and its motion", dash)
+    embed = _add(commands, "embed", dash)
     embed.add_argument("videos", type=Path, nargs="+", metavar="VIDEO", help="a file or a folder")
     embed.add_argument(
         "--window", type=int, default=0, help="restart the recurrence after this many frames"
     )
     embed.add_argument("--no-plots", action="store_true", help="skip the plots, which are slow")
     tag = _add_tag(commands, dash)
-    visualize = _add(commands, "visualize", "draw what a model makes of a video", dash)
+    visualize = _add(commands, "visualize", dash)
     visualize.add_argument("video", type=Path, metavar="VIDEO")
     visualize.add_argument(
         "other", type=Path, nargs="?", metavar="OTHER", help="a video to apply the tokens to"
     )
     visualize.add_argument("--start", type=float, default=0, help="in seconds (default: 0)")
     visualize.add_argument("--frames", type=int, default=20, help="at most (default: 20)")
-    export = _add(commands, "export", "write a model as a folder; PyTorch loads SDM's without JAX")
-    reconstruct = _add(commands, "reconstruct", "find a video's cameras and 4D scene", dash)
+    export = _add(commands, "export")
+    reconstruct = _add(commands, "reconstruct", dash)
     reconstruct.add_argument("video", type=Path, metavar="VIDEO")
     reconstruct.add_argument("--model", help="a Scr4tch run or export (default: builtin)")
     reconstruct.add_argument(
@@ -186,10 +217,7 @@ def _add_model_commands(commands: Any) -> None:
     )
     evaluate = _add_evaluate(commands)
     for command in (embed, tag, visualize, export, evaluate):
-        command.add_argument(
-            "--model",
-            help="a work directory, an export, or a Hugging Face name (default: builtin)",
-        )
+        command.add_argument("--model", help=MODEL)
     for command in (embed, tag, visualize, export, reconstruct):
         command.add_argument("--out", type=_on_a_disk, required=True, help="the folder to write")
     for command in (embed, tag):
@@ -209,7 +237,7 @@ def _add_model_commands(commands: Any) -> None:
 
 
 def _add_tag(commands: Any, epilog: str) -> argparse.ArgumentParser:
-    tag = _add(commands, "tag", "say how the camera and the objects move in each shot", epilog)
+    tag = _add(commands, "tag", epilog)
     tag.add_argument("videos", type=Path, nargs="+", metavar="VIDEO", help="a file or a folder")
     tag.add_argument("--no-pictures", action="store_true", help="save none for the gallery")
     tag.add_argument("--workers", type=int, default=1, help="processes that share the job")
@@ -218,7 +246,7 @@ def _add_tag(commands: Any, epilog: str) -> argparse.ArgumentParser:
 
 
 def _add_similar(commands: Any, dash: str) -> argparse.ArgumentParser:
-    similar = _add(commands, "similar", "list the shots that move most like a video", dash)
+    similar = _add(commands, "similar", dash)
     similar.add_argument("video", type=Path, metavar="VIDEO", help="any video, or an embedded .npz")
     similar.add_argument(
         "--among", type=_on_a_disk, required=True, help="from `sdm tag` or `sdm embed`"
@@ -240,7 +268,7 @@ def _add_similar(commands: Any, dash: str) -> argparse.ArgumentParser:
 
 
 def _add_evaluate(commands: Any) -> argparse.ArgumentParser:
-    evaluate = _add(commands, "evaluate", "score a model against true motion, beside baselines")
+    evaluate = _add(commands, "evaluate")
     evaluate.add_argument(
         "folder",
         type=Path,
@@ -275,14 +303,12 @@ def _add_own_labels(commands: Any) -> None:
     own = commands.choices["probe"].add_argument_group("your own labels, in place of --config")
     own.add_argument("--labels", type=_on_a_disk, metavar="CSV", help="videos and their labels")
     own.add_argument("--out", type=_on_a_disk, help="the folder for the probe and its scores")
-    own.add_argument(
-        "--model", help="a work directory, an export, or a Hugging Face name (default: builtin)"
-    )
+    own.add_argument("--model", help=MODEL)
     own.add_argument("--videos", type=_on_a_disk, help="their folder (default: the CSV's)")
     own.add_argument("--label-column", metavar="NAME", help="if the CSV has several")
     own.add_argument("--group-column", metavar="NAME", help="videos that must share a split")
     own.add_argument("--kind", choices=["classes", "numbers"], help="(default: from the labels)")
-    label = _add(commands, "label", "label videos with a probe from `sdm probe --labels`")
+    label = _add(commands, "label")
     label.add_argument("videos", type=Path, nargs="+", metavar="VIDEO", help="a file or a folder")
     label.add_argument("--probe", type=_on_a_disk, required=True, help="the probe's folder")
     label.add_argument("--out", type=_on_a_disk, required=True, help="the CSV file to write")
@@ -308,11 +334,10 @@ def _check_probe(options: dict[str, Any]) -> None:
             )
 
 
-def _add(commands: Any, name: str, summary: str, epilog: str = "") -> argparse.ArgumentParser:
+def _add(commands: Any, name: str, epilog: str = "") -> argparse.ArgumentParser:
+    [summary] = [job[name] for job in JOBS.values() if name in job]
     description = f"{summary[0].upper()}{summary[1:]}."
-    return commands.add_parser(
-        name, help=summary, description=description, epilog=epilog, allow_abbrev=False
-    )
+    return commands.add_parser(name, description=description, epilog=epilog, allow_abbrev=False)
 
 
 def _on_a_disk(text: str) -> Path:

@@ -6,7 +6,7 @@ import jax
 import pytest
 from jax.experimental.compilation_cache import compilation_cache
 
-from sdm_jax.commands import tag, train
+from sdm_jax.commands import tag, training
 from sdm_jax.config import compile_cache
 from sdm_jax.main import main
 
@@ -63,7 +63,7 @@ def test_the_users_folder_keeps_only_the_entries_used_last(tmp_path, monkeypatch
 
 
 def test_several_hosts_share_a_cache_in_the_work_directory(tmp_path, monkeypatch):
-    monkeypatch.setattr(train, "run", lambda **_: 0)
+    monkeypatch.setattr(training, "train", lambda **_: 0)
     assert main(["train", "--config=smoke", f"--workdir={tmp_path}/run", "--cluster"]) == 0
     assert jax.config.jax_compilation_cache_dir == f"{tmp_path}/run/compiled"
 

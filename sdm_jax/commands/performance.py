@@ -1,5 +1,7 @@
-"""`sdm plan`: says what a run will need, with no data and no accelerator."""
+"""The commands that count and time a run: plan, bench, profile and tune. They need no data."""
 
+import importlib
+import logging
 import os
 from collections.abc import Sequence
 from json import dumps
@@ -10,18 +12,27 @@ import jax
 from jax.experimental import topologies
 from ml_collections import ConfigDict
 
+from sdm_jax.config.models import model_name, model_of
 from sdm_jax.data.shares import check_clip_length
 from sdm_jax.errors import UserError, first_line
-from sdm_jax.performance import h100
-from sdm_jax.performance.plan import CORES, plan
+from sdm_jax.files import named_errors, write_atomically
+from sdm_jax.performance import h100, profiling, trace
+from sdm_jax.performance import plan as planning
+from sdm_jax.performance import tune as tuning
+from sdm_jax.performance.agreement import PLAIN
 from sdm_jax.reporting.heartbeat import stage
 from sdm_jax.reporting.terminal import columns, with_si_prefix
-from sdm_jax.training.workload import workload_of
+from sdm_jax.training import tracing
+from sdm_jax.training import workdir as workdirs
+from sdm_jax.training.workload import RunningStep, Workload, workload_class, workload_of
 
 MAX_DEVICES = 1024
+RANDOM_TRACE, TUNE_FOLDER, TUNE_RESULTS = "profile_random", "tune", "tune.json"
+
+log = logging.getLogger(__name__)
 
 
-def run(
+def plan(
     config: ConfigDict,
     devices: int | None,
     topology: str | None,
@@ -29,7 +40,7 @@ def run(
     disk: float,
     json: bool,
     compile: bool = False,
-    cores: int = CORES,
+    cores: int = planning.CORES,
     target: str | None = None,
     hlo: Path | None = None,
 ) -> int:
@@ -45,8 +56,10 @@ def run(
             chosen = _topology_devices(topology) if topology else _real_or_fake(devices)
         workload = workload_of(config, chosen)
     check_clip_length(workload.config)
-    metrics = plan(workload, rate, disk * 1e9, any([compile, topology, target, hlo]), cores, hlo)
-    print(dumps(metrics) if json else _text(metrics, disk, cores))
+    metrics = planning.plan(
+        workload, rate, disk * 1e9, any([compile, topology, target, hlo]), cores, hlo
+    )
+    print(dumps(metrics) if json else _plan_text(metrics, disk, cores))
     return 0
 
 
@@ -73,7 +86,7 @@ def _topology_devices(topology: str) -> Sequence[Any]:
         ) from error
 
 
-def _text(metrics: dict[str, Any], disk: float, cores: int) -> str:
+def _plan_text(metrics: dict[str, Any], disk: float, cores: int) -> str:
     rate = metrics["clips_per_s_per_device"]
     state, memory = (with_si_prefix(metrics[f"{x}bytes_per_device"], "B") for x in ("state_", ""))
     memory += f" as compiled for {metrics['backend']}" if metrics["compiled"] else " (estimate)"
@@ -119,3 +132,71 @@ def _kernels(metrics: dict[str, Any]) -> str:
         )
     ratio = metrics["matmul_flops"] / metrics["counted_flops"]
     return f"{columns(rows)}\nThe kernels do {ratio:.1%} of the FLOPs that the traced step counts."
+
+
+def bench(
+    config: ConfigDict, parts: Sequence[str], rounds: int, no_compile: bool, json: bool
+) -> int:
+    """Times each of `parts` for `rounds` rounds, and prints the medians."""
+    if not (module := model_of(config).benchmarks):
+        raise UserError(f"`sdm bench`: the model {model_name(config)} has no benchmarks.")
+    benchmarks = importlib.import_module(module)
+    measured = benchmarks.measure(config, parts, rounds, compiled=not no_compile)
+    metrics = dict(backend=jax.default_backend(), device=jax.devices()[0].device_kind, **measured)
+    print(dumps(metrics) if json else benchmarks.as_text(metrics))
+    return 0
+
+
+def profile(config: ConfigDict, workdir: Path, json: bool) -> int:
+    """Reads the run's newest trace or, if there is none, traces the config's step on noise."""
+    with named_errors(workdir, "--workdir"):
+        folder = workdir / tracing.PROFILE
+        if traced := bool(trace.newest_trace(folder)):
+            workload = _as_run(config, workdir)
+        else:
+            log.info("%s has no trace (see config.profile_steps). Using random clips.", workdir)
+            folder, workload = workdir / RANDOM_TRACE, workload_of(config, jax.devices())
+            profiling.trace_step(RunningStep(workload), folder)
+        metrics = profiling.profile(workload, folder, read_data=traced)
+    print(dumps(metrics) if json else profiling.as_text(metrics))
+    return 0
+
+
+def _as_run(config: ConfigDict, workdir: Path) -> Workload:
+    """Returns one device's part of the run's step. The run may have had more than this host."""
+    record = workdirs.read_record(workdir, model_name(config))
+    config.update(record["config"])
+    config.batch_size //= record["devices"]
+    config.mesh.fsdp = 1
+    return workload_class(config).of_run(config, record, jax.devices()[:1])
+
+
+def tune(config: ConfigDict, workdir: Path, rounds: int, compile: bool, json: bool) -> int:
+    """Prints and saves each part as it ends. The status is 1 if the device computes wrongly."""
+    if model_name(config) != "sdm":
+        raise UserError("`sdm tune`: is for SDM. For another model, run `sdm bench`.")
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the GPU.
+    device, folder = jax.devices()[0], workdir / TUNE_FOLDER
+    results: dict[str, Any] = dict(
+        jax=jax.__version__, device=device.device_kind, devices=jax.device_count()
+    )
+
+    def save() -> None:
+        with named_errors(workdir, "--workdir"):
+            write_atomically(folder / TUNE_RESULTS, dumps(results, indent=1).encode())
+
+    save()
+    if not json:
+        print(f"On {results['devices']} x {results['device']}, with JAX {results['jax']}.")
+    for part, figures in tuning.tune(config, folder, rounds, compile):
+        results[part] = figures
+        save()
+        if not json:
+            print(f"\n{tuning.as_text(part, figures)}", flush=True)
+    agrees = results["agreement"][PLAIN]["agrees"]
+    if json:
+        print(dumps(results))
+    else:
+        warning = "" if agrees else " This device disagrees with the CPU, so do not train on it."
+        print(f"\nThe figures are in {folder / TUNE_RESULTS}.{warning}")
+    return 0 if agrees else 1
