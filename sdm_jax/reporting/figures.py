@@ -16,6 +16,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 Metrics = Sequence[Mapping[str, float]]  # These are the rows of a run's metrics.jsonl.
+Panel = tuple[str, bytes]  # A plot is passed to a template as its caption and its SVG file.
 
 CURVE_POINTS = 400
 # These are Okabe and Ito's colours, which colour-blind readers can tell apart.
@@ -42,6 +43,19 @@ styled = matplotlib.style.context(
         },
     ]
 )
+
+
+def loss_curves(metrics: Metrics) -> list[Panel]:
+    """Plots the loss on the whole mix and on each source, if any loss was logged."""
+    keys = dict.fromkeys(key for row in metrics for key in row)
+    if not keys.keys() & CURVES:
+        return []
+    panels = [("Loss on the whole mix", losses(metrics))]
+    for key in keys:
+        if key.startswith("held_out_loss/"):
+            source = key.partition("/")[2]
+            panels.append((f"Loss on {source}", losses(metrics, f"/{source}")))
+    return panels
 
 
 @styled

@@ -9,7 +9,7 @@ import pytest
 import sdm_jax
 from sdm_jax.config import load_config
 from sdm_jax.data.store import Store
-from sdm_jax.evaluation.probemotion.tasks import registry, synthetic
+from sdm_jax.evaluation.probemotion.tasks import registry, rendered
 from sdm_jax.main import main
 from sdm_jax.sdm.probes import saved
 from tests.helpers import flags
@@ -87,7 +87,7 @@ def test_a_run_brings_its_own_features_to_a_new_machine(folder, printed, tmp_pat
 
 def test_descriptors_from_elsewhere_are_matched_by_id(folder, arguments, printed, tmp_path):
     copy = shutil.copytree(folder / "a", tmp_path / "a")
-    problem = synthetic.object_task(load_config("smoke")).problems[0]
+    problem = registry.build("synthetic_object", load_config("smoke")).problems[0]
     truth = {example.video: example.target for example in [*problem.train, *problem.test]}
     clips = json.loads((copy / "probe_clips" / "synthetic_object.json").read_text())[::-1]
     (tmp_path / "others" / "truth").mkdir(parents=True)
@@ -106,7 +106,7 @@ def test_descriptors_from_elsewhere_are_matched_by_id(folder, arguments, printed
 
 def test_probe_clips_are_never_trained_on(folder, printed):
     store = Store.open(folder / "data" / "features")
-    probes, training = store.table(synthetic.SOURCE), store.table("synthetic")
+    probes, training = store.table(rendered.SYNTHETIC_SOURCE), store.table("synthetic")
     assert len(probes) == 48 and probes.held_out.all()
     assert not set(probes.fingerprints) & set(training.fingerprints)
 

@@ -3,7 +3,7 @@ import pytest
 from scipy import ndimage
 
 from sdm_jax.config import load_config
-from sdm_jax.evaluation.probemotion.tasks import synthetic
+from sdm_jax.evaluation.probemotion.tasks import rendered
 from sdm_jax.scenes import targets
 from sdm_jax.scenes.synthetic.clips import render_clip
 
@@ -35,7 +35,7 @@ def test_a_step_to_the_right_moves_the_scene_left():
 @pytest.mark.parametrize("index", range(6))
 def test_the_tasks_targets_carry_rendered_depth_onto_the_next_frame(index):
     config = load_config("smoke", {"probe.synthetic.frames": 3})
-    tasks = synthetic.camera_task(config), synthetic.object_task(config)
+    tasks = [rendered.synthetic(config, moving) for moving in ("camera", "object")]
     camera, moved = (task.problems[0].test[index].target for task in tasks)
     clip = render_clip("test", index, 3, SIZE, 2.0)
     v, u = np.indices((SIZE, SIZE)) + 0.5

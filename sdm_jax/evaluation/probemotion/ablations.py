@@ -5,7 +5,7 @@ No score here was measured by this project.
 
 from typing import Any, NamedTuple
 
-from sdm_jax.evaluation.probemotion.report.published import SCORES
+from sdm_jax.evaluation.probemotion.report_tables import PUBLISHED
 
 # A column of the table is a task and the token that is probed.
 COLUMNS = {
@@ -37,7 +37,7 @@ def _backbone(store: str, name: str, accuracy: float) -> Variant:
     return Variant({"features.backbone": name, "data.store": store}, {SSV2: accuracy})
 
 
-_P, _R = SCORES["SDM, p"], SCORES["SDM, r"]
+_P, _R = PUBLISHED["SDM, p"], PUBLISHED["SDM, r"]
 VARIANTS = {
     "full": Variant({}, dict(zip(COLUMNS, [_P[0], _R[0], _P[1], _R[1], *_P[2:]], strict=True))),
     "no_static_scene": Variant({"loss.static_scene": False}, {CAMERA_P: 0.18, CAMERA_R: 0.21}),

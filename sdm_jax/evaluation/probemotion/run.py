@@ -13,7 +13,7 @@ from sdm_jax.data.sources import leakage
 from sdm_jax.errors import AbsentError, UserError
 from sdm_jax.evaluation.probemotion import external, table
 from sdm_jax.evaluation.probemotion.evaluate import Evaluator
-from sdm_jax.evaluation.probemotion.report.writing import write_report
+from sdm_jax.evaluation.probemotion.report import write_report
 from sdm_jax.evaluation.probemotion.tasks import registry
 from sdm_jax.files import absolute, named_errors, write_atomically
 from sdm_jax.reporting import maps

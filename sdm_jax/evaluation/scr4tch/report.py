@@ -32,9 +32,9 @@ def write(
         TEMPLATE,
         name,
         model.config,
-        step=model.step,
+        model.step,
+        metrics,
         results_by_data=itertools.groupby(results, lambda result: result.data),
-        curves=[("Loss", figures.losses(metrics))] if metrics else [],
         number=_format_number,
         baselines=_format_baselines,
     )

@@ -1,1 +1,1 @@
-"""ProbeMotion's tasks, with one module for each dataset."""
+"""ProbeMotion's tasks, with one module for each kind of data."""

@@ -1,23 +1,24 @@
 """Lists the probe tasks, and builds one from its name."""
 
-import importlib
+import pkgutil
 
 from ml_collections import ConfigDict
 
 from sdm_jax.errors import UserError
 from sdm_jax.evaluation.probemotion.task import Task
 
-# Each task is built by a function of this package, given here as its module and its name.
+# Each task is built by a function of this package: its module, its name, and any arguments that
+# follow the config.
 TASKS = dict(
-    synthetic_camera=("synthetic", "camera_task"),
-    synthetic_object=("synthetic", "object_task"),
-    world_camera=("world", "camera_task"),
-    world_object=("world", "object_task"),
-    kubric_camera=("kubric", "camera_task"),
-    kubric_object=("kubric", "object_task"),
+    synthetic_camera=("rendered", "synthetic", "camera"),
+    synthetic_object=("rendered", "synthetic", "object"),
+    world_camera=("rendered", "world", "camera"),
+    world_object=("rendered", "world", "object"),
+    kubric_camera=("rendered", "kubric", "camera"),
+    kubric_object=("rendered", "kubric", "object"),
     dl3dv=("dl3dv", "task"),
-    davis=("static", "davis_task"),
-    youtube_vos=("static", "youtube_vos_task"),
+    davis=("static", "task", "davis"),
+    youtube_vos=("static", "task", "youtube_vos"),
     camerabench=("camerabench", "task"),
     ssv2=("ssv2", "task"),
 )
@@ -41,5 +42,5 @@ def build(name: str, config: ConfigDict) -> Task:
         AbsentError: If the task's data is not there.
         UserError: If it is there, but cannot be used.
     """
-    module, function = TASKS[name]
-    return getattr(importlib.import_module(f"{__package__}.{module}"), function)(config)
+    module, function, *arguments = TASKS[name]
+    return pkgutil.resolve_name(f"{__package__}.{module}:{function}")(config, *arguments)

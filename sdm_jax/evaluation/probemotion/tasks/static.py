@@ -25,21 +25,14 @@ READERS = dict(davis=davis.read, youtube_vos=youtube_vos.read)
 TITLES = dict(davis="DAVIS", youtube_vos="YouTube-VOS")
 
 
-def davis_task(config: ConfigDict) -> Task:
-    return _task("davis", config)
-
-
-def youtube_vos_task(config: ConfigDict) -> Task:
-    return _task("youtube_vos", config)
-
-
-def _task(key: str, config: ConfigDict) -> Task:
+def task(config: ConfigDict, key: str) -> Task:
+    """Builds the task of a dataset in READERS."""
     # Reading it first reports an absent dataset before any time goes into filtering the other.
     READERS[key](config.data[key])
     settings = tuple(config.data[x] for x in READERS)
-    task = _tasks(settings, config.probe.static_cameras, config.features.fps)[key]
-    windows.require_clips(key, task.problems[0], task.notes)
-    return task
+    built = _tasks(settings, config.probe.static_cameras, config.features.fps)[key]
+    windows.require_clips(key, built.problems[0], built.notes)
+    return built
 
 
 @functools.lru_cache(1)

@@ -4,7 +4,7 @@ import matplotlib
 import numpy as np
 import pytest
 
-from sdm_jax.evaluation.probemotion.report import plots
+from sdm_jax.evaluation.probemotion import report
 from sdm_jax.reporting import figures
 from tests.evaluation.probemotion.report import invented
 
@@ -12,7 +12,7 @@ from tests.evaluation.probemotion.report import invented
 @pytest.fixture
 def as_axes(monkeypatch):
     """Makes the plots return their axes."""
-    for module in (figures, plots):
+    for module in (figures, report):
         monkeypatch.setattr(module, "to_svg", lambda axes: axes)
 
 
@@ -43,7 +43,7 @@ def test_bars_stand_over_their_task(as_axes):
         dict(primary=invented.score("t", "primary", p), residual=invented.score("t", "residual", r))
         for p, r in [(0.1, 0.2), (0.4, 0.3)]
     )
-    axes = plots.tokens(camera, moving_object)
+    axes = report.plot_tokens(camera, moving_object)
     ticks = [x.get_text().split()[0] for x in axes.get_xticklabels()]
     assert {
         (ticks[round(bar.get_center()[0])], bars.get_label()): bar.get_height()
@@ -54,12 +54,12 @@ def test_bars_stand_over_their_task(as_axes):
 
 def test_context_lengths_are_in_order(as_axes):
     rows = [("primary", 0.2, 4), ("residual", 0.5, 3), ("primary", 0.3, 2)]
-    axes = plots.context([invented.score("t", *row) for row in rows])
+    axes = report.plot_context([invented.score("t", *row) for row in rows])
     assert lines(axes) == {"p": [[2, 0.3], [4, 0.2]], "r": [[3, 0.5]]}
 
 
 def test_truth_runs_along_x_on_equal_axes(as_axes):
-    axes = plots.predictions(np.array([1.0, 2.0]), np.array([-3.0, 0.0]))
+    axes = report.plot_predictions(np.array([1.0, 2.0]), np.array([-3.0, 0.0]))
     assert axes.collections[0].get_offsets().tolist() == [[1, -3], [2, 0]]
     assert (axes.get_xlabel(), axes.get_xlim()) == ("true", axes.get_ylim())
 

@@ -13,7 +13,7 @@ from xml.etree import ElementTree
 import pytest
 
 from sdm_jax.config import load_config
-from sdm_jax.evaluation.probemotion.report.writing import write_report
+from sdm_jax.evaluation.probemotion.report import write_report
 from sdm_jax.sdm.probes.results import Results, summarise
 from tests.evaluation.probemotion.report import invented
 

@@ -17,9 +17,9 @@ def config(tmp_path):
 def test_both_tasks_share_one_filtering_and_their_training_clips(config, tmp_path):
     speeds = dict(a=8, b=7, c=2, d=3, e=6)
     config.data.youtube_vos = str(write_youtube_vos(tmp_path / "vos", speeds))
-    davis = static.davis_task(config)
+    davis = static.task(config, "davis")
     shutil.rmtree(tmp_path / "vos/train/Annotations/a")
-    youtube = static.youtube_vos_task(config)
+    youtube = static.task(config, "youtube_vos")
     (ours,), (theirs,) = davis.problems, youtube.problems
     assert ours.train is theirs.train
     assert {x.source for x in ours.train} == {"davis", "youtube_vos"}
@@ -31,16 +31,16 @@ def test_both_tasks_share_one_filtering_and_their_training_clips(config, tmp_pat
 
 def test_one_set_is_enough_and_the_notes_say_what_was_done(config, tmp_path):
     shutil.rmtree(tmp_path / "davis/DAVIS/JPEGImages/480p/dog")
-    task = static.davis_task(config)
+    task = static.task(config, "davis")
     assert note(task.notes, "trained without YouTube-VOS") and note(task.notes, "our estimate")
     assert "480p/dog: is missing" in note(task.notes, "unreadable (1)")
     assert note(task.notes, "moving object").endswith("(1): bus")
     with pytest.raises(AbsentError, match="config.data.youtube_vos: is not set.*train/meta.json"):
-        static.youtube_vos_task(config)
+        static.task(config, "youtube_vos")
 
 
 def test_targets_match_the_frames_that_the_source_gives(config):
-    task = static.davis_task(config)
+    task = static.task(config, "davis")
     videos = {video.name: video for video in task.sources[0].videos()}
     for example in (*task.problems[0].train, *task.problems[0].test):
         frames = list(videos[example.video].frames(2.0, 128))[example.last - 1 : example.last + 1]
@@ -51,13 +51,13 @@ def test_targets_match_the_frames_that_the_source_gives(config):
 def test_files_of_cameras_take_the_place_of_our_estimate(config, tmp_path):
     config.probe.static_cameras = str(tmp_path / "cameras")
     with pytest.raises(UserError, match="config.probe.static_cameras: .* is not a folder"):
-        static.davis_task(config)
+        static.task(config, "davis")
     (folder := tmp_path / "cameras/davis").mkdir(parents=True)
     for name, step in dict(bear=0.1, boat=0, bus=0, cows=0).items():
         cameras = np.tile(np.eye(4)[:3], (5, 1, 1))
         cameras[:, 0, 3] = step * np.arange(5)
         np.savez(folder / name, extrinsic=cameras, frames=range(0, 60, 12))
-    notes = static.davis_task(config).notes
+    notes = static.task(config, "davis").notes
     assert note(notes, f"chosen by the cameras in {folder}")
     assert note(notes, "a static camera").endswith("(1): bear")
     assert note(notes, "lack of a file").endswith("(1): dog")
@@ -66,10 +66,10 @@ def test_files_of_cameras_take_the_place_of_our_estimate(config, tmp_path):
 def test_a_set_without_test_clips_is_skipped_with_the_cause(tmp_path):
     config = configured(davis=write_davis(tmp_path, dict(bear=2), dict(cows=0)))
     with pytest.raises(AbsentError, match=r"0 test clips.*moving object \(1\): cows"):
-        static.davis_task(config)
+        static.task(config, "davis")
 
 
 def test_real_masks(samples):
-    (problem,) = static.davis_task(configured(davis=samples / "masks")).problems
+    (problem,) = static.task(configured(davis=samples / "masks"), "davis").problems
     assert [x.video for x in problem.train] == ["schoolgirls"] * 2
     assert [x.video for x in problem.test] == ["dogs-jump"] * 3
