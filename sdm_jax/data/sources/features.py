@@ -13,10 +13,9 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from sdm_jax.backbones.backbone import Backbone
-from sdm_jax.data.arrays import checking
-from sdm_jax.data.arrays.conversion import Conversion
-from sdm_jax.data.arrays.files import SUFFIXES, open_array
-from sdm_jax.data.arrays.pairing import Sampling
+from sdm_jax.data import array_check
+from sdm_jax.data.array_check import Sampling
+from sdm_jax.data.arrays import SUFFIXES, Conversion, open_array
 from sdm_jax.data.sources.folder import find_videos, walk
 from sdm_jax.data.sources.source import Source, Video, fingerprint, fingerprint_files
 from sdm_jax.errors import UserError, printable
@@ -65,9 +64,9 @@ class Features(Source):
                 "it beside its array, or give the videos' folder as config.data.features_videos."
             )
         # The first ones to be compared are spread over the whole folder.
-        stride = max(len(known) // checking.SAMPLES, 1)
+        stride = max(len(known) // array_check.SAMPLES, 1)
         spread = (pair for start in range(stride) for pair in known[start::stride])
-        self._conversion = checking.check(spread, backbone, self.sampling)
+        self._conversion = array_check.check(spread, backbone, self.sampling)
 
     @functools.cached_property
     def _listing(self) -> list[Video]:

@@ -1,1 +1,0 @@
-"""Reads features that users extracted themselves, and checks them against the backbone."""
