@@ -9,5 +9,5 @@ kubric: .venv-kubric/installed
 	$(KUBRIC_PYTHON) -m venv .venv-kubric
 	.venv-kubric/bin/pip install --quiet --no-deps --requirement requirements-kubric.txt
 	.venv-kubric/bin/python -c "import bpy" || \
-		{ echo "Blender lacks a system library. docs/kubric.md lists them."; exit 1; }
+		{ echo "Blender lacks a system library. docs/scenes.md lists them."; exit 1; }
 	touch $@

@@ -88,7 +88,7 @@ def get_config() -> ConfigDict:
         source_fps=0.0,  # the frame rate of image folders, and of files that state none
         skip_cuts=True,  # It leaves out clips that span a cut between two shots.
         synthetic=dict(clips=10_000, validation_clips=192, frames=16),
-        world=dict(clips=10_000, validation_clips=192, frames=16),  # see docs/world.md
+        world=dict(clips=10_000, validation_clips=192, frames=16),  # see docs/scenes.md
         threads=8,
         allow_changes=False,
     )

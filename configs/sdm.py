@@ -93,14 +93,14 @@ def get_config() -> ConfigDict:
         videos="",
         source_fps=0.0,  # the frame rate of your image folders, and of files that state none
         skip_cuts=True,  # It leaves out clips that span a cut between two shots.
-        # A folder of features that you extracted joins the mix likewise. See docs/own-features.md.
+        # A folder of features that you extracted joins the mix likewise. See docs/own-data.md.
         features="",
         features_videos="",  # a folder with some of their videos, if none lies beside its array
         features_fps=0.0,  # their frame rate, if it is above features.fps
         synthetic=dict(clips=180_000, validation_clips=512, frames=10),
-        world=dict(clips=180_000, validation_clips=512, frames=5),  # ours: see docs/world.md
+        world=dict(clips=180_000, validation_clips=512, frames=5),  # ours: see docs/scenes.md
         photos="",  # a folder of photographs, which then give half of the world's textures
-        kubric=dict(  # see docs/kubric.md
+        kubric=dict(  # see docs/scenes.md
             clips=180_000,
             validation_clips=512,
             frames=10,  # per scene, in training and in the probe
@@ -112,7 +112,7 @@ def get_config() -> ConfigDict:
             python=".venv-kubric/bin/python",  # in the environment that `make kubric` builds
             folder="",  # Kubric output from elsewhere, to train on in place of our own scenes
         ),
-        tfds=dict(  # see docs/tfds.md
+        tfds=dict(  # see docs/own-data.md
             folder="",  # a prepared dataset, which holds dataset_info.json
             fps=0.0,  # its videos' frame rate; 0 means their own: 12 for MOVi and 24 for DAVIS
             export="",  # `sdm render` also writes the ray-cast clips here, as a dataset

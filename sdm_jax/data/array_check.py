@@ -31,7 +31,7 @@ from sdm_jax.video.images import LazyImage, resize_image
 from sdm_jax.video.reading import at_rate, iter_timed_frames
 
 SAMPLES = 8  # This many arrays are compared with their videos.
-TOLERANCE = 0.2  # The limit of `_difference`. docs/own-features.md gives measured values.
+TOLERANCE = 0.2  # The limit of `_difference`. docs/own-data.md gives measured values.
 ROUNDING = 0.05  # A larger difference that is within the limit gets a warning.
 RATE_TOLERANCE = 0.05  # Every 12th frame of 25 a second passes for 2 a second.
 

@@ -1,4 +1,4 @@
-"""Renders the natural scenes of docs/world.md for Scr4tch, with square pixels.
+"""Renders the natural scenes of docs/scenes.md for Scr4tch, with square pixels.
 
 Axes: N frames, H and W pixels.
 """

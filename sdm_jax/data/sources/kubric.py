@@ -108,7 +108,7 @@ class Rendered(Source):
             raise AbsentError(
                 f"{self.scenes.folder}: lacks {len(missing):,} of its "
                 f"{sum(self.scenes.counts.values()):,} Kubric scenes. Run `make kubric` once, and "
-                "then `sdm render` with this config; docs/kubric.md gives the cost."
+                "then `sdm render` with this config; docs/scenes.md gives the cost."
             )
 
     def videos(self) -> list[Video]:
