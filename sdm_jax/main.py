@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from sdm_jax.commands.arguments import parse
-from sdm_jax.config import load_config, process, split_overrides
+from sdm_jax.commands.arguments import parse, split_overrides
+from sdm_jax.config import load_config, process
 from sdm_jax.errors import UserError, first_line, named_exhaustion
 from sdm_jax.training.paths import check_for_checkpoints
 

@@ -1,7 +1,7 @@
 """Defines the command line: each command's options and help."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -71,6 +71,24 @@ def parse(arguments: Sequence[str]) -> dict[str, Any]:
     ):
         raise UserError("--coordinator: give process 0's address, as in 10.0.0.1:9876.")
     return options
+
+
+def split_overrides(arguments: Iterable[str]) -> tuple[dict[str, str], list[str]]:
+    """Takes `--config.key=value` and `--config.key value` out from the other arguments.
+
+    `ml_collections.config_flags` would read `--config.model.joint false` as true, and refuse 2e3.
+    """
+    overrides, others = {}, []
+    remaining = iter(arguments)
+    for argument in remaining:
+        if not argument.startswith("--config."):
+            others.append(argument)
+            continue
+        key, equals, value = argument.removeprefix("--config.").partition("=")
+        if not equals and (value := next(remaining, "--")).startswith("--"):
+            raise UserError(f"{argument}: has no value. Write {argument}=VALUE.")
+        overrides[key] = value
+    return overrides, others
 
 
 def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:

@@ -8,7 +8,7 @@ import functools
 import operator
 import runpy
 import traceback
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -123,21 +123,6 @@ def flatten(config: ConfigDict | Mapping[str, Any]) -> dict[str, Any]:
         else:
             flat[key] = value
     return flat
-
-
-def split_overrides(arguments: Iterable[str]) -> tuple[dict[str, str], list[str]]:
-    """Takes `--config.key=value` and `--config.key value` out from the other arguments."""
-    overrides, others = {}, []
-    remaining = iter(arguments)
-    for argument in remaining:
-        if not argument.startswith("--config."):
-            others.append(argument)
-            continue
-        key, equals, value = argument.removeprefix("--config.").partition("=")
-        if not equals and (value := next(remaining, "--")).startswith("--"):
-            raise UserError(f"{argument}: has no value. Write {argument}=VALUE.")
-        overrides[key] = value
-    return overrides, others
 
 
 def _find(name: str | Path) -> Path:

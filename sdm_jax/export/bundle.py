@@ -17,7 +17,6 @@ PARTS = (
     "video/animations",
     "video/containers",
     "video/colour",
-    "video/tracks",
     "video/decoding",
     "video/reading",
     "sdm/exported/hub",

@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 from tqdm import tqdm
 
-from sdm_jax.errors import UserError
+from sdm_jax.errors import MALFORMED, UserError
 from sdm_jax.labels import Label
 from sdm_jax.scenes.synthetic import clips as synthetic
 from sdm_jax.scenes.synthetic import recipe
@@ -51,15 +51,7 @@ _RAY_CAST_FIELDS = dict(
     label=np.uint8,
 )
 # zipfile, zlib and NumPy raise one of these for a damaged file, depending on which bytes are wrong.
-_DAMAGE_ERRORS = (
-    zipfile.BadZipFile,
-    zlib.error,
-    EOFError,
-    KeyError,
-    ValueError,
-    RuntimeError,
-    OSError,
-)
+_DAMAGE_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, OSError, *MALFORMED)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -178,11 +170,11 @@ class Clips(ClipFolder):
 
     def encoded(self, index: int) -> bytes:
         clip = synthetic.render_clip(self.split, index, self.frames, self.size, self.fps)
-        return encode_fields(clip, _RAY_CAST_FIELDS)
+        return _encode_fields(clip, _RAY_CAST_FIELDS)
 
     def read(self, index: int) -> RenderedClip:
         self._check_manifest()
-        return RenderedClip(**read_fields(self.path(index), *_RAY_CAST_FIELDS))
+        return RenderedClip(**_read_fields(self.path(index), *_RAY_CAST_FIELDS))
 
 
 def _file_name(index: int) -> str:
@@ -231,14 +223,14 @@ class WorldClips(ClipFolder):
         return world.render_clip(self.split, index, self.frames, self.size, self.photos)
 
     def encoded(self, index: int) -> bytes:
-        return encode_fields(self.clip(index), _WORLD_FIELDS)
+        return _encode_fields(self.clip(index), _WORLD_FIELDS)
 
     def read(self, index: int) -> WorldClip:
         self._check_manifest()
-        return WorldClip(**read_fields(self.path(index), *_WORLD_FIELDS))
+        return WorldClip(**_read_fields(self.path(index), *_WORLD_FIELDS))
 
 
-def encode_fields(clip: object, stored_as: Mapping[str, DTypeLike]) -> bytes:
+def _encode_fields(clip: object, stored_as: Mapping[str, DTypeLike]) -> bytes:
     """Returns the bytes of an .npz file that holds some of a clip's attributes.
 
     `np.savez_compressed` is not used, because it has no choice of compression level and is slower.
@@ -258,7 +250,7 @@ def encode_fields(clip: object, stored_as: Mapping[str, DTypeLike]) -> bytes:
     return buffer.getvalue()
 
 
-def read_fields(path: Path, *names: str) -> dict[str, Any]:
+def _read_fields(path: Path, *names: str) -> dict[str, Any]:
     """Reads the named fields of a clip file, with `depth` as float32 and `label` as a `Label`.
 
     `names` must include both of those.

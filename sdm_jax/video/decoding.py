@@ -17,10 +17,19 @@ from PIL import Image
 from sdm_jax.errors import UserError
 from sdm_jax.video.animations import animation_frames, animation_kind
 from sdm_jax.video.colour import frame_to_rgb
-from sdm_jax.video.containers import Margins, has_container, joined_files, track_margins
+from sdm_jax.video.containers import (
+    Margins,
+    has_container,
+    has_flag,
+    is_untimed,
+    joined_files,
+    main_track,
+    open_container,
+    track_decoder,
+    track_margins,
+)
 from sdm_jax.video.images import LazyImage, check_frame_size, resize_image
 from sdm_jax.video.notices import ASSUMED_FPS, Notices, as_user_error
-from sdm_jax.video.tracks import has_flag, is_untimed, main_track, open_container, track_decoder
 
 _REORDER_DEPTH = 16  # This is the longest run of B-frames that encoders write.
 # In a container whose clock may break, FFmpeg treats a jump of more seconds than these as a break.

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from sdm_jax.errors import UserError
+from sdm_jax.video.containers import has_flag, is_untimed, main_track, open_container
 from sdm_jax.video.decoding import decode, states_no_rate
 from sdm_jax.video.images import (
     IMAGE_SUFFIXES,
@@ -21,7 +22,6 @@ from sdm_jax.video.images import (
     resize_image,
 )
 from sdm_jax.video.notices import ASSUMED_FPS, as_user_error, silenced
-from sdm_jax.video.tracks import has_flag, is_untimed, main_track, open_container
 
 MAX_FPS = 1000
 # Frames may be this many seconds apart. One wild timestamp would otherwise repeat one without end.

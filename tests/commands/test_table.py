@@ -4,7 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from sdm_jax.config import load_config, split_overrides
+from sdm_jax.commands.arguments import split_overrides
+from sdm_jax.config import load_config
 from sdm_jax.main import main
 from sdm_jax.sdm import loading
 from sdm_jax.sdm.probes import saved

@@ -2,7 +2,8 @@ import copy
 
 import pytest
 
-from sdm_jax.config import SHIPPED, chosen_keys, flatten, load_config, split_overrides
+from sdm_jax.commands.arguments import split_overrides
+from sdm_jax.config import SHIPPED, chosen_keys, flatten, load_config
 from sdm_jax.errors import UserError
 
 
