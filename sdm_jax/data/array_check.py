@@ -34,11 +34,10 @@ SAMPLES = 8  # This many arrays are compared with their videos.
 TOLERANCE = 0.2  # The limit of `_difference`. docs/own-data.md gives measured values.
 ROUNDING = 0.05  # A larger difference that is within the limit gets a warning.
 RATE_TOLERANCE = 0.05  # Every 12th frame of 25 a second passes for 2 a second.
-
-log = logging.getLogger(__name__)
-
 LAST_FRAME = 10  # No later frame is compared, since a rate that is only rounded drifts.
 SAME_FRAME = 0.99  # At this correlation, no other frame of the video is tried.
+
+log = logging.getLogger(__name__)
 
 
 class Pair(NamedTuple):
