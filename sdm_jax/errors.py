@@ -41,11 +41,12 @@ def named_damage(message: str, *others: type[Exception]) -> Iterator[None]:
         message: Names the file, and says how to replace it.
         others: What the file's library raises, beyond OSError and the errors in MALFORMED.
     """
+    damage = (OSError, *MALFORMED, *others)
     try:
         yield
     except UserError:
         raise
-    except (OSError, *MALFORMED, *others) as error:
+    except damage as error:
         raise UserError(message) from error
 
 
