@@ -43,3 +43,10 @@ def with_mover(frames, right, down, side=70):
         top, left = 85 + t * down, 125 + t * right
         frame[top : top + side, left : left + side] = card
     return frames
+
+
+def pan(seed, frames=20):
+    """Frames of 64 x 48 pixels, which slide over smooth colours."""
+    blocks = np.random.default_rng(seed).integers(0, 256, (6, 16, 3), dtype=np.uint8)
+    wide = np.asarray(Image.fromarray(blocks).resize((128, 48), Image.Resampling.BICUBIC))
+    return [wide[:, 3 * t : 3 * t + 64] for t in range(frames)]

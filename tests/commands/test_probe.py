@@ -76,6 +76,18 @@ def test_several_runs_give_a_mean_and_a_deviation(folder, printed):
     assert f"{row['validated']:.2f} ± {row['validated_deviation']:.2f}" in printed
 
 
+def test_runs_that_are_not_seeds_of_one_experiment_get_no_mean(
+    folder, arguments, printed, tmp_path
+):
+    a, b = (shutil.copytree(folder / name, tmp_path / name) for name in "ba")
+    record = json.loads((b / "run.json").read_text())
+    record["config"]["learning_rate"] = 1.0
+    (b / "run.json").write_text(json.dumps(record))
+    options = flags({"probe.tasks": "synthetic_object", "probe.frames": 3})
+    assert main(["probe", *arguments, *options, "--workdir", str(a), str(b)]) == 0
+    assert not (a / "probes_summary.json").exists()
+
+
 def test_a_run_brings_its_own_features_to_a_new_machine(folder, printed, tmp_path):
     copy = shutil.copytree(folder / "a", tmp_path / "a")
     assert (

@@ -22,6 +22,8 @@ from sdm_jax.data.sources import registry
 from sdm_jax.data.store import Store
 from sdm_jax.evaluation.labels import predictions
 from sdm_jax.evaluation.labels.probe import Probe
+from sdm_jax.evaluation.scr4tch import report
+from sdm_jax.evaluation.scr4tch.results import Score
 from sdm_jax.main import main
 from sdm_jax.scenes.folders import WorldClips
 from sdm_jax.scr4tch import posed, trained
@@ -47,9 +49,10 @@ def expected(unpacked, tmp_path, monkeypatch):
 
 def test_the_run_and_its_export_are_the_same_model_with_its_readouts(expected):
     run, export, in_torch = sdm_jax.load("run"), sdm_jax.load("export"), in_pytorch(Path("export"))
-    assert run.digest == export.digest == expected["digest"]
+    small = sdm_jax.load("small_export")
+    assert run.digest == export.digest == small.digest == expected["digest"]
     np.testing.assert_allclose(in_torch.encode("videos/00.mkv"), expected["tokens"], atol=0.02)
-    for model in (run, export, in_torch):
+    for model in (run, export, small, in_torch):
         camera = model.probes["camera"](np.float32(expected["tokens"][0]))
         np.testing.assert_allclose(camera, expected["camera"], atol=1e-4)
     assert [x.name for x in saved.restore_all(Path("run"), 6, run.digest)] == ["world_camera"]
@@ -69,6 +72,16 @@ def test_every_stored_video_and_rendered_clip_reads(expected):
         load_config("smoke", fakes.overrides("kubric_data", clips=4))
     )
     assert [len(list(x.frames(2.0, 8))) for x in kubric.videos()] == [4] * 8
+
+
+def test_the_tfds_dataset_holds_the_ray_cast_clips(expected):
+    (folder,) = Path("tfds").glob("*/*/1.1.0")
+    config = load_config("smoke", {"data.mix": "tfds", "data.tfds.folder": str(folder)})
+    videos = registry.training_sources(config)[0].videos()
+    assert [(len(list(x.frames(2.0, 32))), x.held_out) for x in videos] == [
+        *[(4, False)] * 2,
+        (4, True),
+    ]
 
 
 def test_the_tagged_and_embedded_folders_are_searched_and_continued(expected, monkeypatch, capsys):
@@ -103,4 +116,7 @@ def test_scr4tchs_run_export_and_cameras_open(expected):
     for folder in ("scr4tch_run", "scr4tch_export"):
         weights = jax.tree.leaves(trained.load(Path(folder)).params)
         assert [np.abs(x).sum() for x in weights] == pytest.approx(expected["scr4tch"], rel=1e-5)
+    scores = json.loads(Path("scr4tch_run/scores.json").read_text())
+    assert scores["format"] == report.FORMAT_VERSION and len(scores["scores"]) > 10
+    assert all(x.keys() == {"data", "test", *Score._fields} for x in scores["scores"])
     assert posed.read(Path("scene"), 16).poses.shape == (4, 4, 4)

@@ -26,6 +26,10 @@ SDM = {
     **{"probe.world.clips": 16, "probe.world.test_clips": 4},
 }
 SCR4TCH = {"model.width": 8, "data.root": "scr4tch_data", "keep_checkpoints": 1}
+TFDS = {
+    **{"data.root": "tfds_data", "data.tfds.export": "tfds"},
+    **{"data.synthetic.clips": 2, "data.synthetic.validation_clips": 1},
+}
 
 
 def write(archive):
@@ -57,6 +61,9 @@ def write(archive):
     sdm("train", "--config=scr4tch_smoke", "--workdir=scr4tch_run", *flags(SCR4TCH))
     sdm("export", "--model=scr4tch_run", "--out=scr4tch_export")
     sdm("reconstruct", "videos/00.mkv", "--model=scr4tch_export", "--out=scene")
+    sdm("export", "--model=run", "--out=small_export", "--without-backbone")
+    sdm("render", "--config=smoke", *flags(TFDS))
+    sdm("probe", "--config=scr4tch_smoke", "--workdir=scr4tch_run", *flags(SCR4TCH))
     with pytest.MonkeyPatch.context() as patch:
         fakes.replace_blender(patch)
         kubric = fakes.overrides("kubric_data", clips=4)
@@ -71,7 +78,7 @@ def write(archive):
 
     # These are for people and other programs, and ours never opens them again.
     unread = "*/report.html */tensorboard **/__pycache__ scene/[dgm]* scene/*.png scene/*.html"
-    for pattern in [*unread.split(), "scene/*.mp4"]:
+    for pattern in [*unread.split(), "scene/*.mp4", "tfds_data"]:
         for path in list(Path().glob(pattern)):
             shutil.rmtree(path) if path.is_dir() else path.unlink()
     with tarfile.open(archive, "w:xz") as file:

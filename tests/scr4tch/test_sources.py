@@ -5,6 +5,7 @@ import pytest
 from sdm_jax.config import load_config
 from sdm_jax.data import prepare
 from sdm_jax.data.sources import leakage
+from sdm_jax.errors import UserError
 from sdm_jax.scr4tch import sources
 from tests import downloads
 from tests.helpers import write_video
@@ -41,9 +42,11 @@ def test_no_test_video_is_trained_on(configured):
     assert names(configured(posed="elsewhere")) == everything
 
 
-def test_tests_that_are_named_only_after_training_get_a_warning(configured, caplog):
-    tested = configured(posed="posed")
-    for trained, warned in [(tested, False), (configured(), True)]:
+def test_tests_that_are_named_only_after_training_are_refused(configured):
+    def check(trained):
         prepare.prepare(trained, sources.training_sources(trained), None)
-        leakage.warn_if_trained_on(trained, sources.evaluation_videos(tested))
-        assert ("hold 2 of the test videos" in caplog.text) == warned
+        leakage.check_not_trained_on(trained, sources.evaluation_videos(configured(posed="posed")))
+
+    check(configured(posed="posed"))
+    with pytest.raises(UserError, match="trained on 2 of the test videos"):
+        check(configured())

@@ -14,7 +14,7 @@ from pathlib import Path, PureWindowsPath
 import numpy as np
 from ml_collections import ConfigDict
 
-from sdm_jax.data.sources.download import Download, read_json, unreadable, walk
+from sdm_jax.data.sources.download import Download, read_json, size, unreadable, walk
 from sdm_jax.data.sources.footage import Footage, image_number, numbered_images
 from sdm_jax.data.sources.notes import Notes
 from sdm_jax.data.sources.source import Source, Video, fingerprint
@@ -66,16 +66,15 @@ class Dl3dv(Source):
 
     @property
     def stamp(self) -> str:
-        """A hash that opens no file: a folder's mtime changes when an image comes or goes."""
+        """A hash of the names and sizes of the scenes' files. It opens none."""
 
-        def facts(scene: Dl3dvScene) -> tuple:
-            times = [
-                path.stat().st_mtime_ns for path in (scene.images, scene.images.parent / POSES)
-            ]
-            return scene.name, scene.images.name, scene.seconds or -scene.default_rate, times
+        def facts(scene: Dl3dvScene) -> str:
+            files = [scene.images.parent / POSES, *sorted(scene.images.glob("*"))]
+            rate = scene.seconds or -scene.default_rate
+            return fingerprint(scene.name, rate, [(x.name, size(x)) for x in files])
 
-        limit = [self.lowest_rate] if self.lowest_rate else []
-        return fingerprint([facts(scene) for scene in self.scenes], *limit)
+        with ThreadPoolExecutor() as pool:
+            return fingerprint(list(pool.map(facts, self.scenes)), self.lowest_rate)
 
     def videos(self) -> list[Video]:
         with ThreadPoolExecutor() as pool:

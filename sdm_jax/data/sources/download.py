@@ -61,6 +61,14 @@ def walk(root: Path) -> Iterator[tuple[Path, list[str], list[str]]]:
     return folder.walk(root, lambda x: log.warning("Skipped %s: %s", x.filename, x.strerror))
 
 
+def size(path: Path) -> int | None:
+    """Returns a file's size, or None if it cannot be read, which its reader will report."""
+    try:
+        return path.stat().st_size
+    except OSError:
+        return None
+
+
 def read_text(path: Path) -> str:
     try:
         return path.read_text(encoding="utf-8-sig")

@@ -6,7 +6,7 @@ import functools
 import logging
 import os
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -43,8 +43,8 @@ class Folder(Source):
     root: Path
     source_fps: float | None = None  # It applies to image folders and files that state no rate.
     name: str = "videos"
-    # These are the files of each video that tests a probe. They and their copies are left out.
-    barred: Sequence[Sequence[Path]] = dataclasses.field(default=(), repr=False)
+    # It returns those of the videos that test a probe, which are left out.
+    barred: Callable[[list[Found]], set[Path]] = lambda found: set()
     marks_cuts = True
 
     @property
@@ -74,32 +74,17 @@ class Folder(Source):
         found = sorted(find_videos(self.root))
         if not found:
             raise UserError(f"{self.root}: holds no videos. {cure}")
-        found = self._without_barred(found)
+        notes, barred = Notes(str(self.root)), self.barred(found)
+        for path in sorted(barred):
+            name = path.relative_to(self.root).as_posix()
+            notes.add("videos left out because they test a probe", name)
+        for line in notes.lines():
+            log.warning("%s", line)
+        found = [x for x in found if x[0] not in barred]
         if not found:
             raise UserError(f"{self.root}: holds only videos that test a probe. {cure}")
         with ThreadPoolExecutor() as pool:
             return list(pool.map(lambda item: self._video(*item), found))
-
-    def _without_barred(self, found: list[Found]) -> list[Found]:
-        # Only videos that match a test video in file count and size are opened and fingerprinted.
-        barred_sizes = {_count_and_size(files) for files in self.barred}
-        suspects = {
-            path: files
-            for path, files in found
-            if barred_sizes and _count_and_size(files) in barred_sizes
-        }
-        suspect_sizes = {_count_and_size(files) for files in suspects.values()}
-        barred = {fingerprint_files(x) for x in self.barred if _count_and_size(x) in suspect_sizes}
-        notes, kept = Notes(str(self.root)), []
-        for path, files in found:
-            if path in suspects and fingerprint_files(files) in barred:
-                name = path.relative_to(self.root).as_posix()
-                notes.add("videos left out because they test a probe", name)
-            else:
-                kept.append((path, files))
-        for line in notes.lines():
-            log.warning("%s", line)
-        return kept
 
     def _video(self, path: Path, files: list[Path]) -> Video:
         rate = applied_rate(path, self.source_fps)
@@ -163,14 +148,3 @@ def walk(
         seen.add(real)
         subfolders[:] = sorted(x for x in subfolders if not x.startswith((".", "__MACOSX")))
         yield folder, subfolders, sorted(x for x in files if not x.startswith("."))
-
-
-def _count_and_size(files: Sequence[Path]) -> tuple[int, int] | None:
-    """Returns the number of files and the first one's size, which copies have in common.
-
-    Neither needs a file to be opened.
-    """
-    try:
-        return len(files), files[0].stat().st_size
-    except OSError:
-        return None

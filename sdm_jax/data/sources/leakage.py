@@ -1,7 +1,5 @@
 """Finds the probes' test videos, so that copies among the user's own can be kept from training."""
 
-import contextlib
-import logging
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -9,26 +7,28 @@ from ml_collections import ConfigDict
 
 from sdm_jax.data.feeds import store_folder
 from sdm_jax.data.sources import camerabench, davis, dl3dv, ssv2, youtube_vos
+from sdm_jax.data.sources.barred import copies
 from sdm_jax.data.sources.download import walk
 from sdm_jax.data.sources.folder import VIDEO_SUFFIXES, find_videos
-from sdm_jax.data.sources.source import fingerprint_files
 from sdm_jax.data.store import INDEX, Store
 from sdm_jax.errors import UserError
 
-log = logging.getLogger(__name__)
 
-
-def probe_test_videos(config: ConfigDict) -> Iterator[list[Path]]:
+def probe_test_videos(config: ConfigDict, strict: bool = True) -> Iterator[list[Path]]:
     """Yields the files of each test video, for Kubric and every dataset whose key is set.
 
     Whatever bears a test video's name in its dataset's folder counts: other resolutions, previews
-    and masks show the same motion.
+    and masks show the same motion. Unless `strict`, a dataset that cannot be read is passed over.
     """
     for folder in Path(config.data.root).expanduser().glob("kubric/*/test"):
         yield from (content for _, content in find_videos(folder))
     for reader in (ssv2, dl3dv, davis, youtube_vos, camerabench):
-        if setting := config.data[reader.DOWNLOAD.key]:
-            yield from named_videos(reader.DOWNLOAD.root(setting), reader.test_names(setting))
+        try:
+            if setting := config.data[reader.DOWNLOAD.key]:
+                yield from named_videos(reader.DOWNLOAD.root(setting), reader.test_names(setting))
+        except UserError:
+            if strict:
+                raise
 
 
 def named_videos(root: Path, names: Iterable[str]) -> Iterator[list[Path]]:
@@ -44,8 +44,8 @@ def named_videos(root: Path, names: Iterable[str]) -> Iterator[list[Path]]:
         subfolders[:] = [x for x in subfolders if x.lower() not in names]
 
 
-def warn_if_trained_on(trained: ConfigDict, tests: Iterable[Sequence[Path]]) -> None:
-    """Warns if a run was trained on copies of test videos.
+def check_not_trained_on(trained: ConfigDict, tests: Iterable[Sequence[Path]]) -> None:
+    """Raises UserError if a run was trained on copies of test videos.
 
     That happens when the test data was added to the config only after training.
 
@@ -58,14 +58,9 @@ def warn_if_trained_on(trained: ConfigDict, tests: Iterable[Sequence[Path]]) -> 
         return
     root = Path(trained.data.videos).expanduser()
     stored = {root / name for name in Store.open(store).table("videos").names}
-    with contextlib.suppress(UserError):  # The task that needs a missing dataset reports it.
-        barred = {fingerprint_files(files) for files in tests}
-        found = find_videos(root) if barred else ()
-        seen = [x for x, files in found if x in stored and fingerprint_files(files) in barred]
-        if seen:
-            log.warning(
-                "The run's own videos hold %d of the test videos, such as %s, so its scores on "
-                "them are no test. Name the test data in the config, and train anew.",
-                len(seen),
-                seen[0],
-            )
+    own = (x for x in find_videos(root) if x[0] in stored)
+    if seen := copies(own, list(tests), Path(trained.data.root).expanduser()):
+        raise UserError(
+            f"The run was trained on {len(seen)} of the test videos, such as {min(seen)}. Name the "
+            "test data in the config and train anew, or probe without that dataset."
+        )

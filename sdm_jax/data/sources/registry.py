@@ -1,5 +1,6 @@
 """Opens the sources that a config mixes."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from ml_collections import ConfigDict
 from sdm_jax.data.feeds import AUTO, store_folder
 from sdm_jax.data.shares import OWN, check_clip_length, shares
 from sdm_jax.data.sources import dl3dv, features, kubric, ssv2, world
+from sdm_jax.data.sources.barred import copies
 from sdm_jax.data.sources.folder import Folder
 from sdm_jax.data.sources.leakage import probe_test_videos
 from sdm_jax.data.sources.source import Source
@@ -40,7 +42,8 @@ def own_videos(
     if not config.data.videos:
         raise UserError("config.data.mix: names videos. Give their folder as config.data.videos.")
     root = Path(config.data.videos).expanduser()
-    return kind(root, config.data.source_fps or None, barred=list(tests))
+    barred = functools.partial(copies, tests=list(tests), root=Path(config.data.root).expanduser())
+    return kind(root, config.data.source_fps or None, barred=barred)
 
 
 def _tfds(config: ConfigDict) -> Source:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ml_collections import ConfigDict
 
-from sdm_jax.data.sources.download import Download, read_json, unreadable, walk
+from sdm_jax.data.sources.download import Download, read_json, size, unreadable, walk
 from sdm_jax.data.sources.source import Source, Video, fingerprint, fingerprint_files
 from sdm_jax.errors import UserError
 from sdm_jax.video.cuts import MarkedVideo
@@ -38,15 +38,10 @@ class Ssv2(Source):
 
     @property
     def stamp(self) -> str:
-        """A hash of the ids in each split, and of whether each has a file.
-
-        It opens no video, so only `sdm extract` notices one that was replaced under the same name.
-        """
-
-        def presence(split: dict[str, str]) -> list[tuple[str, bool]]:
-            return [(key, key in self.files) for key in sorted(split)]
-
-        return fingerprint([presence(self.train), presence(self.validation)])
+        """A hash of the ids in each split, and of their files' sizes. It opens no video."""
+        ids = sorted(self.train), sorted(self.validation)
+        present = [key for split in ids for key in split if key in self.files]
+        return fingerprint(ids, present, [size(self.files[key]) for key in present])
 
     def videos(self) -> list[Video]:
         with ThreadPoolExecutor() as pool:

@@ -18,6 +18,7 @@ from sdm_jax.errors import UserError
 from sdm_jax.sdm.readout import check_finite
 from sdm_jax.sdm.tagging.shots import split_videos
 from sdm_jax.sdm.trained import Encoder
+from sdm_jax.video import looks
 from sdm_jax.video.cuts import MarkedVideo
 
 TOKENS = ("primary", "residual", "both")
@@ -81,6 +82,15 @@ def by_backbone(model: Encoder, videos: Iterable[Path], rate: float | None) -> I
                 yield path, describe(path, marked)
             except UserError as error:
                 yield path, error
+
+
+def by_looks(model: Encoder, videos: Iterable[Path], rate: float | None) -> Iterator[Outcome]:
+    """Does the same for the thumbnails by which copies are found, which are named "looks"."""
+    for path in videos:
+        try:
+            yield path, dict(looks=looks.of_video(path))
+        except UserError as error:
+            yield path, error
 
 
 def over_time(values: np.ndarray) -> np.ndarray:

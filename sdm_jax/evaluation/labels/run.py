@@ -15,8 +15,13 @@ from tqdm import tqdm
 
 from sdm_jax.errors import UserError, printable
 from sdm_jax.evaluation.labels import cache, fitting, predictions, probe, scores, splits
-from sdm_jax.evaluation.labels.copies import by_looks
-from sdm_jax.evaluation.labels.descriptors import BASELINES, TOKENS, by_backbone, by_tokens
+from sdm_jax.evaluation.labels.descriptors import (
+    BASELINES,
+    TOKENS,
+    by_backbone,
+    by_looks,
+    by_tokens,
+)
 from sdm_jax.evaluation.labels.table import Table, read_table
 from sdm_jax.files import in_bucket, named_errors, write_atomically
 from sdm_jax.reporting.heartbeat import stage

@@ -10,7 +10,7 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from sdm_jax.errors import UserError
-from sdm_jax.evaluation.labels.copies import shared_footage
+from sdm_jax.video.looks import shared_footage
 
 FOLDS = 4  # The test split is one more part of the same size, so it is a fifth of the videos.
 TEST = FOLDS  # This is the test split's number among the parts.
@@ -23,7 +23,7 @@ def related(looks: Sequence[np.ndarray], groups: Sequence[str]) -> np.ndarray:
     The numbers depend on the pictures alone, and not on the videos' names or order.
 
     Args:
-        looks: Each video's thumbnails, from `copies.by_looks`.
+        looks: Each video's thumbnails, from `looks.of_video`.
         groups: The name of each video's group, or "" if it has none.
     """
     order = sorted(range(len(looks)), key=lambda i: looks[i].tobytes())

@@ -176,7 +176,7 @@ class Evaluator:
         names = {test[i].video for i in shown}
         videos = {(s.name, video.name): video for s in task.sources for video in s.find(names)}
         for i in shown:
-            source, name, last, target = test[i]
+            source, name, last, target, _ = test[i]
             try:
                 stream = videos[source, name].frames(features.fps, features.image_size)
                 frames = np.stack(list(itertools.islice(stream, last + 1 - task.frames, last + 1)))

@@ -11,6 +11,7 @@ from sdm_jax.errors import UserError
 from sdm_jax.evaluation.probemotion.ablations import COLUMNS, VARIANTS
 from sdm_jax.evaluation.probemotion.evaluate import BALANCED
 from sdm_jax.evaluation.probemotion.run import differing_keys
+from sdm_jax.evaluation.probemotion.tasks.camerabench import BY_FILM
 from sdm_jax.sdm import loading, substitute
 from sdm_jax.sdm.probes import saved
 from sdm_jax.sdm.probes.results import Score
@@ -23,6 +24,11 @@ ALL_COLUMNS = COLUMNS | {
     for of in ("camera", "object")
     for token in ("primary", "residual")
 }
+# A task's scores from before its protocol changed lack this note.
+PROTOCOL = dict(
+    ssv2=(BALANCED, "SSv2 was not balanced by class"),
+    camerabench=(BY_FILM, "CameraBench was not split by film"),
+)
 
 
 def gather(folder: Path) -> tuple[dict[str, dict[str, Any]], list[str]]:
@@ -57,9 +63,10 @@ def _read(run: Path) -> tuple[dict[str, Any], list[Score]]:
         raise UserError(f"{run}: is at step {step} of {config['steps']}. Finish it, and probe it.")
     if not (results := saved.restore_all(run, step, loading.load_run(run).digest)):
         raise UserError(f"{run}: has no scores for its last weights. Run `sdm probe` on it.")
-    for notes in (result.notes for result in results if result.name == "ssv2"):
-        if not any(note.startswith(BALANCED) for note in notes):
-            raise UserError(f"{run}: its SSv2 was not balanced by class. Run `sdm probe` again.")
+    for result in results:
+        note, fault = PROTOCOL.get(result.name, ("", ""))
+        if note and not any(x.startswith(note) for x in result.notes):
+            raise UserError(f"{run}: its {fault}. Run `sdm probe` again.")
     values = flatten(config)
     for key, wanted in (
         VARIANTS[run.parent.name].overrides if run.parent.name in VARIANTS else {}

@@ -47,7 +47,7 @@ log = logging.getLogger(__name__)
 def run(config: ConfigDict, workdir: Sequence[Path], extract: bool) -> int:
     """Probes each run, prints its scores, and writes them and its report into its folder.
 
-    For several runs, it also writes the means of their scores into the first run's folder.
+    For several seeds, it also writes the means of their scores into the first run's folder.
 
     Args:
         config: The config that says where the data is and what to probe.
@@ -64,13 +64,15 @@ def run(config: ConfigDict, workdir: Sequence[Path], extract: bool) -> int:
     names = registry.chosen(config)
     external.check_folder(config.probe.descriptors, registry.TASKS)
     folders = list({absolute(folder): folder for folder in workdir}.values())
-    _warn_if_runs_differ([loading.read_run(folder)["config"] for folder in folders])
+    if differing := differing_keys([loading.read_run(folder)["config"] for folder in folders]):
+        log.info("The runs differ in %s, so they get no mean.", ", ".join(differing))
 
     probed, failures = [], []
     for folder in folders:
         with stage(f"Loading {folder}"):
             model = loading.load_run(folder)
-            leakage.warn_if_trained_on(model.config, leakage.probe_test_videos(config))
+            tests = leakage.probe_test_videos(config, strict=False)  # Each task names its faults.
+            leakage.check_not_trained_on(model.config, tests)
             evaluate = Evaluator(_as_trained(config, model.config), model, folder, extract)
         with named_errors(folder, "--workdir"):
             results, failed = _probe(evaluate, names)
@@ -86,7 +88,7 @@ def run(config: ConfigDict, workdir: Sequence[Path], extract: bool) -> int:
         probed.append((report_args, pictures))
         failures += failed
 
-    if summary := summarise([report_args[-1] for report_args, _ in probed]):
+    if not differing and (summary := summarise([report_args[-1] for report_args, _ in probed])):
         _write_json(folders[0] / SUMMARY, summary)
         print(table.format_summary(summary))
         with stage("Adding the means to the reports"):
@@ -103,11 +105,6 @@ def differing_keys(configs: Sequence[dict]) -> list[str]:
     first, *others = map(flatten, configs)
     keys = [key for key in first if any(other.get(key) != first[key] for other in others)]
     return [key for key in keys if key.startswith(EXPERIMENT)]
-
-
-def _warn_if_runs_differ(configs: Sequence[dict]) -> None:
-    if keys := differing_keys(configs):
-        log.warning("The runs differ in %s, so their mean is not one over seeds.", ", ".join(keys))
 
 
 def _as_trained(config: ConfigDict, trained: ConfigDict) -> ConfigDict:

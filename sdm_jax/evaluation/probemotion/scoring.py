@@ -19,9 +19,9 @@ RESAMPLES = 1_000
 def split_validation(problem: Problem) -> tuple[list[Example], list[Example]]:
     """Divides a problem's training examples into a training and a validation split.
 
-    Each video goes wholly into one split, since a video's clips resemble each other.
+    Each video or film goes wholly into one split.
     """
-    videos = sorted({example[:2] for example in problem.train})
+    videos = sorted({example.unit for example in problem.train})
     if len(videos) < 2 or not problem.test:
         raise UserError(
             f"{problem.name}: has {len(videos)} training videos and {len(problem.test)} test "
@@ -29,8 +29,8 @@ def split_validation(problem: Problem) -> tuple[list[Example], list[Example]]:
         )
     count = max(round(VALIDATION_FRACTION * len(videos)), 1)
     held_out = {videos[i] for i in np.random.default_rng(0).permutation(len(videos))[:count]}
-    train = [example for example in problem.train if example[:2] not in held_out]
-    return train, [example for example in problem.train if example[:2] in held_out]
+    train = [example for example in problem.train if example.unit not in held_out]
+    return train, [example for example in problem.train if example.unit in held_out]
 
 
 def resample(errors: np.ndarray, videos: Sequence[str], seed: int) -> np.ndarray:
@@ -70,7 +70,7 @@ class Scorer:
         task, fits = self._task, self.fits(descriptors)
         means = []
         for seed, (fitted, problem) in enumerate(zip(fits, task.problems, strict=True)):
-            videos = [f"{example.source}/{example.video}" for example in problem.test]
+            videos = ["/".join(example.unit) for example in problem.test]
             means.append(resample(fitted.errors, videos, seed))
         interval = np.percentile(np.mean(means, axis=0), [2.5, 97.5])
         best, validated, validation = np.mean(

@@ -19,6 +19,12 @@ class Example(NamedTuple):
     video: str
     last: int
     target: np.ndarray | int
+    film: str = ""  # Videos that were cut from one film share this name.
+
+    @property
+    def unit(self) -> tuple[str, str]:
+        """Names the clips that resemble each other, and so are split and resampled together."""
+        return self.source, self.film or self.video
 
 
 class Problem(NamedTuple):

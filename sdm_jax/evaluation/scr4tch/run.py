@@ -44,7 +44,7 @@ def run(config: ConfigDict, workdir: Sequence[Path], extract: bool) -> int:
 
     for folder, model in models:
         with stage("Reading the test data"):
-            leakage.warn_if_trained_on(model.config, sources.evaluation_videos(config))
+            leakage.check_not_trained_on(model.config, sources.evaluation_videos(config))
             loaded = {
                 str(x.relative_to(root.parent)): posed.read(x, *model.framing) for x in sequences
             }

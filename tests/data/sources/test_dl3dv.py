@@ -1,6 +1,7 @@
 import shutil
 
 import pytest
+from PIL import Image
 
 from sdm_jax.data.sources import dl3dv
 from sdm_jax.data.sources.split import in_test
@@ -44,6 +45,12 @@ def test_missing_images_shift_no_other_and_change_the_stamp(tmp_path):
     (video,) = read(tmp_path).videos()
     assert shown(video) == [1, 3, 5, 7, 9, 11, 13, 15]
     assert read(tmp_path).stamp != stamp and video.fingerprint != before.fingerprint
+
+
+def test_an_image_that_is_overwritten_changes_the_stamp(tmp_path):
+    before = read(write_dl3dv(tmp_path, 1)).stamp
+    Image.new("L", (8, 8)).save(tmp_path / f"1K/{scene_name(0)}/images_8/frame_00003.png")
+    assert read(tmp_path).stamp != before
 
 
 def test_no_scene_changes_sides_when_others_go(tmp_path):

@@ -11,9 +11,11 @@ from sdm_jax.data.sources import registry
 from sdm_jax.errors import UserError
 from sdm_jax.evaluation.probemotion.tasks import registry as tasks
 from tests import downloads
-from tests.helpers import prepared, write_video, write_videos
+from tests.helpers import prepared, write_frames, write_video, write_videos
+from tests.pictures import pan
 
 DATASETS = ("ssv2", "dl3dv", "davis", "youtube_vos", "camerabench")
+FOLDERS = ("root", "videos", "camerabench")
 
 
 @pytest.fixture(scope="module")
@@ -79,15 +81,31 @@ def test_a_video_of_the_same_size_is_kept(root, tmp_path, caplog):
     content = (root / "ssv2/20bn-something-something-v2/7.webm").read_bytes()
     (tmp_path / "copy.mp4").write_bytes(content)
     (tmp_path / "other.mp4").write_bytes(content[::-1])
-    config = downloads.configured(mix="videos", videos=tmp_path, ssv2=root / "ssv2")
+    config = downloads.configured(mix="videos", root=root, videos=tmp_path, ssv2=root / "ssv2")
     assert [v.name for v in registry.training_sources(config)[0].videos()] == ["other.mp4"]
     assert downloads.note(caplog.messages, "test a probe").endswith("(1): copy.mp4")
+
+
+def test_a_copy_that_was_trimmed_and_encoded_again_is_left_out(tmp_path, monkeypatch):
+    frames = pan(0)
+    write_frames(
+        downloads.write_camerabench(tmp_path / "b", dict(a=[])) / "videos/a.mp4", frames, 9
+    )
+    for t, frame in enumerate(frames[5:14]):
+        downloads.save(tmp_path / f"mine/jpegs/{t}.jpg", frame.repeat(2, 0).repeat(2, 1))
+    write_frames(tmp_path / "mine/film.mkv", pan(1) + frames[::2], 5)
+    write_frames(tmp_path / "mine/other.mkv", pan(1), 5)
+    folders = dict(zip(FOLDERS, (tmp_path / x for x in ("data", "mine", "b")), strict=True))
+    config = downloads.configured(mix="videos", source_fps=5, **folders)
+    for _ in range(2):
+        assert [v.name for v in registry.training_sources(config)[0].videos()] == ["other.mkv"]
+        monkeypatch.setattr("av.open", None)  # The answers are kept.
 
 
 def test_a_preview_counts_as_its_video(tmp_path):
     downloads.write_camerabench(tmp_path, dict(a=[]))
     write_video(tmp_path / "videos_gif/a.gif", 3, seed=0)
-    config = downloads.configured(mix="videos", videos=tmp_path, camerabench=tmp_path)
+    config = downloads.configured(mix="videos", **dict.fromkeys(FOLDERS, tmp_path))
     with pytest.raises(UserError, match="holds only videos that test a probe"):
         registry.training_sources(config)[0].videos()
 

@@ -6,6 +6,7 @@ import pytest
 from sdm_jax.data.sources import ssv2
 from sdm_jax.errors import AbsentError, UserError
 from tests.downloads import configured, resave, write, write_ssv2
+from tests.helpers import write_video
 
 VIDEOS = "20bn-something-something-v2"
 
@@ -26,6 +27,12 @@ def test_a_missing_video_changes_the_stamp_and_is_named(tmp_path):
     assert source.stamp != before
     with pytest.raises(UserError, match="1.webm: is in the labels, but not under"):
         source.videos()[0].frames(2.0, 8)
+
+
+def test_a_video_that_is_replaced_changes_the_stamp(tmp_path):
+    before = ssv2.read(write_ssv2(tmp_path)).stamp
+    write_video(tmp_path / VIDEOS / "1.webm", 7, seed=99)
+    assert ssv2.read(tmp_path).stamp != before
 
 
 def test_absent_data_names_the_key_the_download_and_the_layout(tmp_path):

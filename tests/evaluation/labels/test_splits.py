@@ -6,9 +6,9 @@ from sdm_jax.evaluation.labels import splits
 
 
 def test_near_copies_and_named_groups_are_joined_through_each_other():
-    looks = np.random.default_rng(0).integers(20, 200, (6, 1, 8, 8), np.uint8)
+    looks = np.random.default_rng(0).integers(20, 200, (6, 1, 3, 8, 8), np.uint8)
     looks[1], looks[5] = looks[0] - 3, looks[4]
-    looks[5, 0, 0, 7] += 30  # This is another event in front of the same fixed camera.
+    looks[5, 0, 0, 0, 7] += 30  # This is another event in front of the same fixed camera.
     a, b, c, *others = splits.related(looks, ["", "x", "x", "", "", "y"])
     assert a == b == c and len({a, *others}) == 4
 

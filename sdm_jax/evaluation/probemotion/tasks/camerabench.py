@@ -1,5 +1,6 @@
 """The CameraBench task, which fits one classifier for each group of camera-motion labels."""
 
+import collections
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -27,6 +28,7 @@ GROUPS = dict(
     roll=("roll-cw", "roll-ccw"),
     zoom=("zoom-in", "zoom-out"),
 )
+BY_FILM = "The clips of one film share a split."  # This note marks results that were split so.
 STATIC = {"static", "no-motion"}  # These count as slow, whatever speed they come with.
 
 
@@ -46,7 +48,8 @@ def task(config: ConfigDict) -> Task:
     windows.require_clips(NAME, problems[0] if problems else Problem(NAME, [], []), notes.lines())
     used = {x.video for problem in problems for x in (*problem.train, *problem.test)}
     source = Listed(NAME, [clip.video() for clip in clips if clip.name in used])
-    return Task(NAME, "primary", FRAMES, [source], problems, (), BATCH_SIZE, notes.lines())
+    lines = [*notes.lines(), BY_FILM]
+    return Task(NAME, "primary", FRAMES, [source], problems, (), BATCH_SIZE, lines)
 
 
 def _last_frames(clips: Sequence[LabelledVideo], fps: float, notes: Notes) -> dict[str, int]:
@@ -80,9 +83,9 @@ def _last_frames(clips: Sequence[LabelledVideo], fps: float, notes: Notes) -> di
 def _problem(
     group: str, clips: Sequence[LabelledVideo], ends: Mapping[str, int], notes: Notes
 ) -> Problem | None:
-    """Builds one group's problem, or returns None if a class has too few videos.
+    """Builds one group's problem, or returns None if a class has too few films.
 
-    The examples are balanced and then split within each class, so that both splits stay balanced.
+    The examples are balanced, split by film, and balanced again in each split.
     """
     classes, examples = GROUPS[group], []
     for clip in clips:
@@ -93,16 +96,20 @@ def _problem(
                 "videos left out of a group for having two of its labels", f"{clip.name} ({group})"
             )
         elif found:
-            examples.append(Example(NAME, clip.name, ends[clip.name], found[0]))
+            film = clip.name.partition(".")[0]  # A name is FILM.SCENE.CLIP.
+            examples.append(Example(NAME, clip.name, ends[clip.name], found[0], film))
     examples = balance_classes(examples)
-    members = [[x.video for x in examples if x.target == i] for i in range(len(classes))]
-    if (size := min(map(len, members))) < 2:
-        notes.add("groups left out because a class has under 2 videos", group)
+    films: dict[str, np.ndarray] = collections.defaultdict(lambda: np.zeros(len(classes), int))
+    for example in examples:
+        films[example.film][example.target] += 1
+    room, tested = np.full(len(classes), round(TEST_FRACTION * len(examples) / len(classes))), set()
+    for film in np.random.default_rng(0).permutation(list(films)):
+        if (films[film] <= room).all():
+            room -= films[film]
+            tested.add(film)
+    train = balance_classes([example for example in examples if example.film not in tested])
+    test = balance_classes([example for example in examples if example.film in tested])
+    if any(len({x.target for x in split}) < len(classes) for split in (train, test)):
+        notes.add("groups left out because a class has too few films", group)
         return None
-    rng, count = np.random.default_rng(0), round(TEST_FRACTION * size)
-    tested: set[str] = set()
-    for names in members:
-        tested.update(rng.permutation(names)[:count])
-    train = [example for example in examples if example.video not in tested]
-    test = [example for example in examples if example.video in tested]
     return Problem(group, train, test, len(classes))

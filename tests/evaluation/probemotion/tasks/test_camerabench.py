@@ -3,6 +3,7 @@ import collections
 import pytest
 
 from sdm_jax.errors import AbsentError
+from sdm_jax.evaluation.probemotion import scoring
 from sdm_jax.evaluation.probemotion.tasks import camerabench
 from tests.downloads import configured, note, write, write_camerabench
 
@@ -32,6 +33,14 @@ def test_groups_are_balanced_over_usable_videos_and_then_split(task):
     assert counts(speed.test) == {("still", 0): 1, ("left", 1): 1, ("right", 2): 1}
     assert (speed.classes, pan.classes, task.batch_size) == (3, 2, 16)
     assert len({x.video for x in (*pan.train, *pan.test)}) == 20
+
+
+def test_the_clips_of_one_film_share_a_split(tmp_path):
+    labels = {f"-f{i // 4}.0.{i}": [("pan-left", "pan-right")[i % 2]] for i in range(40)}
+    (pan,) = camerabench.task(configured(camerabench=write_camerabench(tmp_path, labels))).problems
+    splits = [*scoring.split_validation(pan), pan.test]
+    assert [len({x.video.split(".")[0] for x in split}) for split in splits] == [6, 1, 3]
+    assert [len(split) for split in splits] == [24, 4, 12]
 
 
 def test_the_source_lists_the_videos_in_use(task):

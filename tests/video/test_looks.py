@@ -1,27 +1,22 @@
 import numpy as np
-from PIL import Image
 
 from sdm_jax.evaluation.labels import splits
-from sdm_jax.evaluation.labels.copies import by_looks
+from sdm_jax.video import looks
 from tests.helpers import write_frames
-
-
-def pan(seed, frames=20):
-    blocks = np.random.default_rng(seed).integers(0, 256, (6, 16, 3), dtype=np.uint8)
-    wide = np.asarray(Image.fromarray(blocks).resize((128, 48), Image.Resampling.BICUBIC))
-    return [wide[:, 3 * t : 3 * t + 64] for t in range(frames)]
+from tests.pictures import pan
 
 
 def units(folder, videos):
     paths = [write_frames(folder / f"{i}.mkv", x, rate=10) for i, x in enumerate(videos)]
-    looks = [found["looks"] for _, found in by_looks(None, paths, None)]
-    return splits.related(looks, [""] * len(looks)).tolist()
+    return splits.related(list(map(looks.of_video, paths)), [""] * len(paths)).tolist()
 
 
 def test_videos_that_share_footage_are_joined(tmp_path):
     whole = pan(0)
     mirrored = [np.ascontiguousarray(x[:, ::-1]) for x in whole[2:]]
     edits = [whole[:-1], whole[3:], whole[7:13], whole[::3], mirrored, pan(1)[:9] + whole[-4:]]
+    edits.append([x[:, 8:56].copy() for x in whole])  # A square crop, and then bars
+    edits.append([np.pad(x, [(8, 8), (0, 0), (0, 0)]) for x in whole])
     first, *copies, other = units(tmp_path, [whole, *edits, pan(2)])
     assert set(copies) == {first} != {other}
 
