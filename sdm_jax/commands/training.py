@@ -63,13 +63,11 @@ def _summarise(
 def train(config: ConfigDict, workdir: Path, **cluster: Any) -> int:
     """Trains the model that `config` names. `cluster` holds the arguments of `hosts.joined`."""
     model = model_of(config)
-    then, fit = (
-        pkgutil.resolve_name(name) if name else None
-        for name in (model.after_training, model.before_training)
-    )
+    hooks = dict(fit=model.before_training, then=model.after_training)
+    functions = {name: pkgutil.resolve_name(x) for name, x in hooks.items() if x}
     with hosts.joined(**cluster):
         hosts.check_accelerator()
-        finished = runs.train(config, workdir, then, fit)
+        finished = runs.train(config, workdir, **functions)
     if finished:
         log.info("The model is in %s", workdir)
     return 0

@@ -6,6 +6,9 @@ from pathlib import Path
 
 from ml_collections import ConfigDict
 
+from sdm_jax.backbones.architectures import map_shape
+from sdm_jax.backbones.vit import ViT
+from sdm_jax.data.batch import count_bytes, feature_fields
 from sdm_jax.data.shares import RENDERED, shares, streamed_names
 
 AUTO = "auto"
@@ -49,6 +52,11 @@ def set_feed(config: ConfigDict, feed: str, platform: str) -> None:
     if config.features.dtype == AUTO:
         exact = feed == "features" and platform == "cpu"
         config.features.dtype = "float32" if exact else "bfloat16"
+
+
+def frame_bytes(config: ConfigDict, vit: ViT) -> int:
+    """Returns the size of the features that training reads for one frame."""
+    return count_bytes(feature_fields(*map_shape(config.features, vit)))
 
 
 def fit_in_memory(sizes: Iterable[float]) -> bool:

@@ -14,13 +14,12 @@ import filelock
 import numpy as np
 from ml_collections import ConfigDict
 
-from sdm_jax.backbones.architectures import map_shape
 from sdm_jax.backbones.backbone import Backbone
 from sdm_jax.backbones.loading import load_backbone
 from sdm_jax.data import holdout, manifest, shards, stored_cuts
-from sdm_jax.data.batch import count_bytes, feature_fields
+from sdm_jax.data.batch import count_bytes
 from sdm_jax.data.extract import add_cuts, extract_videos
-from sdm_jax.data.feeds import AUTO, store_folder
+from sdm_jax.data.feeds import AUTO, frame_bytes, store_folder
 from sdm_jax.data.projection import Projection
 from sdm_jax.data.sources.source import Source, Video
 from sdm_jax.data.store import SHARDS, SPLITS_FILE, Store, Table, layout
@@ -44,7 +43,7 @@ def feature_bytes(
     config: ConfigDict, sources: Sequence[Source], backbone: Backbone
 ) -> Iterator[float]:
     """Yields an estimate of the size of each source's features."""
-    frame = count_bytes(feature_fields(*map_shape(config.features, backbone.vit)))
+    frame = frame_bytes(config, backbone.vit)
     return (frame * source.expected_frames(config.features.fps) for source in sources)
 
 

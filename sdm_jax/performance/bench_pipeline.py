@@ -5,7 +5,6 @@ cheap to make, and reads come from the page cache: this times the code and not a
 """
 
 import contextlib
-import copy
 import functools
 import os
 import statistics
@@ -25,7 +24,6 @@ from sdm_jax.backbones.backbone import Backbone
 from sdm_jax.backbones.shapes import architecture
 from sdm_jax.data import manifest, mix, shards
 from sdm_jax.data.batch import count_bytes
-from sdm_jax.data.feeds import AUTO
 from sdm_jax.data.projection import Projection
 from sdm_jax.data.store import SHARDS, Store, Table
 from sdm_jax.performance import timing
@@ -43,12 +41,10 @@ def bench_pipeline(config: ConfigDict, rounds: int, scratch: Path) -> dict[str, 
     """Measures the pipeline's rate, start-up time and memory, and the rate of raw reads.
 
     Args:
-        config: The config whose batches are read.
+        config: The config whose batches are read. Its feed is settled.
         rounds: How many times each reader is timed.
         scratch: The folder in which to make a store of random clips.
     """
-    config = copy.deepcopy(config)
-    config.data.feed = "features" if config.data.feed == AUTO else config.data.feed
     backbone = Backbone("none", architecture(config.features), {})
     store = random_store(config, backbone, scratch, SIZES)
     mesh = sharding.make_mesh(config.mesh.fsdp, config.batch_size)

@@ -10,7 +10,7 @@ import jax
 from ml_collections import ConfigDict
 
 from sdm_jax.data import prepare
-from sdm_jax.data.feeds import AUTO, set_feed, store_folder
+from sdm_jax.data.feeds import store_folder
 from sdm_jax.data.shares import planned_labels
 from sdm_jax.data.sources import registry
 from sdm_jax.data.store import Store
@@ -60,8 +60,6 @@ def _ray_cast_config(config: ConfigDict, scratch: Path) -> ConfigDict:
     """Copies a config so that all clips are ray-cast, with the same labels in the same slots."""
     labels, config = planned_labels(config), copy.deepcopy(config)
     config.data.update(root=str(scratch / "data"), mix="synthetic", videos="", stream=False)
-    feed = "features" if config.data.feed == AUTO else config.data.feed
-    set_feed(config, feed, jax.default_backend())
     config.data.kinds = tuple(labels.count(label) for label in Label)
     clips = CPU_CLIPS if jax.default_backend() == "cpu" else ACCELERATOR_CLIPS
     config.data.synthetic.update(clips=clips, validation_clips=0, frames=config.data.frames)

@@ -1,13 +1,16 @@
 """SDM's benchmarks: they time the step beside its baselines, and the other parts of a run."""
 
+import copy
 import os
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
 from ml_collections import ConfigDict
 
+from sdm_jax.data import feeds
 from sdm_jax.errors import UserError
 from sdm_jax.performance.bench_inference import bench_backbone, bench_embedding
 from sdm_jax.performance.remote import require_pytorch
@@ -43,22 +46,25 @@ def measure(
         metrics |= bench_step(config, rounds, compiled)
     if "backbone" in parts:
         metrics["backbone"] = bench_backbone(config, rounds)
+    stored = copy.deepcopy(config)  # The config of the parts that read a store
+    feed = "features" if config.data.feed == feeds.AUTO else config.data.feed
+    feeds.set_feed(stored, feed, jax.default_backend())
     with tempfile.TemporaryDirectory(prefix="sdm-bench-") as scratch:
         if "embedding" in parts:
             metrics["embedding"] = bench_embedding(config, rounds, Path(scratch))
         if "pipeline" in parts:
             from sdm_jax.performance.bench_pipeline import bench_pipeline
 
-            metrics["pipeline"] = bench_pipeline(config, rounds, Path(scratch, "pipeline"))
+            metrics["pipeline"] = bench_pipeline(stored, rounds, Path(scratch, "pipeline"))
         if "extraction" in parts:
             from sdm_jax.performance.bench_run import bench_extraction
 
-            metrics["extraction"] = bench_extraction(config, rounds, Path(scratch))
+            metrics["extraction"] = bench_extraction(stored, rounds, Path(scratch))
         if "training" in parts:
             from sdm_jax.performance.bench_run import bench_training
             from sdm_jax.training.run import train
 
-            metrics["training"] = bench_training(config, rounds, Path(scratch), train)
+            metrics["training"] = bench_training(stored, rounds, Path(scratch), train)
     return metrics
 
 

@@ -38,7 +38,7 @@ def fit_to_devices(config: ConfigDict, earlier: dict[str, Any] | None, backbone:
     numbers = clips * config.data.frames * patches * max(channels, config.model.width)
     if SURELY_FITS * numbers < memory:
         return
-    chosen, workload = chosen_keys(config), SdmWorkload(config, jax.devices(), backbone.vit)
+    chosen, workload = chosen_keys(config), SdmWorkload(config, jax.devices(), vit=backbone.vit)
     if "speed.accumulate" not in chosen:
         if earlier and earlier["devices"] == jax.device_count():
             config.speed.accumulate = earlier["config"]["speed"]["accumulate"]

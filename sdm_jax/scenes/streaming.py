@@ -18,7 +18,6 @@ from concurrent.futures import Executor, ProcessPoolExecutor
 from typing import Any, ClassVar, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from ml_collections import ConfigDict
 
@@ -124,9 +123,9 @@ def _textures_on(streamed: Streamed, split: str, device: Any) -> jax.Array:
     return jax.device_put(streamed.textures(split), device)
 
 
-def unpacked(pixels: jax.Array) -> jax.Array:
-    """Turns the ray casters' uint32 pixels [...] into RGB, uint8 [..., 3]."""
-    return (pixels[..., None] >> np.array([0, 8, 16], np.uint32)).astype(jnp.uint8)
+def unpacked(pixels: Any) -> Any:
+    """Turns the ray casters' uint32 pixels [...] into RGB, uint8 [..., 3], in NumPy or JAX."""
+    return (pixels[..., None] >> np.array([0, 8, 16], np.uint32)).astype(np.uint8)
 
 
 @contextlib.contextmanager

@@ -40,28 +40,27 @@ class Scr4tchRun(Run):
     def sources(self) -> list[Source]:
         return training_sources(self.config)
 
-    def facts(self, store: Store | None, earlier: Record | None) -> Record:
+    def facts(self, store: Store | None) -> Record:
+        earlier = self.earlier
         before = earlier and earlier["config"]["optimizer"]["skip_norm"]
         if earlier and bool(before) != bool(self.config.optimizer.skip_norm):
             raise UserError(  # The optimiser's state has another shape without skipping.
                 f"{self.workdir}: holds a run with config.optimizer.skip_norm={before}, and a run "
                 f"cannot turn skipping on or off. Change it back to resume, or {ANOTHER}."
             )
-        return dict(border=self._border(earlier))
+        return dict(border=self._border())
 
-    def start(
-        self, store: Store | None, streams: Sequence[Stream], mesh: Mesh, earlier: Record | None
-    ) -> Start:
-        config, border = self.config, self._border(earlier)
+    def start(self, store: Store | None, streams: Sequence[Stream], mesh: Mesh) -> Start:
+        config, border = self.config, self._border()
         log.info("Stage 2 follows step %d.", border)
         schedule = Schedule(config.steps, border, config.stages.unrendered, config.stages.spacing)
         return Start(Scr4tchTask(config, streams, mesh, schedule), {})
 
-    def _border(self, earlier: Record | None) -> int:
+    def _border(self) -> int:
         """Returns the last step of stage 1. Raising `steps` never leads back to that stage."""
         saved = saved_step(self.workdir) if self.workdir else 0
-        if earlier and saved > earlier["border"]:
-            return earlier["border"]
+        if self.earlier and saved > self.earlier["border"]:
+            return self.earlier["border"]
         return max(round(self.config.stages.first * self.config.steps), saved)
 
 

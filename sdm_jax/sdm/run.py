@@ -78,8 +78,8 @@ class SdmRun(Run):
         self._backbone = backbone.with_dtype(config.features.dtype)
         return self._sources
 
-    def features(self, earlier: Record | None = None) -> tuple[Backbone, Projection | None]:
-        if not (earlier and self.workdir):
+    def features(self) -> tuple[Backbone, Projection | None]:
+        if not ((earlier := self.earlier) and self.workdir):
             return self._backbone, self._parent.projection if self._parent else None
         if saved_step(self.workdir):  # The record goes on saying how the weights began.
             self.config.initialisation.update(earlier["config"]["initialisation"])
@@ -94,14 +94,12 @@ class SdmRun(Run):
     def kinds(self) -> Sequence[int]:
         return self.config.data.kinds
 
-    def facts(self, store: Store | None, earlier: Record | None) -> Record:
+    def facts(self, store: Store | None) -> Record:
         digests = loading.digests(self._backbone, store.projection if store else None)
         return dict(features=digests) | ({substitute.FIELD: False} if self._substitute else {})
 
-    def start(
-        self, store: Store | None, streams: Sequence[Stream], mesh: Mesh, earlier: Record | None
-    ) -> Start:
-        workdir, parent = self.workdir, self._parent
+    def start(self, store: Store | None, streams: Sequence[Stream], mesh: Mesh) -> Start:
+        workdir, parent, earlier = self.workdir, self._parent, self.earlier
         assert workdir
         task = SdmTask(self.config, streams, mesh, self._backbone, self._sources)
         step = saved_step(workdir)

@@ -3,7 +3,7 @@
 import copy
 import functools
 from collections.abc import Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -44,16 +44,10 @@ class SdmWorkload(Workload):
         config, feed = copy.deepcopy(config), config.data.feed
         self._vit = vit or architecture(config.features)
         if feed == feeds.AUTO:
-            frame = count_bytes(feature_fields(*map_shape(config.features, self._vit)))
+            frame = feeds.frame_bytes(config, self._vit)
             feed, _ = feeds.choose_feed(config, [frame * feeds.planned_frames(config)[0]])
         feeds.set_feed(config, feed, devices[0].platform)
-        super().__init__(config, devices)
-
-    def changed(self, overrides: dict[str, Any]) -> Self:
-        config = copy.deepcopy(self.config)
-        config.update_from_flattened_dict(overrides)
-        same = not any(key.startswith("features.") for key in overrides)
-        return type(self)(config, self._devices, self._vit if same else None)
+        super().__init__(config, devices, vit=self._vit)
 
     @functools.cached_property
     def labels(self) -> tuple[int, ...]:
@@ -74,7 +68,7 @@ class SdmWorkload(Workload):
     @property
     def feeds(self) -> dict[str, tuple[int, int]]:
         """For each possible feed, the bytes per frame that are read and that are stored."""
-        features = count_bytes(feature_fields(*map_shape(self.config.features, self.learner.vit)))
+        features = feeds.frame_bytes(self.config, self._vit)
         images = count_bytes(frame_fields(self.config.features.image_size))
         pooled = 2 * 4 * self.learner.vit.channels  # The store also keeps two float32 vectors.
         return dict(features=(features, features + pooled), frames=(images, images))

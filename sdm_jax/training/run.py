@@ -18,6 +18,7 @@ from sdm_jax.data.projection import Projection
 from sdm_jax.data.shares import shares, streamed_names
 from sdm_jax.data.sources.source import Source
 from sdm_jax.data.store import Store
+from sdm_jax.errors import UserError
 from sdm_jax.files import named_errors
 from sdm_jax.training import hosts, loop, sharding, wandb_log
 from sdm_jax.training import workdir as workdirs
@@ -39,9 +40,8 @@ class Start(NamedTuple):
 class Run(abc.ABC):
     """The part of setting up a run that differs between models.
 
-    `train` calls the methods in the order in which they stand here. Their argument `earlier` is the
-    record of the run that is being resumed, or None for a new one. Their `store` is None if every
-    source is streamed.
+    `train` calls the methods in the order in which they stand here. Their `store` is None if every
+    source is streamed. `earlier` is the record of the run that is being resumed, if any.
 
     Args:
         config: A checked config. A subclass may complete it, as SDM's does from `init_from`.
@@ -61,7 +61,7 @@ class Run(abc.ABC):
     def sources(self) -> list[Source]:
         """Opens the sources of `config.data.mix`."""
 
-    def features(self, earlier: Record | None = None) -> tuple[Backbone | None, Projection | None]:
+    def features(self) -> tuple[Backbone | None, Projection | None]:
         """Returns what turns frames into stored features. With no backbone, frames are stored."""
         return None, None
 
@@ -69,14 +69,12 @@ class Run(abc.ABC):
         """Returns the weight of each `Label` among a labelled source's clips."""
         return (0, 0, 1)
 
-    def facts(self, store: Store | None, earlier: Record | None) -> Record:
+    def facts(self, store: Store | None) -> Record:
         """Returns fields for run.json that every host must agree on."""
         return {}
 
     @abc.abstractmethod
-    def start(
-        self, store: Store | None, streams: Sequence[Stream], mesh: Mesh, earlier: Record | None
-    ) -> Start:
+    def start(self, store: Store | None, streams: Sequence[Stream], mesh: Mesh) -> Start:
         """Makes the task. All checks have passed, so this may write into the run's folder."""
 
     def render(self, worker: int, workers: int) -> int | None:
@@ -110,9 +108,12 @@ def train(
     wandb_log.check_installed(config)
     mesh = sharding.make_mesh(config.mesh.fsdp, config.batch_size, config.speed.accumulate)
     with named_errors(workdir, "--workdir"):
-        run = open_run(config, workdir)
+        before, run = workdirs.identity(workdir), open_run(config, workdir)
     sources = run.sources()
     with workdirs.writing(workdir):
+        # Every process reads this before the first one writes, which waits for them in `_set_up`.
+        if workdirs.identity(workdir) != before:
+            raise UserError(f"{workdir}: another run wrote it while this one started. Run again.")
         start = _set_up(run, sources, mesh, workdir, fit)
         del run  # A backbone or a parent model would hold device memory for the whole run.
         loop.train(start.task, config, mesh, workdir, start.params)
@@ -125,11 +126,10 @@ def train(
 def _set_up(
     run: Run, sources: Sequence[Source], mesh: Mesh, workdir: Path, fit: Fit | None
 ) -> Start:
-    config, model = run.config, model_name(run.config)
-    # Another run may have begun, and even ended, before this one got the lock.
-    if earlier := workdirs.earlier_run(workdir, model):
+    config, model, earlier = run.config, model_name(run.config), run.earlier
+    if earlier:
         workdirs.check_fixed(workdir, earlier, config, run.FIXED)
-    features, streamed = run.features(earlier), streamed_names(config)
+    features, streamed = run.features(), streamed_names(config)
     if fit:
         fit(config, earlier, features[0])
     for change in workdirs.changes(earlier, config) if earlier else ():
@@ -146,13 +146,13 @@ def _set_up(
     fractions = {tables[name]: share for name, share in shares(config).items()}
     streams = mix.make_streams(fractions, run.kinds(), config.data.frames, cuts)
 
-    facts = dict(data=mix.describe(fractions, cuts), **run.facts(store, earlier))
+    facts = dict(data=mix.describe(fractions, cuts), **run.facts(store))
     if earlier:
         workdirs.check_data(workdir, earlier, facts, config.data.allow_changes)
     settled = [config.data.feed, config.speed.accumulate]
     hosts.check_same(settled, "config.data.feed or speed.accumulate: differs between the hosts")
     hosts.check_same(facts, f"{store_folder(config)}: holds other videos or features on each host")
-    start = run.start(store, streams, mesh, earlier)
+    start = run.start(store, streams, mesh)
     # A finished run keeps its record, which would otherwise describe weights that do not exist.
     if hosts.is_first() and workdirs.saved_step(workdir) < config.steps:
         workdirs.write_record(workdir, model, config, devices=mesh.size, **facts, **start.record)

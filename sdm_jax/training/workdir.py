@@ -86,10 +86,16 @@ def saved_step(workdir: Path) -> int:
     return max(map(int, filter(str.isdecimal, names)), default=0)
 
 
+def identity(workdir: Path) -> tuple[bytes, bool]:
+    """Returns the folder's record as it is stored, and whether its run has got as far as a step."""
+    paths = workdir / RECORD, workdir / METRICS
+    record, metrics = (x.read_bytes() if x.exists() else b"" for x in paths)
+    return record, bool(metrics or saved_step(workdir))
+
+
 def earlier_run(workdir: Path, model: str) -> dict[str, Any] | None:
     """Returns the record of the run to resume, or None if no run has got as far as a step."""
-    metrics = workdir / METRICS
-    begun = saved_step(workdir) or (metrics.exists() and metrics.read_bytes())
+    _, begun = identity(workdir)
     if not (workdir / RECORD).exists():
         if begun or any((workdir / CHECKPOINTS).glob("*")):
             raise UserError(f"{workdir}: holds another program's run, with no {RECORD}; {ANOTHER}.")

@@ -12,10 +12,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from ml_collections import ConfigDict
 
 from sdm_jax.config.models import model_of
-from sdm_jax.data.batch import (
-    count_bytes,
-    frame_fields,
-)
+from sdm_jax.data.batch import count_bytes, frame_fields
 from sdm_jax.data.shares import shares, streamed_names
 from sdm_jax.training import sharding
 from sdm_jax.training.optimizer import Optimizer
@@ -28,8 +25,9 @@ class Workload(abc.ABC):
     # Overrides under which the traced step holds every matmul once, so that they can be counted.
     PLAIN: ClassVar[dict[str, Any]] = {"speed.remat": False, "optimizer.name": "adamw"}
 
-    def __init__(self, config: ConfigDict, devices: Sequence[Any]) -> None:
-        self.config, self._devices = config, devices
+    def __init__(self, config: ConfigDict, devices: Sequence[Any], **parts: Any) -> None:
+        """`parts` are a subclass's further arguments, which `changed` passes on."""
+        self.config, self._devices, self._parts = config, devices, parts
         self.mesh = sharding.make_mesh(
             config.mesh.fsdp, config.batch_size, config.speed.accumulate, devices
         )
@@ -108,10 +106,10 @@ class Workload(abc.ABC):
         return True
 
     def changed(self, overrides: dict[str, Any]) -> Self:
-        """Returns the same workload with some of its config's keys overridden."""
+        """Returns the same workload with some keys overridden, none of them in `features`."""
         config = copy.deepcopy(self.config)
         config.update_from_flattened_dict(overrides)
-        return type(self)(config, self._devices)
+        return type(self)(config, self._devices, **self._parts)
 
     @functools.cached_property
     def plain(self) -> Self:

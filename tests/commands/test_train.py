@@ -16,6 +16,7 @@ import pytest
 
 from sdm_jax.main import main
 from sdm_jax.training import sharding
+from sdm_jax.training import workdir as workdirs
 from sdm_jax.training.metrics import read_metrics
 from sdm_jax.training.workdir import saved_step
 from tests.helpers import (
@@ -166,6 +167,14 @@ def test_a_foreign_work_directory_is_kept(arguments, refusal, tmp_path, name, co
 def test_two_runs_cannot_share_a_work_directory(arguments, refusal, tmp_path):
     with filelock.FileLock(tmp_path / "lock"):
         assert "another run is using it" in refusal(*arguments, "--workdir", tmp_path)
+
+
+def test_a_run_that_another_overtook_is_refused(unbroken, arguments, refusal, tmp_path):
+    def overtaken(workdir, writing=workdirs.writing):
+        return writing(shutil.copytree(unbroken, workdir))
+
+    with mock.patch.object(workdirs, "writing", overtaken):
+        assert "another run wrote it" in refusal(*arguments, "--workdir", tmp_path / "work")
 
 
 def test_a_large_extraction_is_not_started_by_training(refusal, tmp_path):

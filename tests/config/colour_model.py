@@ -45,7 +45,7 @@ class ColourRun(Run):
     def sources(self):
         return [registry.own_videos(self.config, tests=[])]
 
-    def start(self, store, streams, mesh, earlier):
+    def start(self, store, streams, mesh):
         return Start(ColourTask(self.config, streams, mesh), {})
 
 

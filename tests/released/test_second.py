@@ -23,7 +23,7 @@ from sdm_jax.data.store import Store
 from sdm_jax.evaluation.labels import predictions
 from sdm_jax.evaluation.labels.probe import Probe
 from sdm_jax.evaluation.scr4tch import report
-from sdm_jax.evaluation.scr4tch.results import Score
+from sdm_jax.evaluation.scr4tch.results import Comparison
 from sdm_jax.main import main
 from sdm_jax.scenes.folders import WorldClips
 from sdm_jax.scr4tch import posed, trained
@@ -118,5 +118,5 @@ def test_scr4tchs_run_export_and_cameras_open(expected):
         assert [np.abs(x).sum() for x in weights] == pytest.approx(expected["scr4tch"], rel=1e-5)
     scores = json.loads(Path("scr4tch_run/scores.json").read_text())
     assert scores["format"] == report.FORMAT_VERSION and len(scores["scores"]) > 10
-    assert all(x.keys() == {"data", "test", *Score._fields} for x in scores["scores"])
+    assert all(x.keys() == {"data", "test", *Comparison._fields} for x in scores["scores"])
     assert posed.read(Path("scene"), 16).poses.shape == (4, 4, 4)

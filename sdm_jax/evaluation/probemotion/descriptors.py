@@ -6,6 +6,7 @@ Axes: M clips, T frames, N patches, C stored channels, F backbone channels, D a 
 import contextlib
 import functools
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -23,7 +24,7 @@ from sdm_jax.data.store import Store, Table
 from sdm_jax.evaluation.probemotion.task import Example
 from sdm_jax.sdm.model import SDM, Params, Tokens
 
-BATCH = 32
+BATCH = 32  # at most
 
 
 class ClipKey(NamedTuple):
@@ -56,6 +57,8 @@ class Describer:
         projection: Projection | None = None,
     ) -> None:
         self._store, self._backbone, self._projection = store, backbone, projection
+        # Even batches need little padding, and steps of 4 leave few sizes to compile.
+        self._size = min(BATCH, 4 * math.ceil(len(clips) / math.ceil(len(clips) / BATCH) / 4))
         self._pooled: dict[int, np.ndarray] = {}  # `_by_block` of each clip that was last read
         tables = {name: store.table(name) for name in {clip.source for clip in clips}}
         rows = {}
@@ -79,14 +82,14 @@ class Describer:
         """
         longest = max(frames for _, frames in wanted)
         found: list[list[np.ndarray]] = [[] for _ in wanted]
-        starts = range(0, len(self._locations), BATCH)
+        starts = range(0, len(self._locations), self._size)
         read = self._encode if self._store.manifest["feed"] == "frames" else self._read
         dataset = grain.MapDataset.source(starts).map(functools.partial(read, longest))
         options = grain.ReadOptions(num_threads=4, prefetch_buffer_size=4)
         with contextlib.closing(iter(dataset.to_iter_dataset(options))) as batches:
             for batch in tqdm(batches, "Describing", len(starts), unit="batch", mininterval=1):
                 for chunks, (params, frames) in zip(found, wanted, strict=True):
-                    last = _initial(model, params)
+                    last = _initial(model, params, self._size)
                     for t in range(longest - frames, longest - 1):
                         last = _advance(model, params, batch, t, last)
                     chunks.append(np.asarray(last))
@@ -114,27 +117,27 @@ class Describer:
 
     def _read(self, frames: int, start: int) -> Batch:
         """Reads one batch of clips, padded with zeros so that one compilation serves all."""
-        codes = np.zeros((BATCH, frames, self._store.patches, self._store.channels), np.int8)
-        scales = np.zeros((BATCH, frames, self._store.channels), np.float32)
-        for row, (table, video, last) in enumerate(self._locations[start : start + BATCH]):
+        codes = np.zeros((self._size, frames, self._store.patches, self._store.channels), np.int8)
+        scales = np.zeros((self._size, frames, self._store.channels), np.float32)
+        for row, (table, video, last) in enumerate(self._locations[start : start + self._size]):
             table.read_into(video, last + 1 - frames, codes[row], scales[row])
             pooled = np.stack([table.read_cls(video), table.read_means(video)])
             self._pooled[start + row] = self._by_block(pooled[:, last + 1 - frames : last + 1])
-        return jax.device_put(Batch(codes, scales, np.zeros(BATCH, np.int32)))
+        return jax.device_put(Batch(codes, scales, np.zeros(self._size, np.int32)))
 
     def _encode(self, frames: int, start: int) -> Batch:
         """Returns the clips that `_read` would, from frames. Its padding repeats them."""
-        locations, size = self._locations[start : start + BATCH], frames_per_call()
+        locations, size = self._locations[start : start + self._size], frames_per_call()
         count = len(locations) * frames
         images = np.zeros((count + -count % size, *self._store.fields[0].shape), np.uint8)
         for row, (table, video, last) in enumerate(locations):
             table.read_into(video, last + 1 - frames, images[row * frames : (row + 1) * frames])
         weights = self._backbone.params, self._projection
         parts = [encode(self._backbone, *weights, x) for x in np.split(images, len(images) // size)]
-        encoded = _as_clips(parts, frames)
+        encoded = _as_clips(parts, self._size, frames)
         for row, pooled in enumerate(np.stack(encoded["pooled"], axis=1)[: len(locations)]):
             self._pooled[start + row] = self._by_block(pooled)
-        return Batch(*encoded["patches"], jnp.zeros(BATCH, np.int32))  # type: ignore[call-arg]
+        return Batch(*encoded["patches"], jnp.zeros(self._size, np.int32))  # type: ignore[call-arg]
 
     def _by_block(self, pooled: np.ndarray) -> np.ndarray:
         """Reduces CLS tokens and mean patches [2, T, F] to [2, 2, T, width].
@@ -156,17 +159,17 @@ def _pairs(pooled: np.ndarray) -> np.ndarray:
     return np.stack([pooled[:, -2:], mean_pair], axis=1)
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def _as_clips(parts: Sequence[Encoded], frames: int) -> Encoded:
-    """Joins the arrays of encoded frames, and cuts or repeats them to [BATCH, frames, ...]."""
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _as_clips(parts: Sequence[Encoded], clips: int, frames: int) -> Encoded:
+    """Joins the arrays of encoded frames, and cuts or repeats them to [clips, frames, ...]."""
     return jax.tree.map(
-        lambda *x: jnp.resize(jnp.concatenate(x), (BATCH, frames, *x[0].shape[1:])), *parts
+        lambda *x: jnp.resize(jnp.concatenate(x), (clips, frames, *x[0].shape[1:])), *parts
     )
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _initial(model: SDM, params: Params) -> Tokens:
-    return model.bind({"params": params}).initial_tokens(BATCH)
+@functools.partial(jax.jit, static_argnums=(0, 2))
+def _initial(model: SDM, params: Params, clips: int) -> Tokens:
+    return model.bind({"params": params}).initial_tokens(clips)
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -12,6 +12,7 @@ import numpy as np
 
 from sdm_jax.scenes import solids
 from sdm_jax.scenes.solids import Array, Vector, advance, dot, transform
+from sdm_jax.scenes.streaming import unpacked
 from sdm_jax.scenes.synthetic.recipe import DOME_RADIUS, FOCAL_LENGTH, Body, RayCastScene, Shape
 
 SHADOW = 0.4  # the fraction of the light that the object takes from the ground
@@ -54,11 +55,10 @@ def render_scene(scene: RayCastScene, size: int) -> tuple[np.ndarray, np.ndarray
     cameras, pattern, body = arrays_of(scene)
     if scene.body:
         pixels, depth, mask = render_arrays(cameras, pattern, body, size)
-    else:
+    else:  # This spares the five rays of each pixel that look for the object.
         pixels, depth = _background(cameras, pattern, size)
         mask = jnp.zeros(depth.shape, bool)
-    frames = np.asarray(pixels, "<u4")[..., None].view(np.uint8)[..., :3]
-    return np.ascontiguousarray(frames), np.asarray(depth), np.asarray(mask)
+    return unpacked(np.asarray(pixels)), np.asarray(depth), np.asarray(mask)
 
 
 def arrays_of(scene: RayCastScene) -> tuple[np.ndarray, Texture, _Object]:

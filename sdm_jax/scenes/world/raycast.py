@@ -14,6 +14,7 @@ import numpy as np
 
 from sdm_jax.scenes import solids
 from sdm_jax.scenes.solids import Array, Vector, advance, dot, transform
+from sdm_jax.scenes.streaming import unpacked
 from sdm_jax.scenes.world import textures
 from sdm_jax.scenes.world.cameras import log_uniform
 from sdm_jax.scenes.world.layout import MAX_SOLIDS, Layout, Solid
@@ -77,8 +78,7 @@ def render(
     for hits, to_own, focal in zip(depth, surfaces.to_own, focal_lengths, strict=True):
         coordinates = _locate(hits, to_own, surfaces.half_sides, focal, materials)
         pixels.append(_shade(hits, coordinates, materials, texels))
-    frames = np.array(pixels, "<u4")[..., None].view(np.uint8)[..., :3]
-    return np.ascontiguousarray(frames), depth, movers
+    return unpacked(np.array(pixels)), depth, movers
 
 
 def render_frame(
