@@ -49,13 +49,17 @@ def expected(unpacked, tmp_path, monkeypatch):
 
 def test_the_run_and_its_export_are_the_same_model_with_its_readouts(expected):
     run, export, in_torch = sdm_jax.load("run"), sdm_jax.load("export"), in_pytorch(Path("export"))
-    small = sdm_jax.load("small_export")
-    assert run.digest == export.digest == small.digest == expected["digest"]
+    assert run.digest == export.digest == expected["digest"]
     np.testing.assert_allclose(in_torch.encode("videos/00.mkv"), expected["tokens"], atol=0.02)
-    for model in (run, export, small, in_torch):
+    for model in (run, export, in_torch):
         camera = model.probes["camera"](np.float32(expected["tokens"][0]))
         np.testing.assert_allclose(camera, expected["camera"], atol=1e-4)
     assert [x.name for x in saved.restore_all(Path("run"), 6, run.digest)] == ["world_camera"]
+
+
+def test_an_export_without_its_backbone_fetches_that(expected):
+    model = sdm_jax.load("small_export")
+    assert model.digest == Path("small_digest.txt").read_text() and len(model.probes) == 2
 
 
 def test_every_stored_video_and_rendered_clip_reads(expected):
@@ -79,7 +83,7 @@ def test_the_tfds_dataset_holds_the_ray_cast_clips(expected):
     config = load_config("smoke", {"data.mix": "tfds", "data.tfds.folder": str(folder)})
     videos = registry.training_sources(config)[0].videos()
     assert [(len(list(x.frames(2.0, 32))), x.held_out) for x in videos] == [
-        *[(4, False)] * 2,
+        *[(4, False)] * 4,
         (4, True),
     ]
 

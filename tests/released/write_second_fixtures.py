@@ -6,6 +6,7 @@ Run it from the root of a checkout of that release, commit 7e7eebb:
 """
 
 import contextlib
+import dataclasses
 import json
 import shutil
 import sys
@@ -28,8 +29,22 @@ SDM = {
 SCR4TCH = {"model.width": 8, "data.root": "scr4tch_data", "keep_checkpoints": 1}
 TFDS = {
     **{"data.root": "tfds_data", "data.tfds.export": "tfds"},
-    **{"data.synthetic.clips": 2, "data.synthetic.validation_clips": 1},
+    **{"data.synthetic.clips": 4, "data.synthetic.validation_clips": 1},
 }
+
+
+def write_small_export():
+    """As `sdm export --without-backbone` does, which needs a published backbone."""
+    import sdm_jax
+    from sdm_jax.export import folder
+    from tests.models import random_model
+
+    backbone = sdm_jax.load_backbone("facebook/dinov2-small", blocks=(0,))
+    features = dict(backbone=backbone.name, blocks=(0,), image_size=28, projection=8)
+    overrides = {f"features.{key}": x for key, x in features.items()} | {"model.width": 8}
+    model = dataclasses.replace(random_model(overrides, backbone.vit), backbone=backbone)
+    folder.write(model, Path("small_export"), with_backbone=False)
+    Path("small_digest.txt").write_text(model.digest)
 
 
 def write(archive):
@@ -61,7 +76,7 @@ def write(archive):
     sdm("train", "--config=scr4tch_smoke", "--workdir=scr4tch_run", *flags(SCR4TCH))
     sdm("export", "--model=scr4tch_run", "--out=scr4tch_export")
     sdm("reconstruct", "videos/00.mkv", "--model=scr4tch_export", "--out=scene")
-    sdm("export", "--model=run", "--out=small_export", "--without-backbone")
+    write_small_export()
     sdm("render", "--config=smoke", *flags(TFDS))
     sdm("probe", "--config=scr4tch_smoke", "--workdir=scr4tch_run", *flags(SCR4TCH))
     with pytest.MonkeyPatch.context() as patch:
