@@ -1,4 +1,7 @@
-"""The commands that count and time a run: plan, bench, profile and tune. They need no data."""
+"""The commands that count and time a run: plan, bench, profile and tune. They need no data.
+
+`plan` and `bench` run on a bare accelerator image, so what needs another library is imported late.
+"""
 
 import importlib
 import logging
@@ -18,12 +21,10 @@ from sdm_jax.errors import UserError, first_line
 from sdm_jax.files import named_errors, write_atomically
 from sdm_jax.performance import h100, profiling, trace
 from sdm_jax.performance import plan as planning
-from sdm_jax.performance import tune as tuning
 from sdm_jax.performance.agreement import PLAIN
 from sdm_jax.reporting.heartbeat import stage
 from sdm_jax.reporting.terminal import columns, with_si_prefix
 from sdm_jax.training import tracing
-from sdm_jax.training import workdir as workdirs
 from sdm_jax.training.workload import RunningStep, Workload, workload_class, workload_of
 
 MAX_DEVICES = 1024
@@ -164,7 +165,9 @@ def profile(config: ConfigDict, workdir: Path, json: bool) -> int:
 
 def _as_run(config: ConfigDict, workdir: Path) -> Workload:
     """Returns one device's part of the run's step. The run may have had more than this host."""
-    record = workdirs.read_record(workdir, model_name(config))
+    from sdm_jax.training.workdir import read_record
+
+    record = read_record(workdir, model_name(config))
     config.update(record["config"])
     config.batch_size //= record["devices"]
     config.mesh.fsdp = 1
@@ -173,6 +176,8 @@ def _as_run(config: ConfigDict, workdir: Path) -> Workload:
 
 def tune(config: ConfigDict, workdir: Path, rounds: int, compile: bool, json: bool) -> int:
     """Prints and saves each part as it ends. The status is 1 if the device computes wrongly."""
+    from sdm_jax.performance import tune as tuning
+
     if model_name(config) != "sdm":
         raise UserError("`sdm tune`: is for SDM. For another model, run `sdm bench`.")
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the GPU.
