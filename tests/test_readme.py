@@ -23,7 +23,8 @@ def test_the_python_examples_run_on_a_smoke_export(tmp_path, monkeypatch):
     write_frames(tmp_path / "clip.mp4", filmed(0.02, 0.01, frames=6), rate=3)
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.delitem(sys.modules, "modeling_sdm", raising=False)
-    text = "".join((ROOT / name).read_text("utf-8") for name in ("README.md", "docs/export.md"))
+    text = "".join((ROOT / name).read_text("utf-8") for name in ("README.md", "docs/pytorch.md"))
+    text = text.partition("## Loading with transformers")[0]
     motions = []
     for example in re.findall("```python\n(.*?)```", text, re.DOTALL):
         exec(example, names := {})

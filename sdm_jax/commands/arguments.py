@@ -58,7 +58,7 @@ def parse(arguments: Sequence[str]) -> dict[str, Any]:
     for name in ("devices", "rate", "disk", "cores", "rounds", "top"):
         if options.get(name) is not None and not options[name] > 0:
             raise UserError(f"--{name}: {options[name]} is not allowed. Give a number above 0.")
-    for name, limit in dict(tags=10_000, world=100_000, rounds=10_000, processes=65_536).items():
+    for name, limit in dict(world=100_000, rounds=10_000, processes=65_536).items():
         if options.get(name, 0) > limit:
             raise UserError(f"--{name}: {options[name]:,} is past the limit of {limit:,}.")
     for one, many in [("worker", "workers"), ("process", "processes")]:
@@ -135,7 +135,10 @@ def _add_shared(commands: Commands) -> None:
         commands[name].epilog = "Write a name that starts with a dash as ./-NAME, or after --."
     for name in ("embed", "tag", "visualize", "reconstruct", "export"):
         add(name, "--out", type=_on_a_disk, required=True, help="the folder to write")
-    add("embed tag label", "videos", type=Path, nargs="+", metavar="VIDEO", help="a file or folder")
+    add("label", "videos", type=Path, nargs="+", metavar="VIDEO", help="a file or folder")
+    add("embed tag", "videos", type=Path, nargs="*", metavar="VIDEO", help="a file or folder")
+    add("embed tag", "--list", dest="listed", type=Path, metavar="FILE", help="a path on each line")
+    add("embed tag", "--cuts", type=Path, metavar="CSV", help="your own shots: video and start_s")
     add("visualize reconstruct", "video", type=Path, metavar="VIDEO")
     add("embed tag visualize export evaluate", "--model", help=MODEL)
     add("train profile tune", "--workdir", type=as_path, help=WORKDIR)
@@ -197,14 +200,7 @@ def _add_scoring(commands: Commands) -> None:
     add(
         "--cover", type=float, default=0, help="in which movers fill at least this share of a frame"
     )
-    add(
-        "--tags",
-        type=int,
-        default=0,
-        metavar="N",
-        help="score `sdm tag` instead, on moves over N stills from FOLDER's videos",
-    )
-    add("--fixed", type=Path, help="with --tags: videos of moving objects from fixed cameras")
+    add("--shots", type=Path, metavar="CSV", help="or score `sdm tag` on these labelled shots")
     add("--no-baselines", action="store_true", help="score the model alone")
     add("--each", action="store_true", help="also score each sequence")
 

@@ -2,18 +2,15 @@
 
 import contextlib
 import dataclasses
-import itertools
 import logging
-import operator
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from sdm_jax.data.prefetching import prefetched
-from sdm_jax.data.sources.source import fingerprint_files
-from sdm_jax.embedding import content, embedded, folder, index, library, motion
+from sdm_jax.data.sources import source
+from sdm_jax.embedding import content, folder, index, library, motion
 from sdm_jax.embedding.folder import Entry
 from sdm_jax.embedding.inputs import Input, list_inputs
 from sdm_jax.errors import UserError, printable
@@ -21,12 +18,11 @@ from sdm_jax.files import write_atomically
 from sdm_jax.reporting import heartbeat
 from sdm_jax.reporting.progress import Progress
 from sdm_jax.sdm.loading import load, location
-from sdm_jax.sdm.readout import NEAR_CHANCE, PROBED_TOKENS, Readout, check_finite
-from sdm_jax.sdm.tagging.shots import too_short
-from sdm_jax.sdm.trained import Encoder, Motion
+from sdm_jax.sdm.readout import NEAR_CHANCE, Readout
+from sdm_jax.sdm.tagging.shots import Video, motions, read_videos
+from sdm_jax.sdm.trained import Encoder
 from sdm_jax.sdm.windows import check_window
 from sdm_jax.training.workdir import writing
-from sdm_jax.video.cuts import MarkedVideo
 from sdm_jax.video.reading import applied_rate
 
 log = logging.getLogger(__name__)
@@ -40,6 +36,8 @@ def run(
     source_fps: float | None,
     no_plots: bool = False,
     dtype: str = "float32",
+    listed: Path | None = None,
+    cuts: Path | None = None,
 ) -> int:
     """Embeds every good video and names each bad one. The exit status is 2 if there was one."""
     check_window(window)
@@ -47,30 +45,21 @@ def run(
         raise UserError(f"{out}: holds the shots of `sdm tag`. Give another --out.")
     if (out / index.INDEX).exists() and not (out / folder.MANIFEST).exists():
         raise UserError(f"{out}: has a {index.INDEX} that is not ours. Give another --out.")
-    with heartbeat.stage("Listing the videos"):
-        inputs, problems = list_inputs(videos)
-    for line in problems:
-        log.error("Skipped %s", printable(line))
+    inputs, problems = list_inputs(videos, listed, cuts)
     encoder = load(model).with_dtype(dtype)
     if not encoder.probes:
         log.info("%s has no probes, so there will be tokens only. `sdm probe` fits them.", model)
     with writing(out, "--out", ".lock"):  # Two runs at once could give one name to two videos.
         job = _Job(encoder, out, window, source_fps, plots=not no_plots)
         job.take_over(location(model))
-        progress = Progress(inputs, "Embedding")
-        decoding = prefetched(job.unfinished(progress))
-        with contextlib.closing(progress), contextlib.closing(decoding):
-            rows = encoder.stream_many(decoding, window)
-            for pending, group in itertools.groupby(rows, operator.itemgetter(0)):
-                tokens = []
-                for _, row in group:
-                    tokens.append(row)
-                    progress.add_frame()
-                job.finish(pending, tokens)
+        with contextlib.closing(Progress(inputs, "Embedding")) as progress:
+            todo = job.unfinished(progress)
+            for video in read_videos(encoder, todo, source_fps, None, progress.add_frame, window):
+                job.finish(video)
         if not (out / index.INDEX).exists():
             with heartbeat.stage("Writing the index"):
-                embedded.write_index(out)
-    done = len(inputs) - len(job.failed)
+                write_atomically(out / index.INDEX, folder.index_of(out))
+    done = len(inputs) - job.failed
     log.info("%d videos are in %s; %d were there already.", done, out, job.skipped)
     return 2 if problems or job.failed else 0
 
@@ -82,19 +71,11 @@ def _describe(readout: Readout) -> dict[str, Any]:
 
 
 def _tokens(entry: Entry) -> dict[str, np.ndarray] | None:
-    """Returns the entry's saved tokens and any cuts, or None if they are damaged."""
+    """Returns the entry's saved arrays, or None if they are damaged."""
     try:
-        return entry.tokens()
+        return entry.arrays()
     except UserError:
         return None
-
-
-class _Pending(NamedTuple):
-    """A video that is being embedded."""
-
-    video: Input
-    entry: Entry
-    cuts: list[float | None]  # `MarkedFrame.cut` of each frame that has been decoded
 
 
 class _Job:
@@ -122,14 +103,15 @@ class _Job:
             self._manifest = self._manifest | dict(model=earlier["model"], digest=encoder.digest)
         self._model, self._probes = folder.stamps(self._manifest)
         self._places = folder.Places(out, self._model)
-        self.failed: set[Path] = set()
-        self.skipped = 0
+        self._pending: dict[Video, Entry] = {}
+        self.failed = self.skipped = 0
 
     def take_over(self, model_path: str | None) -> None:
         """Refuses a folder of tokens that cannot be compared with ours, and applies new probes."""
         out, earlier = self._out, self._earlier
         folder.check_dtype(out, earlier, self._manifest)
         earlier["dtype"] = self._manifest["dtype"]  # The first release did not record it.
+        earlier["format"] = self._manifest["format"]
         earlier.pop("model_path", None)  # A model that has only moved is the same model.
         outdated = folder.stamps(earlier) != (self._model, self._probes)
         found = folder.entries(out, earlier) if outdated else []
@@ -143,13 +125,16 @@ class _Job:
             self._outdate_index()
         folder.write_manifest(out, self._manifest | dict(model_path=model_path))
 
-    def unfinished(
-        self, inputs: Iterable[Input]
-    ) -> Iterator[tuple[_Pending, Iterator[np.ndarray]]]:
-        """Yields each video that needs new tokens, with its frames."""
+    def unfinished(self, inputs: Iterable[Input]) -> Iterator[Video]:
+        """Yields each video that needs new tokens."""
         for video in inputs:
             rate = applied_rate(video.path, self._source_fps)
-            fingerprint, stat = fingerprint_files(video.files, rate), content.stat(video.files)
+            fingerprint, stat = (
+                source.fingerprint_files(video.files, rate),
+                content.stat(video.files),
+            )
+            if video.cuts is not None:
+                fingerprint = source.fingerprint(fingerprint, video.cuts)
             path = self._places.claim(video.stem, video.source, fingerprint)
             earlier = Entry.read(path)
             checksum = content.checksum(video.files, earlier)
@@ -162,8 +147,8 @@ class _Job:
             if earlier and checksum and content.has_changed(earlier):
                 self._outdate_index()
                 earlier.remove()  # Even if the new content cannot be decoded.
-            pending = _Pending(video, entry, [])
-            yield pending, self._frames(pending)
+            self._pending[pending := Video(video.path, video.cuts)] = entry
+            yield pending
 
     def _reuse(self, earlier: Entry, entry: Entry, name: str) -> bool:
         """Whether the earlier tokens still hold. If so, it updates the other outputs."""
@@ -180,48 +165,34 @@ class _Job:
             self._write(name, entry, tokens, keep_plot=same and entry.plot.exists())
         return True
 
-    def finish(self, pending: _Pending, rows: Sequence[Motion]) -> None:
-        """Writes a video's outputs, unless it failed after its first frames."""
-        if pending.video.path not in self.failed:
-            primary, residual = np.array(rows).swapaxes(0, 1)
-            cuts = np.array(pending.cuts[1:], float)  # None becomes NaN.
-            tokens = dict(primary=primary, residual=residual, cuts=cuts)
-            self._write(str(pending.video.path), pending.entry, tokens)
-
-    def _frames(self, pending: _Pending) -> Iterator[np.ndarray]:
-        path = pending.video.path
-        fps, size = self._encoder.config.features.fps, self._encoder.config.features.image_size
-        try:
-            for frame, cut in MarkedVideo(path, fps, size, self._source_fps):
-                pending.cuts.append(cut)
-                yield frame
-            if len(pending.cuts) < 2:
-                raise too_short(path, fps)
-        except UserError as error:
-            self.failed.add(path)
-            log.error("Skipped %s", printable(str(error)))
+    def finish(self, video: Video) -> None:
+        """Writes a video's outputs, or names its error."""
+        entry = self._pending.pop(video)
+        if video.error:
+            self.failed += 1
+            log.error("Skipped %s", printable(str(video.error)))
+        else:
+            self._write(str(video.path), entry, video.arrays)
 
     def _write(
         self, name: str, entry: Entry, tokens: dict[str, np.ndarray], keep_plot: bool = False
     ) -> None:
         """Writes a video's outputs. The .npz comes last, as it marks the video finished."""
         self._outdate_index()
-        probes = self._encoder.probes
-        times = np.arange(len(tokens["primary"]) + 1) / self._encoder.config.features.fps
-        motions = {of: x(tokens[PROBED_TOKENS[of]]) for of, x in probes.items()}
-        shown = (name, times, motions, {of: x.about for of, x in probes.items()})
-        if motions:
-            check_finite(np.hstack(list(motions.values())))
-            entry.spare_edits(table := motion.table(*shown, tokens.get("cuts")))
+        probes = {of: x.about for of, x in self._encoder.probes.items()}
+        arrays = {name: x for name, x in tokens.items() if name != "object"}
+        arrays |= motions(self._encoder.probes, tokens)
+        if probes:
+            entry.spare_edits(table := motion.table(name, arrays, probes))
             write_atomically(entry.table, table)
         else:
             entry.spare_edits()
             entry.table.unlink(missing_ok=True)
-        if not (motions and keep_plot):
+        if not (probes and keep_plot):
             entry.plot.unlink(missing_ok=True)
-            if motions and self._plots:
-                write_atomically(entry.plot, motion.plot(*shown, tokens.get("cuts")))
-        entry.write(**tokens, times=times, **motions)
+            if probes and self._plots:
+                write_atomically(entry.plot, motion.plot(name, arrays, probes))
+        entry.write(**arrays)
 
     def _outdate_index(self) -> None:
         """Removes the index before any entry changes, so that a kill leaves no stale one."""

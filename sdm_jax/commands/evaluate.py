@@ -11,7 +11,7 @@ from tqdm import tqdm
 from sdm_jax.errors import UserError, printable
 from sdm_jax.evaluation.footage import clips, readers, scores
 from sdm_jax.evaluation.footage.clips import LabelledClip
-from sdm_jax.evaluation.tagging import run as tagging
+from sdm_jax.evaluation.footage.shots import evaluate as evaluate_tags
 from sdm_jax.reporting.terminal import columns
 from sdm_jax.sdm.loading import load
 from sdm_jax.sdm.trained import Encoder
@@ -29,17 +29,18 @@ def run(
     no_baselines: bool,
     each: bool,
     json: bool,
-    tags: int = 0,
-    fixed: Path | None = None,
+    shots: Path | None = None,
 ) -> int:
     """Scores every good clip and its mirror image. Bad clips are named, and give status 2."""
-    if tags or fixed:
-        if tags < 2 or not folder or world:
-            raise UserError(
-                "--tags: give 2 or more stills, and a FOLDER of videos to take them from."
-            )
-        table = tagging.evaluate(load(model), folder, tags, fixed, baselines=not no_baselines)
-        print(dumps(dict(scores=table)) if json else tagging.as_text(table))
+    if shots:
+        if folder or world:
+            raise UserError("--shots: its table names the videos. Give no FOLDER and no --world.")
+        table = evaluate_tags(load(model), shots, baselines=not no_baselines)
+        print(
+            dumps(dict(scores=table))
+            if json
+            else columns(list(zip(*_rows("", table), strict=True)))
+        )
         return 0
     if bool(folder) == bool(world) or not 0 <= world <= MAX_SCENES:
         raise UserError(f"Give either a FOLDER, or --world with 1 to {MAX_SCENES:,} scenes.")
@@ -96,4 +97,4 @@ def _rows(title: str, table: Mapping[str, Mapping[str, float | None]]) -> list[S
         [name, *("-" if x is None else f"{x:.3f}" for x in row.values())]
         for name, row in table.items()
     ]
-    return [[title, *scores.NAMES], *rows]
+    return [[title, *table["model"]], *rows]

@@ -17,9 +17,9 @@ from sdm_jax.errors import UserError
 from sdm_jax.files import named_errors
 from sdm_jax.scr4tch import trained
 from sdm_jax.scr4tch.adaptation import adapt
-from sdm_jax.scr4tch.framing import inside_bars
 from sdm_jax.scr4tch.reconstruction import folder
 from sdm_jax.training.workdir import writing
+from sdm_jax.video.bars import inside_bars
 from sdm_jax.video.cuts import MarkedVideo
 from sdm_jax.video.notices import silenced
 from sdm_jax.video.reading import iter_frames, slower_rate, stated_seconds

@@ -13,7 +13,7 @@ import numpy as np
 
 from sdm_jax.data.sources.notes import Notes
 from sdm_jax.data.sources.source import fingerprint_files
-from sdm_jax.embedding import content, embedded, folder, index, library
+from sdm_jax.embedding import content, folder, index, library
 from sdm_jax.embedding.index import Index, IndexedVideo
 from sdm_jax.errors import UserError, printable
 from sdm_jax.files import is_there
@@ -41,10 +41,10 @@ def run(
     if own is None:
         # Only this needs JAX, which takes seconds to start.
         from sdm_jax.config import compile_cache
-        from sdm_jax.embedding import query
+        from sdm_jax.embedding import records
 
         compile_cache.keep()
-        found = query.shots_of(video, model, manifest, source_fps)
+        found = records.query_shots(video, model, manifest, source_fps)
         places = np.array([x[:3] for x in found]).reshape(-1, 3)
         wanted = found[_chosen(video, places, shot)].outlines[by]
     else:
@@ -79,7 +79,7 @@ def _open(among: Path, by: str) -> tuple[dict[str, Any], Index]:
         shots = index.read(among / index.INDEX, by)
     else:
         log.info("%s has no index, so every file is read. `sdm embed` writes one.", among)
-        shots = index.read(io.BytesIO(index.encode(embedded.indexed_videos(among))), by)
+        shots = index.read(io.BytesIO(folder.index_of(among)), by)
     if not len(shots.shots):
         raise UserError(f"{among}: holds no shots. Tag or embed some videos into it first.")
     return manifest, shots

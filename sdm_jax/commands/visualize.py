@@ -14,7 +14,6 @@ from sdm_jax.sdm.flow import has_flow
 from sdm_jax.sdm.loading import load
 from sdm_jax.sdm.motion_video import motion_video
 from sdm_jax.video.cuts import MarkedVideo
-from sdm_jax.video.reading import iter_frames
 
 MAX_FRAMES = 120  # at the paper's size, about 7 GB of maps
 
@@ -37,14 +36,14 @@ def run(
     encoder = load(model)
     fps, size = encoder.config.features.fps, encoder.config.features.image_size
     first = round(start * fps)
-    stream = MarkedVideo(video, fps, size, source_fps)
+    stream = MarkedVideo(video, fps, size, source_fps).pictures()
     marked = list(itertools.islice(stream, first, first + frames))
     if len(clip := np.array([x.frame for x in marked])) < 2:
         raise UserError(
             f"{video}: is too short. The figures need two frames, {1 / fps:g} s apart, from "
             f"{start:g} s on."
         )
-    second = next(iter_frames(other, fps, size, source_fps=source_fps)) if other else None
+    second = next(MarkedVideo(other, fps, size, source_fps).pictures()).frame if other else None
     figures = views.figures(encoder, clip, second, first / fps)
     files = {f"{name}.png": maps.encoded(page, "PNG") for name, page in figures.items()}
     files["stages.mp4"] = views.video(encoder, clip, first / fps)

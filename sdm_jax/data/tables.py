@@ -8,6 +8,7 @@ import csv
 import io
 import itertools
 import math
+import os
 import re
 import unicodedata
 from collections.abc import Iterator, Mapping
@@ -17,12 +18,14 @@ from typing import NamedTuple
 import charset_normalizer
 
 from sdm_jax.errors import UserError, printable
+from sdm_jax.files import is_there
 
 MAX_BYTES = 50_000_000
 # The first that fits is used, since guesses from the few accents of a short file are often wrong.
 ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 DELIMITERS = "\t;|,"  # The first wins a tie, since a comma may also be a decimal mark.
 LARGEST = 1e30  # Numbers must fit float32.
+_CURE = "Save the sheet as CSV."
 _MISSING = re.compile(
     r"|n/?a|n\.a\.|nan|null|\?|[-\u2013\u2014]+|#(n/a|name\?|(div/0|value|ref|num|null)!)"
 )
@@ -105,35 +108,64 @@ def named(path: Path) -> Iterator[None]:
         raise UserError(printable(f"{path}: {error}")) from error
 
 
-def read_sheet(path: Path) -> Sheet:
-    """Reads a CSV file with the delimiter that splits the most of its rows."""
-    cure = "Save the sheet as CSV."
+def read_text(path: Path) -> str:
+    """Reads a text file in whichever of ENCODINGS it was saved."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
     except OSError as error:
-        raise UserError(f"{error.strerror}. Give a CSV file that you may read.") from error
+        raise UserError(f"{error.strerror}. Give a file that you may read.") from error
     if len(data) > MAX_BYTES:
         raise UserError(f"is past the limit of {MAX_BYTES // 10**6} MB. Give a smaller table.")
     matches = charset_normalizer.from_bytes(data, cp_isolation=ENCODINGS, threshold=math.inf)
     decoded = min(matches, key=lambda match: ENCODINGS.index(match.encoding), default=None)
     if decoded is None or "\0" in str(decoded):
-        raise UserError(f"is not text in UTF-8, UTF-16 or Windows-1252. {cure}")
+        raise UserError(f"is not text in UTF-8, UTF-16 or Windows-1252. {_CURE}")
+    return str(decoded).removesuffix("\x1a")
+
+
+def read_sheet(path: Path) -> Sheet:
+    """Reads a CSV file with the delimiter that splits the most of its rows."""
+    content = read_text(path)
 
     def split(delimiter: str, strict: bool = False) -> Rows:
-        text = io.StringIO(str(decoded).removesuffix("\x1a"), newline="")
+        text = io.StringIO(content, newline="")
         reader = csv.reader(text, delimiter=delimiter, skipinitialspace=True, strict=strict)
         rows, line = {}, 1
         try:
             for row in reader:
                 rows[line], line = [cell.strip() for cell in row], reader.line_num + 1
         except csv.Error as error:
-            raise UserError(f"line {line}: {error}. Check its quotes. {cure}") from error
+            raise UserError(f"line {line}: {error}. Check its quotes. {_CURE}") from error
         return {line: row for line, row in rows.items() if any(row) or len(row) > 1}
 
     delimiter = max(DELIMITERS, key=lambda x: sum(len(row) > 1 for row in split(x).values()))
     # Strictly, or an open quote would swallow the rows after it.
     return Sheet(split(delimiter, strict=True), delimiter)
+
+
+def read_shots(path: Path) -> dict[str, dict[float, dict[str, str]]]:
+    """Reads a table of shots, which has at least the columns `video` and `start_s`.
+
+    Returns:
+        Each row's cells by their columns, under its video's absolute path and then its start.
+    """
+    with named(path):
+        sheet = read_sheet(path)
+        top = min(sheet.rows, default=0)
+        header = [folded(x) for x in sheet.rows.get(top, [])]
+        if not {"video", "start_s"} <= set(header):
+            raise UserError("needs the columns video and start_s, as in shots.csv. Add them.")
+        rows = {
+            at: dict(zip(header, x, strict=True)) for at, x in sheet.below(top).items() if any(x)
+        }
+        starts = sheet.numbers({(at, 0): row["start_s"] for at, row in rows.items()})
+        shots: dict[str, dict[float, dict[str, str]]] = {}
+        for (at, _), start in sorted(starts.items(), key=lambda item: item[1]):
+            if not ((video := rows[at]["video"]) and is_there(video)):
+                raise UserError(f"line {at}: there is no {video!r}. Give paths from this folder.")
+            shots.setdefault(os.path.realpath(video), {})[start] = rows[at]
+    return shots
 
 
 def folded(text: str) -> str:

@@ -1,6 +1,5 @@
 """Keeps a folder of embedded videos: its manifest, and which file belongs to which video."""
 
-import contextlib
 import copy
 import dataclasses
 import io
@@ -8,20 +7,21 @@ import json
 import logging
 import os
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
 from sdm_jax.data.sources.source import fingerprint
-from sdm_jax.errors import UserError, check_format, named_damage
+from sdm_jax.embedding.index import IndexedShot, IndexedVideo, encode, outlined
+from sdm_jax.errors import UserError, check_format, named_damage, printable
 from sdm_jax.files import is_there, write_atomically
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "embedding.json"
 MAX_STEM_BYTES = 200  # leaves room for suffixes in a name of 255
 _ABOUT = ("source", "fingerprint", "model", "probes")
-_TOKENS = ("primary", "residual")
 _LATER = ("checksum", "stat")  # The first release did not write these.
 
 log = logging.getLogger(__name__)
@@ -83,22 +83,12 @@ class Entry:
     def plot(self) -> Path:
         return self.path.with_suffix(".motion.png")
 
-    def arrays(self, *names: str) -> list[np.ndarray]:
-        """Reads the named arrays. Raises UserError if one is missing, damaged or not finite."""
-        try:
-            with np.load(self.path, allow_pickle=False) as file:
-                return [np.asarray_chkfinite(file[name]) for name in names]
-        except (OSError, KeyError, ValueError, zipfile.BadZipFile) as error:
-            raise UserError(
-                f"{self.path}: is damaged. Delete it and embed its video again."
-            ) from error
-
-    def tokens(self) -> dict[str, np.ndarray]:
-        """Reads `primary` and `residual` [T - 1, D], and `cuts` [T - 1] if the entry has them."""
-        tokens = dict(zip(_TOKENS, self.arrays(*_TOKENS), strict=True))
-        with contextlib.suppress(KeyError, zipfile.BadZipFile), np.load(self.path) as file:
-            tokens["cuts"] = file["cuts"]
-        return tokens
+    def arrays(self) -> dict[str, np.ndarray]:
+        """Reads the tokens, and what is saved with them. Raises UserError if they are damaged."""
+        damaged = f"{self.path}: is damaged. Delete it and embed its video again."
+        with named_damage(damaged, zipfile.BadZipFile), np.load(self.path) as file:
+            needed = {x: np.asarray_chkfinite(file[x]) for x in ("primary", "residual", "times")}
+            return needed | {x: file[x] for x in ("cuts", "steps", "object") if x in file}
 
     def write(self, **arrays: Any) -> None:
         """Writes the .npz with these arrays, atomically."""
@@ -131,6 +121,31 @@ def entries(folder: Path, manifest: dict[str, Any]) -> list[Entry]:
     """Lists the entries of the manifest's model and window. A subfolder may hold others."""
     model, _ = stamps(manifest)
     return [x for x in map(Entry.read, sorted(folder.rglob("*.npz"))) if x and x.model == model]
+
+
+def index_of(folder: Path) -> bytes:
+    """Reads every entry, and returns the folder's index. A damaged entry is named and left out."""
+    manifest = read_manifest(folder)
+    found = [x for x in entries(folder, manifest) if x.probes == stamps(manifest)[1]]
+    present = {x for x in found if is_there(x.source)}
+    contents = {x.fingerprint for x in present}
+
+    def videos() -> Iterator[tuple[IndexedVideo, list[IndexedShot]]]:
+        for x in found:
+            if x not in present and x.fingerprint in contents:
+                continue  # It was renamed and then embedded again.
+            try:
+                arrays = x.arrays()
+            except UserError as error:
+                log.warning("%s", printable(str(error)))
+                continue
+            cuts = arrays.get("cuts", np.empty(0))
+            bounds = [0.0, *np.unique(cuts[np.isfinite(cuts)]), arrays["times"][-1]]
+            name = str(x.path.relative_to(folder))
+            video = IndexedVideo(x.source, x.checksum, x.stat, x.fingerprint, name)
+            yield video, outlined(arrays, bounds, manifest)
+
+    return encode(videos())
 
 
 class Places:

@@ -16,34 +16,29 @@ from sdm_jax.errors import printable
 from sdm_jax.files import write_atomically, write_output
 from sdm_jax.sdm.tagging.shots import KEPT_FRAMES
 from sdm_jax.sdm.tagging.tags import MOVES, STATIC
+from sdm_jax.video.cuts import Picture
 
 PICTURES = "pictures"
 CELL = (256, 144)  # pixels, for each frame of a strip
 TEMPLATE = Path(__file__).with_name("gallery.html")
 FIELDS = (
-    *("shot", "start_s", "end_s", "camera", "objects"),
+    *("shot", "start_s", "end_s", "camera", "objects", "moves", "steadiness", "tracking"),
     *("camera_speed", "object_speed", "shake", "confidence"),
 )
 
 
-def write_strip(
-    folder: Path, checksum: str, shot: int, frames: Sequence[np.ndarray], aspect: float
-) -> str:
-    """Saves KEPT_FRAMES of a shot's frames side by side, and returns the path within `folder`.
+def write_strip(folder: Path, checksum: str, shot: int, pictures: Sequence[Picture]) -> str:
+    """Saves KEPT_FRAMES of a shot's pictures side by side, and returns the path within `folder`.
 
-    Args:
-        folder: The tagged folder.
-        checksum: That of the video, which names the file together with `shot`.
-        shot: The shot's number.
-        frames: Evenly spaced frames, uint8 [H, W, 3], squashed to the model's size.
-        aspect: The video's own width over its height, which they get back.
+    The video's `checksum` names the file, together with the number of the `shot`.
     """
     width, height = CELL
-    size = max(round(min(width, height * aspect)), 1), max(round(min(height, width / aspect)), 1)
     strip = Image.new("RGB", (KEPT_FRAMES * width, height))
-    for cell, t in enumerate(np.linspace(0, len(frames) - 1, KEPT_FRAMES).round().astype(int)):
-        corner = cell * width + (width - size[0]) // 2, (height - size[1]) // 2
-        strip.paste(Image.fromarray(frames[t]).resize(size, Image.Resampling.BILINEAR), corner)
+    for cell, t in enumerate(np.linspace(0, len(pictures) - 1, KEPT_FRAMES).round().astype(int)):
+        sides = np.array(pictures[t].shape[::-1])
+        across, down = (sides * (CELL / sides).min()).round().clip(1).astype(int).tolist()
+        image = Image.fromarray(pictures[t].frame).resize((across, down), Image.Resampling.BILINEAR)
+        strip.paste(image, (cell * width + (width - across) // 2, (height - down) // 2))
     strip.save(buffer := io.BytesIO(), "JPEG", quality=70)
     name = f"{PICTURES}/{checksum[:2]}/{checksum}-{shot}.jpg"
     write_atomically(folder / name, buffer.getvalue(), shared=True)
@@ -72,12 +67,12 @@ def write(folder: Path, records: Iterable[Record]) -> None:
         link = "./" + urllib.parse.quote(os.fsencode(path))
         for row in record["rows"]:
             picture = record["pictures"][row["shot"]] if record["pictures"] else None
-            shots.append([len(videos), picture, *(row[field] for field in FIELDS)])
+            shots.append([len(videos), picture, *(row.get(field) for field in FIELDS)])
         videos.append([printable(record["rows"][0]["video"]), link])
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     page = environment.from_string(TEMPLATE.read_text("utf-8")).render(
         name=printable(folder.resolve().name),
-        moves=[STATIC, *sorted(MOVES)],
+        moves=[STATIC, *MOVES],
         frames=KEPT_FRAMES,
         data=dict(fields=["video", "picture", *FIELDS], videos=videos, shots=shots),
     )

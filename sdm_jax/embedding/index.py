@@ -7,15 +7,15 @@ import dataclasses
 import io
 import json
 import zipfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from sdm_jax.errors import check_format, named_damage
-from sdm_jax.files import write_atomically
 from sdm_jax.sdm.readout import PROBED_TOKENS
+from sdm_jax.sdm.tagging import similarity
 
 FORMAT_VERSION = 1
 INDEX = "shots.index"
@@ -58,6 +58,32 @@ class Index:
         return IndexedVideo(*self.videos[int(self.shots[shot, 0])])
 
 
+def outlined(
+    arrays: Mapping[str, np.ndarray], bounds: Sequence[float], manifest: Mapping[str, Any]
+) -> list[IndexedShot]:
+    """Outlines the motion of each shot that has a readable transition.
+
+    Args:
+        arrays: A video's arrays, as `sdm embed` saves them.
+        bounds: The times at which its shots start, and at which the last one ends.
+        manifest: That of the folder, whose model decides which arrays are compared.
+    """
+    compared = similarity.compared_arrays(manifest)
+    # The first release saved no cuts, and the second no steps.
+    within = np.isnan(arrays.get("cuts", np.full(len(arrays["primary"]), np.nan)))
+    readable = within & (arrays.get("steps", 1) > 0)
+    return [
+        IndexedShot(
+            i,
+            bounds[i],
+            bounds[i + 1],
+            {of: similarity.outline(arrays[name][own]) for of, name in compared.items()},
+        )
+        for i, own in enumerate(similarity.transitions_by_shot(bounds, arrays["times"], readable))
+        if len(own)
+    ]
+
+
 def encode(videos: Iterable[tuple[IndexedVideo, Iterable[IndexedShot]]]) -> bytes:
     """Returns the bytes of an index file, which is an uncompressed .npz."""
     listed: list[IndexedVideo] = []
@@ -74,11 +100,6 @@ def encode(videos: Iterable[tuple[IndexedVideo, Iterable[IndexedShot]]]) -> byte
     arrays["shots"] = np.array(places, float).reshape(-1, 4)
     np.savez(buffer := io.BytesIO(), format=FORMAT_VERSION, **arrays)
     return buffer.getvalue()
-
-
-def write(folder: Path, videos: Iterable[tuple[IndexedVideo, Iterable[IndexedShot]]]) -> None:
-    """Writes the index of a folder of embedded videos."""
-    write_atomically(folder / INDEX, encode(videos))
 
 
 def read(source: Path | io.BytesIO, of: str) -> Index:

@@ -7,7 +7,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from sdm_jax.data.sources.folder import VIDEO_SUFFIXES, find_videos, walk
-from sdm_jax.errors import printable
+from sdm_jax.data.tables import named, read_shots, read_text
+from sdm_jax.errors import UserError, printable
+from sdm_jax.reporting import heartbeat
 from sdm_jax.video.images import IMAGE_SUFFIXES
 
 SOUND_SUFFIXES = (".aac", ".aif", ".aiff", ".flac", ".m4a", ".mp3", ".ogg", ".opus", ".wav", ".wma")
@@ -21,24 +23,51 @@ class Input:
     path: Path  # as the user gave it, or under the folder that they gave
     files: list[Path]  # that hold its content: itself, or a folder's images
     stem: Path  # of its outputs, which mirror a given folder
+    cuts: list[float] | None = None  # the times of its cuts, if the user gave them
 
     @property
     def source(self) -> str:
         return os.path.realpath(self.path)
 
 
-def list_inputs(given: Sequence[Path]) -> tuple[list[Input], list[str]]:
-    """Returns each video once, and a message for each given folder that holds none."""
+def list_inputs(
+    given: Sequence[Path], listed: Path | None = None, cuts: Path | None = None
+) -> tuple[list[Input], int]:
+    """Returns each video once, and how many of the given folders hold none. Those are named.
+
+    Args:
+        given: Files and folders.
+        listed: A text file with more of those, one on each line.
+        cuts: A table of the shots of some videos, with the columns `video` and `start_s`.
+    """
+    if not (given or listed):
+        raise UserError("Give some videos or folders, or a file of their paths as --list.")
     found: dict[str, Input] = {}
-    empty = []
-    for path in given:
-        is_folder = os.path.isdir(path)  # noqa: PTH112, as `Path.is_dir` raises on some paths.
-        videos = list(_under(path)) if is_folder else [Input(path, [path], Path(path.stem))]
-        if not videos:
-            empty.append(f"{path}: holds no videos. Give video files, or folders that hold them.")
-        for video in videos:
-            found.setdefault(video.source, video)
+    empty, starts = 0, _read_cuts(cuts) if cuts else {}
+    with heartbeat.stage("Listing the videos"):
+        for path in [*given, *(_read_list(listed) if listed else ())]:
+            is_folder = os.path.isdir(path)  # noqa: PTH112, as `Path.is_dir` raises on some paths.
+            videos = list(_under(path)) if is_folder else [Input(path, [path], Path(path.stem))]
+            if not videos:
+                empty += 1
+                cure = "Give video files, or folders that hold them."
+                log.error("Skipped %s: holds no videos. %s", printable(str(path)), cure)
+            for x in videos:
+                found.setdefault(x.source, dataclasses.replace(x, cuts=starts.get(x.source)))
     return list(found.values()), empty
+
+
+def _read_list(path: Path) -> list[Path]:
+    with named(path):
+        paths = [Path(line) for line in read_text(path).splitlines() if line.strip()]
+        if not paths:
+            raise UserError("is empty. Put one path on each line.")
+    return paths
+
+
+def _read_cuts(path: Path) -> dict[str, list[float]]:
+    """Returns the starts of each video's shots after its first, by its absolute path."""
+    return {video: [x for x in shots if x > 0] for video, shots in read_shots(path).items()}
 
 
 def _under(root: Path) -> Iterator[Input]:

@@ -18,7 +18,7 @@ from sdm_jax.embedding.index import INDEX, IndexedVideo
 from sdm_jax.errors import MALFORMED, UserError, check_format, named_damage
 from sdm_jax.files import record_output, write_once
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST, JOURNALS = "tagging.json", "journals"
 CSV, JSON_LINES, GALLERY = "shots.csv", "shots.jsonl", "index.html"
 OUTPUTS = CSV, JSON_LINES, GALLERY, INDEX
@@ -35,6 +35,7 @@ class Line(NamedTuple):
     video: IndexedVideo
     name: str  # the video's path as the user gave it
     rate: float | None  # at which it was read, if it states none
+    cuts: list[float] | None  # that the user gave
     pictures: list[str]  # their paths within the folder
 
     def read(self) -> Record:
@@ -117,4 +118,6 @@ def _stamp(folder: Path) -> str:
 def _line(path: Path, offset: int, record: Record) -> Line:
     video, name = IndexedVideo(*record["content"]), record["rows"][0]["video"]
     pictures = [name for name in record["pictures"] if name]
-    return Line(path, offset, record["written"], video, name, record["rate"], pictures)
+    return Line(
+        path, offset, record["written"], video, name, record["rate"], record.get("cuts"), pictures
+    )

@@ -1,4 +1,4 @@
-"""A video's motion as a table and as a plot over time. Axes: T frames, K a probe's columns."""
+"""A video's motion as a table and as a plot over time."""
 
 import csv
 import io
@@ -15,34 +15,30 @@ from sdm_jax.files import shown_name
 from sdm_jax.reporting.figures import BLUE, GREEN, GREY, ORANGE
 from sdm_jax.sdm.readout import NEAR_CHANCE
 
-Motions = Mapping[str, np.ndarray]  # [T - 1, K], by "camera" and "object"
+Arrays = Mapping[str, np.ndarray]  # as `sdm embed` saves them
 Probes = Mapping[str, Mapping[str, Any]]  # each one's `Readout.about`
 
 
-def table(
-    video: str, times: np.ndarray, motions: Motions, probes: Probes, cuts: np.ndarray | None = None
-) -> bytes:
-    """Returns the CSV of a video's motion, with one row between each two of `times` [T].
-
-    `cuts` [T - 1] holds the time of the cut within each row, or NaN. None means that they are
-    unknown.
-    """
+def table(video: str, arrays: Arrays, probes: Probes) -> bytes:
+    """Returns the CSV of a video's motion, with one row between each two frames."""
     rows = csv.writer(text := io.StringIO())
-    names = [column["name"] for of in motions for column in probes[of]["columns"]]
-    rows.writerow(["video", "start_s", "end_s", *names, "cut"])
-    name = printable(shown_name(video))
-    numbers = np.column_stack([times[:-1], times[1:], *motions.values()])
-    marks = [""] * len(numbers) if cuts is None else np.isfinite(cuts).astype(int).tolist()
-    for (start, end, *values), mark in zip(numbers, marks, strict=True):
-        rows.writerow([name, f"{start:.3f}", f"{end:.3f}", *(f"{x:.5f}" for x in values), mark])
+    names = [column["name"] for probe in probes.values() for column in probe["columns"]]
+    rows.writerow(["video", "start_s", "end_s", *names, "cut", "readable"])
+    name, times = printable(shown_name(video)), arrays["times"]
+    for t, values in enumerate(np.hstack([arrays[of] for of in probes])):
+        numbers = ["" if np.isnan(x) else f"{x:.5f}" for x in values]
+        # The first release saved no cuts, and the second no steps.
+        cut = int(np.isfinite(arrays["cuts"][t])) if "cuts" in arrays else ""
+        readable = int(arrays["steps"][t] > 0) if "steps" in arrays else ""
+        rows.writerow([name, f"{times[t]:.3f}", f"{times[t + 1]:.3f}", *numbers, cut, readable])
     return text.getvalue().encode("utf-8-sig")  # Excel needs the mark to read accents.
 
 
 @matplotlib.style.context(["default", {"font.size": 9, "text.parse_math": False}])
-def plot(
-    video: str, times: np.ndarray, motions: Motions, probes: Probes, cuts: np.ndarray | None = None
-) -> bytes:
-    """Returns a PNG of a video's motion over `times` [T], with a panel for each three columns."""
+def plot(video: str, arrays: Arrays, probes: Probes) -> bytes:
+    """Returns a PNG of a video's motion, with a panel for each three columns."""
+    times, cuts = arrays["times"], arrays.get("cuts", np.empty(0))
+    motions = {of: arrays[of] for of in probes}
     panels = [(of, i) for of, x in motions.items() for i in range(0, x.shape[1], 3)]
     height = 1.3 + 1.8 * len(panels)
     figure = Figure((9, height))
@@ -55,7 +51,7 @@ def plot(
             line = ":" if column["mse"] > NEAR_CHANCE else "-"
             values = np.append(motions[of][:, i], motions[of][-1, i])
             axes.step(times, values, line, where="post", color=colour, label=label)
-        for cut in () if cuts is None else cuts[np.isfinite(cuts)]:
+        for cut in np.unique(cuts[np.isfinite(cuts)]):
             axes.axvline(cut, color="black", linestyle="--", linewidth=0.8)
         axes.axhline(0, color=GREY, linewidth=0.5)
         axes.set_ylabel(f"{of}, {'degrees' if first else 'units'}\nper {times[1]:g} s")

@@ -1,39 +1,26 @@
-"""Turns a video's shots into the record that a journal keeps, and back into an index's shots."""
+"""Turns a video that was read into a journal's record, and into an index's shots."""
 
 import base64
 from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from sdm_jax.embedding.index import IndexedShot
+from sdm_jax.embedding.index import IndexedShot, outlined
 from sdm_jax.embedding.library import Record
+from sdm_jax.errors import UserError
+from sdm_jax.sdm.loading import load
 from sdm_jax.sdm.tagging import similarity
-from sdm_jax.sdm.tagging.shots import SplitVideo, rows_of
+from sdm_jax.sdm.tagging.shots import Video, motions, read_videos, rows_of
 from sdm_jax.sdm.trained import Encoder
 
 
-def indexed_shots(
-    model: Encoder, video: SplitVideo, compared: Mapping[str, str]
-) -> list[IndexedShot]:
-    """Outlines the motion of each shot that has a transition, in the arrays named by `compared`."""
-    shots = []
-    for number, (shot, end) in enumerate(zip(video.shots, video.ends, strict=True)):
-        if not shot.tokens:
-            continue
-        primary, residual = np.array(shot.tokens).swapaxes(0, 1)
-        arrays = dict(primary=primary, residual=residual)
-        if compared["object"] == "object":
-            arrays["object"] = model.probes["object"](residual)
-        outlines = {of: similarity.outline(arrays[name]) for of, name in compared.items()}
-        shots.append(IndexedShot(number, shot.start, end, outlines))
-    return shots
-
-
-def record_of(model: Encoder, video: SplitVideo, compared: Mapping[str, str]) -> Record:
+def record_of(model: Encoder, video: Video, manifest: Mapping[str, Any]) -> Record:
     """Returns a video's `rows` of tags and its `outlines`, as JSON."""
     outlines = [
         [*shot[:3], {of: _to_text(x) for of, x in shot.outlines.items()}]
-        for shot in indexed_shots(model, video, compared)
+        for shot in _outlined(model, video, manifest)
     ]
     return dict(rows=rows_of(model, video), outlines=outlines)
 
@@ -44,6 +31,37 @@ def shots_of(record: Record) -> list[IndexedShot]:
         IndexedShot(number, start, end, {of: _from_text(x) for of, x in outlines.items()})
         for number, start, end, outlines in record["outlines"]
     ]
+
+
+def query_shots(
+    path: Path, model: str | None, manifest: dict[str, Any], source_fps: float | None
+) -> list[IndexedShot]:
+    """Outlines a video that is not in a folder, with the model that the folder was made with.
+
+    Args:
+        path: The video.
+        model: Where that model is now. By default it is where it was then.
+        manifest: The folder's manifest.
+        source_fps: The rate of the video, if it states none.
+    """
+    encoder = load(model or manifest.get("model_path"))
+    same = manifest["model"] in (encoder.digest, encoder.weights_digest)
+    if similarity.compared_arrays(manifest)["object"] == "object":
+        readout = encoder.probes.get("object")
+        same &= bool(readout and readout.bias.tolist() == manifest["probes"]["object"]["bias"])
+    if not same:
+        raise UserError(
+            f"{path}: is not in the folder, so it needs the model that the folder was made with. "
+            "Give that as --model."
+        )
+    (video,) = read_videos(encoder, [Video(path)], source_fps, window=manifest.get("window", 0))
+    if video.error:
+        raise video.error
+    return _outlined(encoder, video, manifest)
+
+
+def _outlined(model: Encoder, video: Video, manifest: Mapping[str, Any]) -> list[IndexedShot]:
+    return outlined(video.arrays | motions(model.probes, video.arrays), video.bounds, manifest)
 
 
 def _to_text(outline: np.ndarray) -> str:

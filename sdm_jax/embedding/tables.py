@@ -79,7 +79,10 @@ def _current_lines(folder: Path) -> list[Line]:
 
 def _write_tables(folder: Path, lines: Sequence[Line]) -> int:
     table, json_lines = io.StringIO(), io.StringIO()
-    writer = csv.DictWriter(table, COLUMNS, lineterminator="\n")
+    # Records of an earlier release lack some columns.
+    known = {key for line in lines for key in line.read()["rows"][0]}
+    columns = [x for x in COLUMNS if x in known or not lines]
+    writer = csv.DictWriter(table, columns, lineterminator="\n")
     writer.writeheader()
     shots = 0
     for line in lines:

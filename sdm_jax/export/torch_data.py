@@ -16,6 +16,7 @@ import torch.utils.data
 from torch import Tensor
 
 from sdm_jax.errors import UserError
+from sdm_jax.video.bars import without_bars
 from sdm_jax.video.images import checked_frames, resize
 from sdm_jax.video.reading import at_rate, iter_frames, listed_clips, named_clip
 
@@ -108,12 +109,12 @@ def collate(examples: Sequence[Example]) -> Batch:
 def model_frames(
     clip: VideoInput, fps: float, size: int, source_fps: float | None
 ) -> Generator[Tensor, None, None]:
-    """Yields each frame of a video at the rate `fps`, as uint8 [size, size, 3] on the CPU."""
+    """Yields a video's pictures, without bars, at the rate `fps`, as uint8 [size, size, 3]."""
     if isinstance(clip, str | os.PathLike):
-        clip, source_fps = iter_frames(clip, fps, size, source_fps=source_fps), None
+        clip, source_fps = iter_frames(clip, fps, None, source_fps=source_fps), None
     arrays = (checked_frames([x.cpu().numpy() if isinstance(x, Tensor) else x]) for x in clip)
-    for frames in at_rate(arrays, fps, source_fps):
-        yield torch.from_numpy(resize(frames, size)[0])
+    for frame in without_bars(x[0] for x in at_rate(arrays, fps, source_fps)):
+        yield torch.from_numpy(resize(frame[None], size)[0])
 
 
 def check_count(name: str, count: int, least: int) -> None:

@@ -1,8 +1,6 @@
 """Says which part of a video's frame a model reconstructs, and at what size."""
 
-import functools
 import math
-from collections.abc import Iterable
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -14,7 +12,6 @@ from sdm_jax.video.images import resize_image
 
 SCENE_PIXELS = 256 * 144  # The scene of a whole frame has at most about this many pixels.
 MIN_SIDE, MAX_SIDE = 32, 1152  # Its sides stay within these, even if that stretches a thin frame.
-BLACK = 24  # No pixel of a black bar is brighter than this, out of 255.
 
 
 class Framing(NamedTuple):
@@ -39,18 +36,3 @@ class Framing(NamedTuple):
         scale = max(min(math.sqrt(SCENE_PIXELS / sides.prod()), 1), MIN_SIDE / sides.min())
         width, height = SHRINK * (scale * sides).round().clip(max=MAX_SIDE).astype(int)
         return np.array(resize_image(Image.fromarray(image), width, height))
-
-
-def inside_bars(frames: Iterable[np.ndarray]) -> tuple[slice, slice]:
-    """Returns the rows and columns of uint8 frames [H, W, 3] that lie between their black bars.
-
-    Bars stay in place while the camera moves, so they would look like an object that follows it.
-    They are cut equally from both sides, which keeps the middle, and never beyond three eighths.
-    """
-    lit = functools.reduce(np.maximum, frames).max(axis=-1) > BLACK
-
-    def between(shown: np.ndarray) -> slice:
-        bar = int((shown | shown[::-1]).argmax())
-        return slice(bar, len(shown) - bar) if bar <= 3 / 8 * len(shown) else slice(None)
-
-    return between(lit.any(axis=1)), between(lit.any(axis=0))

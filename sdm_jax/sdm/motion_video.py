@@ -12,7 +12,8 @@ from sdm_jax.reporting.arrows import CAMERA, OBJECT, WHITE, Colour, Flow
 from sdm_jax.reporting.movie import movie
 from sdm_jax.sdm.flow import has_fields, read_flow
 from sdm_jax.sdm.trained import Encoder, Motion
-from sdm_jax.video.cuts import MarkedFrame
+from sdm_jax.video.bars import without_bars
+from sdm_jax.video.cuts import Picture
 from sdm_jax.video.reading import iter_frames
 
 SHOWN_FPS = 12  # The video plays at the multiple of the model's rate that is nearest to this.
@@ -22,7 +23,7 @@ ARROW_SECONDS = 1.0  # An arrow shows the distance that is covered in this time.
 def motion_video(
     model: Encoder,
     video: Path,
-    marked: Sequence[MarkedFrame],
+    marked: Sequence[Picture],
     first: int = 0,
     source_fps: float | None = None,
 ) -> bytes:
@@ -38,7 +39,7 @@ def motion_video(
     fps, motions = model.config.features.fps, motions_within_shots(model, marked)
     steps = max(round(SHOWN_FPS / fps), 1)
     stream = iter_frames(video, steps * fps, None, source_fps=source_fps)
-    frames = itertools.islice(stream, first * steps, None)
+    frames = itertools.islice(without_bars(stream), first * steps, None)
     buffer = io.BytesIO()
     with movie(buffer, steps * fps) as show:
         for t, motion in enumerate(motions, first):
@@ -52,7 +53,7 @@ def motion_video(
     return buffer.getvalue()
 
 
-def motions_within_shots(model: Encoder, marked: Sequence[MarkedFrame]) -> list[Motion | None]:
+def motions_within_shots(model: Encoder, marked: Sequence[Picture]) -> list[Motion | None]:
     """Returns each transition's tokens, or None if it spans a cut. Each shot starts afresh."""
     cuts = [t for t, x in enumerate(marked) if t and x.cut is not None]
     shots = np.split(np.array([x.frame for x in marked]), cuts)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from sdm_jax.errors import UserError
+from sdm_jax.sdm.matching.epipolar import refined, rotations
 
 PROBED_TOKENS = dict(camera="primary", object="residual")
 NEAR_CHANCE = 0.8  # A column with a test MSE above this is little better than predicting its mean.
@@ -32,7 +33,8 @@ class Readout:
         about: A JSON description with the keys `of` ("camera" or "object"), `task`, `fitted_on`,
             `axes`, `unit`, `validated_mse` and `columns`. Each column has a `name`, and its
             standard deviation (`deviation`) and `mse` over the test clips. A network also has the
-            key `network`, with the shape of each of its `tensors`.
+            key `network`, with the shape of each of its `tensors`. With the key `epipolar`,
+            geometry then refines its answer, and the columns give the errors from before that.
         network: A network's other arrays, or None for a linear probe.
     """
 
@@ -56,6 +58,9 @@ class Readout:
             units = self.network["units"]
             directions, lengths, still = outputs(self.tensors, tokens, np)
             motion = (directions * lengths[..., None]).reshape(*still.shape, len(units)) * units
+            if self.about.get("epipolar"):
+                rows = refined(motion.reshape(-1, 6), tokens.reshape(-1, tokens.shape[-1]))
+                motion = rows.reshape(motion.shape)
             return np.where(still[..., None] > np.log(STILL_ODDS), 0, motion)
         target = tokens @ self.weight + self.bias
         if self.about["of"] == "camera":
@@ -130,20 +135,9 @@ def own_motion(scene: np.ndarray) -> np.ndarray:
 
     The target [S, 6] is how the scene moves as the camera sees it, so the result is its inverse.
     """
-    about_y = _plane_rotation(scene[:, 3], 2, 0)
-    about_x = _plane_rotation(scene[:, 4], 1, 2)
-    about_z = _plane_rotation(scene[:, 5], 0, 1)
-    inverse = (about_y @ about_x @ about_z).swapaxes(1, 2)
+    inverse = rotations(scene[:, 3:]).swapaxes(1, 2)
     yaw = np.arctan2(inverse[:, 0, 2], inverse[:, 2, 2])
     pitch = np.arctan2(-inverse[:, 1, 2], np.hypot(inverse[:, 1, 0], inverse[:, 1, 1]))
     roll = np.arctan2(inverse[:, 1, 0], inverse[:, 1, 1])
     translation = -np.einsum("sij,sj->si", inverse, scene[:, :3])
     return np.column_stack([translation, *np.degrees([yaw, pitch, roll])])
-
-
-def _plane_rotation(angles: np.ndarray, i: int, j: int) -> np.ndarray:
-    """Returns the matrices [S, 3, 3] that rotate axis i towards axis j by the angles [S]."""
-    matrices = np.tile(np.eye(3), (len(angles), 1, 1))
-    matrices[:, i, i] = matrices[:, j, j] = np.cos(angles)
-    matrices[:, j, i], matrices[:, i, j] = np.sin(angles), -np.sin(angles)
-    return matrices

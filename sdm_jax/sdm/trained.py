@@ -7,8 +7,9 @@ import dataclasses
 import functools
 import itertools
 import json
+import operator
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -23,12 +24,13 @@ from sdm_jax.backbones.vit import DTYPES
 from sdm_jax.data.extract import frames_per_call
 from sdm_jax.data.projection import Projection
 from sdm_jax.errors import UserError
-from sdm_jax.sdm.matching.matches import match_frames
+from sdm_jax.sdm.matching.matches import Matches, match_frames
 from sdm_jax.sdm.model import SDM, Params, Tokens, init_params
 from sdm_jax.sdm.readout import Readout, check_finite
 from sdm_jax.sdm.tagging import shots
 from sdm_jax.sdm.tagging.shots import Row
 from sdm_jax.sdm.windows import check_window, restarts_at
+from sdm_jax.video.bars import without_bars
 from sdm_jax.video.images import checked_frames, resize
 from sdm_jax.video.reading import at_rate, iter_frames, listed_clips, named_clip
 
@@ -80,7 +82,7 @@ class Encoder:
         window: int = 0,
         source_fps: float | None = None,
     ) -> Motion:
-        """Returns the motion tokens of one video.
+        """Returns the motion tokens of one video's picture, without any bars around it.
 
         Args:
             frames: A video file, a folder of images, or uint8 RGB [T, H, W, 3] of any size.
@@ -92,11 +94,7 @@ class Encoder:
         Returns:
             The primary and residual tokens, each [T - 1, D] for T frames at the model's rate.
         """
-        if isinstance(frames, str | os.PathLike):
-            fps, size = self.config.features.fps, self.config.features.image_size
-            rows = list(self.stream(iter_frames(frames, fps, size, source_fps=source_fps), window))
-        else:
-            rows = list(self.stream(checked_frames(frames), window, source_fps))
+        rows = list(self.stream(self._at_rate(frames, source_fps), window))
         tokens = np.array(rows, np.float32).reshape(-1, 2, self.model.width)
         return Motion(primary=tokens[:, 0], residual=tokens[:, 1])
 
@@ -113,14 +111,10 @@ class Encoder:
             window: The recurrence restarts for each run of this many frames, or never if it is 0.
             source_fps: The rate of arrays, of folders of images, and of files that state none.
         """
-        fps, size = self.config.features.fps, self.config.features.image_size
 
         def frames(index: int, clip: Any) -> Iterator[np.ndarray]:
             with named_clip(index):
-                if isinstance(clip, str | os.PathLike):
-                    yield from iter_frames(clip, fps, size, source_fps=source_fps)
-                else:
-                    yield from at_rate(checked_frames(clip), fps, source_fps)
+                yield from self._at_rate(clip, source_fps)
 
         videos = [(i, frames(i, clip)) for i, clip in enumerate(listed_clips(clips))]
         rows: list[list[Motion]] = [[] for _ in videos]
@@ -129,21 +123,27 @@ class Encoder:
         tokens = (np.array(x, np.float32).reshape(-1, 2, self.model.width) for x in rows)
         return [Motion(primary=x[:, 0], residual=x[:, 1]) for x in tokens]
 
-    def tag(self, video: str | os.PathLike[str], source_fps: float | None = None) -> list[Row]:
-        """Splits a video at its cuts, and says how the camera and the objects move in each shot.
+    def tag(
+        self,
+        video: str | os.PathLike[str],
+        source_fps: float | None = None,
+        cuts: Sequence[float] | None = None,
+    ) -> list[Row]:
+        """Splits a video at its edits, and says how the camera and the objects move in each shot.
 
         Args:
             video: A video file, or a folder of images.
             source_fps: The frame rate of a folder of images, or of a file that states none.
+            cuts: The times in seconds at which to split it, in place of the edits that are found.
 
         Returns:
             One dict for each shot, with the columns of the shots.csv that `sdm tag` writes.
         """
         shots.check_can_tag(self)
-        (split,) = shots.split_videos(self, [Path(video)], source_fps)
-        if split.error:
-            raise split.error
-        return shots.rows_of(self, split)
+        (read,) = shots.read_videos(self, [shots.Video(Path(video), cuts)], source_fps)
+        if read.error:
+            raise read.error
+        return shots.rows_of(self, read)
 
     def stream(
         self, frames: Iterable[np.ndarray], window: int = 0, source_fps: float | None = None
@@ -172,30 +172,47 @@ class Encoder:
             window: The recurrence restarts for each run of this many frames, or never if it is 0.
         """
         check_window(window)
-        size = self.config.features.image_size
-        items = _numbered_frames(videos, size)
-        batch = frames_per_call()
+        items = (
+            ((key, t), frame, restarts_at(t, window))
+            for key, frames in videos
+            for t, frame in enumerate(without_bars(checked_frames([x])[0] for x in frames))
+        )
+        # Frame 0 ends no transition.
+        return ((key, motion) for (key, t), motion, _ in self.transitions(items) if t)
+
+    def transitions(
+        self, items: Iterable[tuple[Key, np.ndarray, bool]]
+    ) -> Iterator[tuple[Key, Motion, Matches | None]]:
+        """Yields each item's key, with the tokens and any matches that lead to its frame.
+
+        Args:
+            items: Any key, a uint8 frame [H, W, 3], and whether the recurrence restarts for the
+                transition to that frame from the item before it.
+        """
+        size, batch = self.config.features.image_size, frames_per_call()
+        resized = ((key, resize(frame[None], size)[0], restart) for key, frame, restart in items)
         zeros = jnp.zeros(((size // self.backbone.patch_size) ** 2, self.model.channels))
         carry = (zeros, self.model.bind({"params": self.params}).initial_tokens(1))
         # Unless the first carry is committed to a device, the second call compiles again.
         carry = jax.device_put(carry, jax.local_devices()[0])
-        waiting: list[tuple[Key, int, np.ndarray]] = []
-        tokens: Any = []
+        keys: list[Key] = []
+        outputs: Any = None
         while True:
             # The device works on one batch while the next is decoded.
-            chunk = list(itertools.islice(items, batch))
-            tokens = np.asarray(tokens)
-            check_finite(tokens)
-            for (key, t, _), row in zip(waiting, tokens, strict=False):
-                if t:  # Frame 0 ends no transition.
-                    yield key, Motion(*row)
+            chunk = list(itertools.islice(resized, batch))
+            outputs = jax.device_get(outputs)
+            for i, key in enumerate(keys):
+                tokens, matches = jax.tree.map(operator.itemgetter(i), outputs)
+                check_finite(tokens)
+                yield key, Motion(*tokens), matches
             if not chunk:
                 return
-            waiting = chunk
-            padded = chunk + chunk[-1:] * (batch - len(chunk))  # One compilation serves every T.
-            restarts = [restarts_at(t, window) for _, t, _ in padded]
-            frames = np.stack([frame for *_, frame in padded])
-            carry, tokens = self._advance(self.weights, carry, frames, np.array(restarts))
+            keys = [key for key, *_ in chunk]
+            # One compilation serves every T.
+            _, frames, restarts = zip(*chunk, *chunk[-1:] * (batch - len(chunk)), strict=True)
+            carry, outputs = self._advance(
+                self.weights, carry, np.array(frames), np.array(restarts)
+            )
 
     def with_dtype(self, dtype: str) -> "Encoder":
         """Returns the same model with the backbone's matmuls in "float32" or "bfloat16".
@@ -250,6 +267,12 @@ class Encoder:
             state.update(np.ascontiguousarray(array).data)
         return state.hexdigest()
 
+    def _at_rate(self, clip: Any, source_fps: float | None) -> Iterator[np.ndarray]:
+        """Returns the frames of a path or an array at the model's rate, and at their own size."""
+        if isinstance(clip, str | os.PathLike):
+            return iter_frames(clip, self.config.features.fps, None, source_fps=source_fps)
+        return at_rate(checked_frames(clip), self.config.features.fps, source_fps)
+
     @functools.cached_property
     def _advance(self) -> jax.stages.Wrapped:
         """The jitted function that takes the recurrence through one batch of frames."""
@@ -257,8 +280,8 @@ class Encoder:
         @jax.default_matmul_precision("highest")
         def advance(
             weights: Any, carry: Carry, frames: jax.Array, restarts: jax.Array
-        ) -> tuple[Carry, jax.Array]:
-            """Returns the new carry, and the tokens [T, 2, D] that lead to each frame."""
+        ) -> tuple[Carry, Any]:
+            """Returns the new carry, and the tokens [T, 2, D] and matches up to each frame."""
 
             def transition(carry: Carry, inputs: Any) -> tuple[Carry, jax.Array]:
                 source, last = carry
@@ -276,18 +299,10 @@ class Encoder:
                 video = jnp.concatenate([carry[0][None], features])
                 matches = match_frames(video[None], self.model.brightness)
                 matches = jax.tree.map(lambda x: x[0, :, None, None], matches)
-            return jax.lax.scan(transition, carry, (features, restarts, matches))
+            carry, tokens = jax.lax.scan(transition, carry, (features, restarts, matches))
+            return carry, (tokens, jax.tree.map(lambda x: x[:, 0, 0], matches))
 
         return jax.jit(advance)
-
-
-def _numbered_frames(
-    videos: Iterable[tuple[Key, Iterable[np.ndarray]]], size: int
-) -> Iterator[tuple[Key, int, np.ndarray]]:
-    """Yields each frame, checked and resized, after its video's key and its index in that video."""
-    for key, frames in videos:
-        for t, frame in enumerate(frames):
-            yield key, t, resize(checked_frames([frame]), size)[0]
 
 
 def untrained(config: ConfigDict, backbone: Backbone) -> tuple[SDM, Params]:

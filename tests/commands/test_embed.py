@@ -13,8 +13,9 @@ from PIL import Image
 
 import sdm_jax
 from sdm_jax.commands import embed
-from sdm_jax.embedding import query
+from sdm_jax.embedding import records
 from sdm_jax.main import main
+from sdm_jax.sdm.tagging import shots
 from tests.helpers import snapshot, write_video
 from tests.models import exported, random_model, small_model
 
@@ -27,7 +28,7 @@ def run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
     def start(*arguments, model=None):
-        for module in (embed, query):
+        for module in (embed, records):
             monkeypatch.setattr(module, "load", lambda _: model or small_model())
         return main(["embed", "--model=m", "--out=out", *map(str, arguments)])
 
@@ -127,9 +128,9 @@ def test_a_second_run_does_only_what_changed(run, monkeypatch):
     write_video(Path("in/sub/1.mkv"), 6, seed=9)
     Path("in").rename("moved")
 
-    opened, read = [], embed.MarkedVideo
+    opened, read = [], shots.MarkedVideo
     monkeypatch.setattr(
-        embed, "MarkedVideo", lambda x, *a, **k: opened.append(x) or read(x, *a, **k)
+        shots, "MarkedVideo", lambda x, *a, **k: opened.append(x) or read(x, *a, **k)
     )
     assert run("moved", *options) == 0
     # With a new path and new content it is another video, so the old one's tokens are kept.

@@ -1,6 +1,5 @@
 import csv
 import dataclasses
-import itertools
 import json
 import os
 import re
@@ -10,14 +9,16 @@ from pathlib import Path
 from types import SimpleNamespace
 from urllib.parse import unquote
 
+import numpy as np
 import pytest
 
 from sdm_jax.commands import embed, tag
-from sdm_jax.embedding import gallery, query
+from sdm_jax.embedding import gallery, records
 from sdm_jax.main import main
 from sdm_jax.reporting import progress
 from sdm_jax.sdm.tagging import shots
 from sdm_jax.sdm.tagging.tags import Tags
+from sdm_jax.sdm.trained import Motion
 from tests.evaluation.probemotion.report.test_writing import CHROMIUM_FLAGS
 from tests.helpers import write_frames, write_video
 from tests.models import random_model, small_model
@@ -34,7 +35,7 @@ def run(tmp_path, monkeypatch):
 
     def start(*arguments, model=None):
         opened = []
-        for module in (tag, embed, query):
+        for module in (tag, embed, records):
             monkeypatch.setattr(module, "load", lambda _: model or small_model())
         monkeypatch.setattr(shots, "MarkedVideo", lambda x, *a: opened.append(x) or marked(x, *a))
         return main(["tag", "--out=out", *map(str, arguments)]), sorted(x.name for x in opened)
@@ -175,17 +176,41 @@ def test_the_previews_of_deleted_and_changed_videos_go(run):
 def test_a_held_frame_has_all_its_tokens_without_the_models_work(tmp_path):
     frames = two_shots(4, 0, step=0.01)
     video = write_frames(tmp_path / "a.mkv", [frames[0]] * 40 + frames + frames[-1:] * 30, 2)
-    moves = []
+    seen = []
 
-    def stream_many(videos, window):
-        for key, seen in videos:
-            moves.extend((key, (a != b).any()) for a, b in itertools.pairwise(seen))
-        return moves
+    def transitions(items):
+        for key, frame, _ in items:
+            seen.append(frame)
+            yield key, Motion(*[np.array([(frame != seen[-2:][0]).any()])] * 2), None
 
     config, matching = small_model().config, SimpleNamespace(matching=True)
-    model = SimpleNamespace(config=config, model=matching, stream_many=stream_many)
-    (shot,) = next(shots.split_videos(model, [video])).shots
-    assert len(moves) == 2 * 16 + 3 and shot.tokens == [False] * 40 + [True] * 3 + [False] * 30
+    model = SimpleNamespace(config=config, model=matching, transitions=transitions)
+    (read,) = shots.read_videos(model, [shots.Video(video)])
+    assert len(seen) == 2 * 16 + 4
+    assert read.arrays["primary"].ravel().tolist() == [0] * 40 + [1] * 3 + [0] * 30
+
+
+def test_a_list_names_the_videos_and_a_table_replaces_their_cuts(run, capsys):
+    names = ["café, 1.mkv", "b.mkv"]
+    for name in names:
+        write_frames(Path(name), two_shots(4, 4), 2)
+    Path("list.txt").write_text("\r\n".join([*names, ""]), "utf-8-sig")
+    assert run("--list=list.txt") == (0, sorted(names))
+    assert [x["start_s"] for x in rows()] == [0, 2, 0, 2]
+    Path("cuts.csv").write_text(f"Video;start_s\n{names[0]};3\n{names[0]};1,5\n", "cp1252")
+    assert run(*names, "--cuts=cuts.csv") == (0, names[:1])
+    assert [x["start_s"] for x in rows()] == [0, 2, 0, 1.5, 3]
+    assert run(*names, "--cuts=cuts.csv") == (0, [])
+    for options, cut in [([], ["2.000"]), (["--cuts=cuts.csv"], ["1.500", "3.000"])]:
+        assert main(["embed", names[0], "--out=tokens", "--no-plots", *options]) == 0
+        with Path("tokens/café, 1.motion.csv").open(encoding="utf-8-sig", newline="") as file:
+            blank = [x for x in csv.DictReader(file) if not x["camera_right"]]
+        assert [(x["end_s"], x["cut"], x["readable"]) for x in blank] == [
+            (x, "1", "0") for x in cut
+        ]
+    Path("cuts.csv").write_text("video,start_s\ntypo.mkv,1\n")
+    assert run(*names, "--cuts=cuts.csv") == run() == (2, [])
+    assert "cuts.csv: line 2: there is no 'typo.mkv'" in capsys.readouterr().err
 
 
 def test_each_row_names_its_own_file(run, monkeypatch, tmp_path):
@@ -216,20 +241,30 @@ DRIVER = """<iframe src="out/index.html" style="width:1200px;height:800px" onloa
   view.scrollTo(0, 1e6); view.dispatchEvent(new Event('scroll')); seen.scrolled = cards();
   form.querySelector('[value=roll_left]').click(); seen.rolling = count();
   form.text.value = '7.MP4'; form.dispatchEvent(new Event('input')); seen.named = count();
-  document.body.textContent = encodeURIComponent(JSON.stringify(seen))"></iframe>"""
+  form.shortest.value = 2; form.dispatchEvent(new Event('input')); seen.long = count();
+  page.querySelector('button[value=reject]').click(); page.getElementById('all').click();
+  form.reset(); form.dispatchEvent(new Event('input'));
+  page.querySelectorAll('button[value=keep]')[2].click();
+  view.URL.createObjectURL = file => void file.text().then(text => {
+    document.body.textContent = encodeURIComponent(JSON.stringify({...seen, saved: text})) });
+  page.getElementById('save').click()"></iframe>"""
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="chromium is not on the PATH")
 def test_a_browser_filters_5000_shots_and_keeps_names_as_text(tmp_path):
     names = [*NAMES, *(f"{i}.mp4" for i in range(3, 5000))]
-    records = []
+    tagged = []
     for i, name in enumerate(names):
-        tags = Tags("pan_left+roll_left" if i % 5 == 2 else "static", "still")
-        row = dict(video=name, shot=0, start_s=0, end_s=1, **tags._asdict())
-        records.append(dict(content=[str(tmp_path / name)], rows=[row], pictures=[]))
-    gallery.write(tmp_path / "out", records)
+        tags = Tags(moves="pan_left+roll_left" if i % 5 == 2 else "static")
+        row = dict(video=name, shot=0, start_s=0, end_s=1 + (i < 30), **tags._asdict())
+        tagged.append(dict(content=[str(tmp_path / name)], rows=[row], pictures=[]))
+    gallery.write(tmp_path / "out", tagged)
     (tmp_path / "driver.html").write_text(DRIVER)
-    flags = [*CHROMIUM_FLAGS.split(), *["--no-sandbox"] * (os.geteuid() == 0)]
+    flags = [
+        *CHROMIUM_FLAGS.split(),
+        "--virtual-time-budget=5000",
+        *["--no-sandbox"] * (os.geteuid() == 0),
+    ]
     command = ["chromium", *flags, f"--user-data-dir={tmp_path / 'p'}", tmp_path / "driver.html"]
     output = subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout
     seen = json.loads(unquote(re.search("<body>(.*)</body>", output, re.DOTALL)[1]))
@@ -237,3 +272,6 @@ def test_a_browser_filters_5000_shots_and_keeps_names_as_text(tmp_path):
     assert [unquote(x) for x in seen["links"]] == [str(tmp_path / name) for name in NAMES]
     assert 0 < seen["drawn"] < seen["scrolled"] < 500
     assert (seen["rolling"], seen["named"]) == ("1000 of 5000 shots", "500 of 5000 shots")
+    saved = [(x["video"], x["end_s"]) for x in csv.DictReader(seen["saved"].splitlines())]
+    assert seen["long"] == "3 of 5000 shots"
+    assert saved == [(NAMES[2], "2"), ("17.mp4", "2"), ("27.mp4", "2")]

@@ -30,7 +30,9 @@ def test_right_is_positive_in_the_table(moving, step):
         [probed(f"synthetic_{of}", np.eye(len(x) + 1, len(x)), x[None]) for of, x in truth.items()]
     )
     motions = {of: probe(truth[of][None]) for of, probe in probes.items()}
-    table = motion.table("a", np.arange(2), motions, {of: x.about for of, x in probes.items()})
+    table = motion.table(
+        "a", motions | dict(times=np.arange(2)), {of: x.about for of, x in probes.items()}
+    )
     (row,) = csv.DictReader(io.StringIO(table.decode("utf-8-sig")))
     assert float(row[f"{moving}_right"]) == pytest.approx(step)
     # A camera that steps right sends the object to the left of its picture.

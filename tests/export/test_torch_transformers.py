@@ -175,6 +175,7 @@ def test_the_manuals_code_runs(export, tmp_path, monkeypatch):
     write_frames(Path("a.mp4"), FRAMES, rate=2)
     write_frames(Path("b.mp4"), FRAMES[:2], rate=2)
     text, names = (ROOT / "docs" / "pytorch.md").read_text("utf-8"), {}
+    text = text.partition("## Loading with transformers")[2]
     exec("".join(re.findall("```python\n(.*?)```", text, re.DOTALL)), names)
     assert [len(x.primary) for x in names["motions"]] == [2, 1, 4]
     assert names["pooled"].shape == (2, 32)

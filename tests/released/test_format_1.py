@@ -14,10 +14,10 @@ import numpy as np
 import pytest
 
 import sdm_jax
-from sdm_jax.commands import embed
 from sdm_jax.errors import UserError
 from sdm_jax.main import main
 from sdm_jax.scr4tch import trained
+from sdm_jax.sdm.tagging import shots
 from sdm_jax.training.workdir import read_record
 from tests.helpers import figures, snapshot
 from tests.models import in_pytorch
@@ -66,9 +66,9 @@ def test_the_run_resumes_from_its_store_and_rendered_clips():
 def test_the_embedding_folder_is_searched_and_continued(monkeypatch, capsys):
     assert main(["similar", "videos/00.mkv", "--among=tokens", "--keep-missing", "--json"]) == 0
     assert len(json.loads(capsys.readouterr().out)["nearest"]) == 2
-    opened, read = [], embed.MarkedVideo
+    opened, read = [], shots.MarkedVideo
     monkeypatch.setattr(
-        embed, "MarkedVideo", lambda x, *a, **k: opened.append(x) or read(x, *a, **k)
+        shots, "MarkedVideo", lambda x, *a, **k: opened.append(x) or read(x, *a, **k)
     )
     assert main(["embed", "videos", "--model=export", "--out=tokens", "--no-plots"]) == 0
     assert len(list(Path("tokens").glob("*.png"))) == 3  # The plots that it had are kept.

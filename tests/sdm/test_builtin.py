@@ -15,9 +15,10 @@ from sdm_jax.main import main
 from sdm_jax.sdm.exported.provenance import EXPORTED_KEYS
 from sdm_jax.sdm.loading import BUILTIN_FOLDER
 from sdm_jax.sdm.matching.grid import UNIT
-from tests.helpers import write_video
+from sdm_jax.sdm.tagging import shots
+from tests.helpers import write_frames, write_video
 from tests.models import exported, in_pytorch
-from tests.pictures import filmed, with_mover
+from tests.pictures import clouds, filmed, with_mover
 
 
 @pytest.fixture(scope="module")
@@ -75,12 +76,43 @@ def test_noise_and_blank_frames_are_no_motion(model):
         assert not camera.any() and np.abs(mover).max() < 0.005
 
 
+def test_noise_is_unknown_and_has_no_numbers_and_a_fast_pan_is_read_in_steps(model, tmp_path):
+    noise = np.random.default_rng(0).normal(12, 6, (4, 90, 160, 1)).clip(0).repeat(3, axis=-1)
+    dark = write_frames(tmp_path / "dark.mkv", noise.astype(np.uint8), 3)
+    # It moves by 0.6 of its width between two of the model's frames.
+    scene = (128 + 50 * clouds(512)[:120, :, None]).clip(0, 255).astype(np.uint8).repeat(3, axis=-1)
+    fast = write_frames(
+        tmp_path / "fast.mkv", [scene[:, x : x + 160] for x in range(0, 200, 12)], 24
+    )
+    read = list(shots.read_videos(model, map(shots.Video, [dark, fast])))
+    (unknown,), (pan,) = (shots.rows_of(model, x) for x in read)
+    assert (unknown["camera"], unknown["objects"], unknown["pan"]) == ("unknown", "unknown", None)
+    assert np.isnan(shots.motions(model.probes, read[0].arrays)["camera"]).all()
+    assert (read[1].arrays["steps"] > 1).all()
+    assert (pan["moves"], pan["objects"], pan["steadiness"]) == ("pan_right", "still", "smooth")
+    assert pan["pan"] == pytest.approx(1.8, rel=0.02)
+
+
+def test_a_followed_mover_is_tracked_and_a_caption_is_no_mover(model, tmp_path):
+    pan = filmed(right=0.04, frames=4)
+    captioned = pan.copy()
+    captioned[:, 200:220, 60:260] = 255 * (clouds(256)[:20, :200, None] > 0)
+    clips = dict(followed=with_mover(pan, 0, 0), captioned=captioned)
+    found = [model.tag(write_frames(tmp_path / f"{x}.mkv", clips[x], 3))[0] for x in clips]
+    assert [(x["camera"], x["objects"], x["tracking"]) for x in found] == [
+        ("pan_right", "moving", True),
+        ("pan_right", "still", False),
+    ]
+
+
 def test_pytorch_gives_the_same_tokens_and_motion(model, tmp_path):
     frames, theirs = (
         with_mover(filmed(0.03, 0.01, 0.02), 9, 5),
         in_pytorch(exported(model, tmp_path)),
     )
-    tokens = theirs.encode(frames)
+    barred = np.pad(frames, [(0, 0), (0, 0), (53, 53), (0, 0)])
+    np.testing.assert_array_equal(model.encode(barred), model.encode(frames))
+    tokens = theirs.encode(barred)
     np.testing.assert_allclose(tokens, model.encode(frames), atol=5e-3)
     np.testing.assert_allclose(
         theirs.probes["camera"](tokens.primary), read(model, frames)[0], atol=0.02
@@ -101,7 +133,10 @@ def test_embed_needs_no_model_and_marks_columns_near_chance(tmp_path, refusal):
     rows = list(csv.DictReader((tmp_path / "out/a.motion.csv").read_text("utf-8-sig").splitlines()))
     probes = json.loads((tmp_path / "out/embedding.json").read_text())["probes"]
     columns = [column for probe in probes.values() for column in probe["columns"]]
-    assert list(rows[0])[3:] == [*(x["name"] for x in columns), "cut"] and len(columns) == 9
+    assert (
+        list(rows[0])[3:] == [*(x["name"] for x in columns), "cut", "readable"]
+        and len(columns) == 9
+    )
     assert all(x["near_chance"] == (x["mse"] > 0.8) for x in columns)
     again = ("embed", tmp_path / "a.mkv", f"--out={tmp_path}/out", "--dtype=bfloat16")
     assert "was made with --dtype float32" in refusal(*again)

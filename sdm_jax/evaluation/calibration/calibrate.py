@@ -131,7 +131,8 @@ def _scored_readout(of: str, fitted: Network, test: Examples) -> Readout:
     columns = describe_columns(names, test.motion, readout(test.tokens))
     mse = float(np.mean([column["mse"] for column in columns]))
     log.info("The %s's readout has an MSE of %.2f on test clips; 1 is chance.", of, mse)
-    return dataclasses.replace(readout, about=about | dict(validated_mse=mse, columns=columns))
+    about |= dict(validated_mse=mse, columns=columns, epipolar=of == "camera")
+    return dataclasses.replace(readout, about=about)
 
 
 def _fit_probes(config: ConfigDict, run: Encoder, workdir: Path) -> None:

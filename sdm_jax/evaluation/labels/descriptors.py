@@ -16,7 +16,7 @@ from sdm_jax.data.extract import CPU_BATCH
 from sdm_jax.data.prefetching import prefetched
 from sdm_jax.errors import UserError
 from sdm_jax.sdm.readout import check_finite
-from sdm_jax.sdm.tagging.shots import split_videos
+from sdm_jax.sdm.tagging.shots import Video, read_videos
 from sdm_jax.sdm.trained import Encoder
 from sdm_jax.video import looks
 from sdm_jax.video.cuts import MarkedVideo
@@ -33,12 +33,11 @@ def by_tokens(model: Encoder, videos: Iterable[Path], rate: float | None) -> Ite
 
     Transitions across cuts are left out. `rate` is that of videos that state none.
     """
-    for video in split_videos(model, videos, rate):
-        tokens = np.array([row for shot in video.shots for row in shot.tokens])  # [S, 2, width]
-        if video.error or not len(tokens):
+    for video in read_videos(model, map(Video, videos), rate):
+        if video.error or not (within := np.isnan(video.arrays["cuts"])).any():
             yield video.path, video.error or _only_cuts(video.path)
             continue
-        primary, residual = over_time(tokens[:, 0]), over_time(tokens[:, 1])
+        primary, residual = (over_time(video.arrays[x][within]) for x in ("primary", "residual"))
         yield video.path, dict(primary=primary, residual=residual, both=np.r_[primary, residual])
 
 
@@ -58,7 +57,7 @@ def by_backbone(model: Encoder, videos: Iterable[Path], rate: float | None) -> I
         return jax.numpy.stack([cls[:, last_block], patches.mean(axis=1)[:, last_block]], axis=1)
 
     def decoded(path: Path) -> Iterator[Any]:
-        yield from MarkedVideo(path, fps, size, rate)
+        yield from MarkedVideo(path, fps, size, rate).pictures()
 
     def describe(path: Path, marked: Iterator[Any]) -> Described:
         pooled, joined = [], []

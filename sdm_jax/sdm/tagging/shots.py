@@ -1,9 +1,13 @@
-"""Runs a model over the shots of many videos, restarting its recurrence at every cut."""
+"""Runs a model over many videos, shot by shot. Both `sdm embed` and `sdm tag` read videos here.
+
+Axes: S transitions, D width.
+"""
 
 import collections
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,9 +16,12 @@ import numpy as np
 from sdm_jax.data.prefetching import prefetched
 from sdm_jax.errors import UserError
 from sdm_jax.files import shown_name
-from sdm_jax.sdm.tagging.reading import read_tags
+from sdm_jax.sdm.readout import PROBED_TOKENS, Readout, check_finite
+from sdm_jax.sdm.tagging.reading import Evidence, read_tags
+from sdm_jax.sdm.tagging.similarity import transitions_by_shot
 from sdm_jax.sdm.tagging.tags import Tags
-from sdm_jax.video.cuts import MarkedFrame, MarkedVideo
+from sdm_jax.sdm.windows import restarts_at
+from sdm_jax.video.cuts import MarkedVideo, Picture
 
 if TYPE_CHECKING:
     from sdm_jax.sdm.trained import Encoder
@@ -27,112 +34,163 @@ Row = dict[str, Any]  # by the names in COLUMNS
 
 
 @dataclasses.dataclass(eq=False)
-class Shot:
-    """A run of frames with no cut in it.
+class Video:
+    """A video to read, and then what was read of it.
 
     Attributes:
-        start: Its start in the video, in seconds.
-        tokens: The primary and residual token [2, D] of each of its transitions.
-        frames: A few of its frames [H, W, 3], to show it by. They are dropped once it is read.
-        held: How many repeats of a frame the model was spared after a transition, by its index.
-    """
-
-    start: float
-    tokens: list[np.ndarray] = dataclasses.field(default_factory=list)
-    frames: list[np.ndarray] = dataclasses.field(default_factory=list)
-    held: dict[int, int] = dataclasses.field(default_factory=dict)
-
-
-@dataclasses.dataclass(eq=False)
-class SplitVideo:
-    """A video's shots, or why it has none.
-
-    Attributes:
-        path: The video, as it was given.
-        shots: Its shots, in order.
+        path: The file or the folder of images.
+        cuts: The time of each of its edits. They are found unless they are given.
         seconds: Its length.
-        cuts: The time of each of its cuts.
-        aspect: The width of its picture over the height.
+        arrays: `primary` and `residual` [S, D], `cuts` and `steps` [S], and `times` [S + 1], as
+            `sdm embed` saves them.
+        evidence: What the matches say of each transition.
         error: What stopped it from being read, if anything did.
     """
 
     path: Path
-    shots: list[Shot] = dataclasses.field(default_factory=list)
+    cuts: Sequence[float] | None = None
     seconds: float = 0.0
-    cuts: list[float] = dataclasses.field(default_factory=list)
-    aspect: float = 1.0
+    arrays: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    evidence: list[Evidence] = dataclasses.field(default_factory=list)
     error: UserError | None = None
 
     @property
-    def ends(self) -> list[float]:
-        """The time at which each shot ends, which is where the next one starts."""
-        return [*(shot.start for shot in self.shots[1:]), self.seconds]
+    def bounds(self) -> list[float]:
+        """The times at which its shots start, and at which the last one ends."""
+        return [0.0, *(self.cuts or ()), self.seconds]
 
 
-def split_videos(
+@dataclasses.dataclass(eq=False)
+class _Reading:
+    """A video on its way through the model, which lags behind the decoder."""
+
+    video: Video
+    # Each transition's edit, and how many frames the model sees for it. A held frame has none.
+    plan: list[tuple[float | None, int]] = dataclasses.field(default_factory=list)
+    tokens: list[np.ndarray] = dataclasses.field(default_factory=list)
+    evidence: list[Evidence] = dataclasses.field(default_factory=list)
+
+    def finished(self, fps: float) -> Video:
+        """Returns the video, with one row for each transition."""
+        if self.video.error:
+            return self.video
+        rows, steps, stop = [], [], 0
+        for cut, count in self.plan:
+            stop += count
+            seen = slice(stop - max(count, 1), stop)
+            rows.append(np.mean(self.tokens[seen], axis=0))
+            self.video.evidence.append(evidence := Evidence.mean(self.evidence[seen]))
+            steps.append(max(count, 1) if cut is None and evidence.is_readable else 0)
+        primary, residual = np.swapaxes(rows, 0, 1)
+        cuts = np.array([cut for cut, _ in self.plan], float)  # None becomes NaN.
+        self.video.arrays = dict(
+            primary=primary, residual=residual, cuts=cuts, steps=np.array(steps)
+        )
+        self.video.arrays["times"] = np.arange(len(rows) + 1) / fps
+        return self.video
+
+
+def read_videos(
     model: "Encoder",
-    paths: Iterable[Path],
+    videos: Iterable[Video],
     source_fps: float | None = None,
-    on_shot: Callable[[SplitVideo, Shot], None] | None = None,
+    on_shot: Callable[[Video, float, list[Picture]], None] | None = None,
     on_transition: Callable[[], None] | None = None,
     window: int = 0,
-) -> Iterator[SplitVideo]:
-    """Yields each video with the tokens of its shots, in order. A bad one carries its error.
+) -> Iterator[Video]:
+    """Reads each video and yields it, in order. The recurrence restarts in every shot.
 
     Args:
         model: Gives the tokens.
-        paths: Video files and folders of images.
+        videos: The videos to read.
         source_fps: The rate of those that state none.
-        on_shot: Called once each shot has been read, which is the only time that it has `frames`.
+        on_shot: Called with the start of each shot that has any pictures, and a few of them.
         on_transition: Called for each transition that gets its tokens, to show progress.
         window: The recurrence also restarts for each run of this many frames, unless it is 0.
     """
     fps, size = model.config.features.fps, model.config.features.image_size
     settles = model.model.matching and not window  # A transformer's tokens can drift for ever.
-    unfinished: collections.deque[SplitVideo] = collections.deque()
+    unfinished: collections.deque[_Reading] = collections.deque()
 
-    def decoded(video: SplitVideo) -> Iterator[MarkedFrame]:
+    def decoded(video: Video) -> Iterator[Picture]:
         try:
-            marked, count = MarkedVideo(video.path, fps, size, source_fps), 0
-            for frame in marked:
-                count, video.aspect = count + 1, marked.aspect
-                yield frame
+            marked = MarkedVideo(video.path, fps, size, source_fps, video.cuts)
+            pictures = marked.pictures()
+            if len(first := list(itertools.islice(pictures, 2))) < 2:
+                raise UserError(
+                    f"{video.path}: is too short. A token needs two frames, {1 / fps:g} s apart."
+                )
+            yield from itertools.chain(first, pictures)
             video.seconds, video.cuts = marked.seconds, marked.cuts
-            if count < 2:
-                raise too_short(video.path, fps)
         except UserError as error:
             video.error = error
 
-    def shots(
-        videos: Iterable[tuple[SplitVideo, Iterator[MarkedFrame]]],
-    ) -> Iterator[tuple[tuple[SplitVideo, Shot], Iterator[np.ndarray]]]:
-        for video, marked in videos:
-            unfinished.append(video)
-            for shot, frames in _by_shot(marked):
-                video.shots.append(shot)
-                yield (video, shot), _without_holds(shot, frames) if settles else frames
-                if on_shot:
-                    on_shot(video, shot)
-                shot.frames = []
-            # A shot that falls between two of the model's frames still ends the one before it.
-            unseen = set(video.cuts) - {shot.start for shot in video.shots}
-            video.shots = sorted([*video.shots, *map(Shot, unseen)], key=lambda shot: shot.start)
+    def items(video: Video, pictures: Iterator[Picture]) -> Iterator[tuple[Any, np.ndarray, bool]]:
+        unfinished.append(reading := _Reading(video))
+        t = repeats = 0
+        last = None
+        for picture in _previewed(video, pictures, on_shot) if on_shot else pictures:
+            if last is None:
+                yield None, picture.frame, False
+            else:
+                t = t + 1 if picture.cut is None else 0
+                same = t and not picture.between and np.array_equal(picture.frame, last.frame)
+                repeats = repeats + 1 if same else 0
+                frames = [] if settles and repeats > SETTLED else [*picture.between, picture.frame]
+                reading.plan.append((picture.cut, len(frames)))
+                key = reading, last.shape, picture.shape
+                for i, frame in enumerate(frames):
+                    yield key, frame, restarts_at(t, window) and not i
+            last = picture
 
-    videos = prefetched((x, decoded(x)) for x in map(SplitVideo, paths))
-    with contextlib.closing(videos):
-        for (video, shot), motion in model.stream_many(shots(videos), window):
-            while unfinished[0] is not video:  # Tokens come in order, so it has all of its own.
-                yield unfinished.popleft()
-            # The model reads a batch ahead, so a hold has ended before its token arrives.
-            shot.tokens += [np.array(motion)] * (1 + shot.held.get(len(shot.tokens), 0))
-            if on_transition:
-                on_transition()
-    yield from unfinished
+    with contextlib.closing(prefetched((x, decoded(x)) for x in videos)) as ahead:
+        frames = itertools.chain.from_iterable(itertools.starmap(items, ahead))
+        for key, motion, matches in model.transitions(frames):
+            if key:
+                reading, before, (height, width) = key
+                while unfinished[0] is not reading:  # Tokens come in order, so it has all its own.
+                    yield unfinished.popleft().finished(fps)
+                reading.tokens.append(np.array(motion))
+                evidence = Evidence.of(motion.primary, matches, width / height)
+                if before != (height, width):  # Bars came or went, which only looks like a move.
+                    evidence = evidence._replace(is_readable=False)
+                reading.evidence.append(evidence)
+                if on_transition:
+                    on_transition()
+    yield from (x.finished(fps) for x in unfinished)
 
 
-def too_short(path: Path, fps: float) -> UserError:
-    """Returns the error for a video that gives fewer than two frames at the model's rate."""
-    return UserError(f"{path}: is too short. A token needs two frames, {1 / fps:g} s apart.")
+def _previewed(
+    video: Video, pictures: Iterable[Picture], show: Callable[[Video, float, list[Picture]], None]
+) -> Iterator[Picture]:
+    """Passes pictures on, and shows a few of each shot's at its end."""
+    start, kept, count, stride = 0.0, list[Picture](), 0, 1
+    for picture in pictures:
+        if picture.cut is not None:
+            if picture.cut != start:
+                show(video, start, kept)
+            start, kept, count, stride = picture.cut, [], 0, 1
+        if count % stride == 0:
+            kept.append(picture)
+        if len(kept) == 2 * KEPT_FRAMES:
+            kept, stride = kept[::2], 2 * stride
+        count += 1
+        yield picture
+    if kept:
+        show(video, start, kept)
+
+
+def motions(
+    probes: Mapping[str, Readout], arrays: Mapping[str, np.ndarray]
+) -> dict[str, np.ndarray]:
+    """Returns each readout's motion [S, any] for a video's arrays. It is NaN where unreadable."""
+    # Earlier releases saved no steps.
+    steps = np.reshape(arrays.get("steps", 1), (-1, 1))
+    scale = np.where(steps > 0, steps, np.nan)
+    read = {of: readout(arrays[PROBED_TOKENS[of]]) for of, readout in probes.items()}
+    for values in read.values():
+        check_finite(values)
+    return {of: scale * values for of, values in read.items()}
 
 
 def check_can_tag(model: "Encoder") -> None:
@@ -144,44 +202,16 @@ def check_can_tag(model: "Encoder") -> None:
         )
 
 
-def rows_of(model: "Encoder", video: SplitVideo) -> list[Row]:
+def rows_of(model: "Encoder", video: Video) -> list[Row]:
     """Returns one row of tags for each of a video's shots."""
-    fps, matching, rows = model.config.features.fps, model.model.matching, []
-    name = shown_name(video.path)
-    for i, (shot, end) in enumerate(zip(video.shots, video.ends, strict=True)):
-        tokens = np.reshape(shot.tokens, (-1, 2, model.model.width))
-        tags = read_tags(tokens[:, 0], tokens[:, 1], model.probes, fps, matching)
-        place = dict(video=name, shot=i, start_s=round(shot.start, 3), end_s=round(end, 3))
-        rows.append(place | tags._asdict())
+    fps, rows = model.config.features.fps, []
+    arrays = video.arrays | motions(model.probes, video.arrays)
+    shots = transitions_by_shot(video.bounds, arrays.pop("times"), np.isnan(arrays["cuts"]))
+    for i, ((start, end), own) in enumerate(
+        zip(itertools.pairwise(video.bounds), shots, strict=True)
+    ):
+        evidence = [video.evidence[t] for t in own]
+        tags = read_tags({name: x[own] for name, x in arrays.items()}, evidence, fps)
+        place = dict(shot=i, start_s=round(start, 3), end_s=round(end, 3))
+        rows.append(dict(video=shown_name(video.path), **place, **tags._asdict()))
     return rows
-
-
-def _without_holds(shot: Shot, frames: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
-    """Leaves out the repeats of a frame after the first SETTLED, and counts them in `shot.held`."""
-    last, repeats = np.empty(0), 0
-    for t, frame in enumerate(frames):
-        last, repeats = frame, repeats + 1 if np.array_equal(frame, last) else 0
-        if repeats <= SETTLED:
-            yield frame
-        else:
-            shot.held[t - 1 - (repeats - SETTLED)] = repeats - SETTLED
-
-
-def _by_shot(marked: Iterator[MarkedFrame]) -> Iterator[tuple[Shot, Iterator[np.ndarray]]]:
-    """Yields each shot with its frames, all of which must be taken before the next shot is."""
-    upcoming = next(marked, None)
-
-    def frames(shot: Shot) -> Iterator[np.ndarray]:
-        nonlocal upcoming
-        count, stride = 0, 1
-        while upcoming and (not count or upcoming.cut is None):
-            if count % stride == 0:
-                shot.frames.append(upcoming.frame)
-            if len(shot.frames) == 2 * KEPT_FRAMES:
-                shot.frames, stride = shot.frames[::2], 2 * stride
-            yield upcoming.frame
-            count, upcoming = count + 1, next(marked, None)
-
-    while upcoming:
-        shot = Shot(upcoming.cut or 0.0)
-        yield shot, frames(shot)

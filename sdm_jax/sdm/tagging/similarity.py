@@ -16,21 +16,25 @@ CHUNK = 1024  # outlines at a time, which stay in the cache
 RELATIVE_FLOOR = 0.1  # for any other tokens, as a fraction of the median outline's size
 
 
+def transitions_by_shot(
+    bounds: Sequence[float], times: np.ndarray, wanted: np.ndarray
+) -> list[np.ndarray]:
+    """Returns the indices of each shot's transitions, among those that are `wanted` [S].
+
+    Args:
+        bounds: The times at which the shots start, and at which the last one ends.
+        times: The time of each frame, [S + 1].
+        wanted: Which transitions to keep. None of them may span an edit.
+    """
+    middles = ((times[:-1] + times[1:]) / 2)[wanted]
+    return np.split(np.flatnonzero(wanted), np.searchsorted(middles, bounds[1:-1]))
+
+
 def outline(rows: np.ndarray) -> np.ndarray:
     """Averages rows [S, K] over each of PARTS equal spans of time, giving [PARTS, K]."""
     ends = np.linspace(0, len(rows), PARTS + 1)
     covered = np.clip(ends[:, None] - np.arange(len(rows)), 0, 1)
     return np.diff(covered, axis=0) @ rows * PARTS / len(rows)
-
-
-def distances(outlines: np.ndarray, query: int, scale: Sequence[float] | None) -> np.ndarray:
-    """Returns the RMS distance [V] of each of `outlines` [V, PARTS, K] from the one at `query`.
-
-    Each column is first divided by its `scale` [K]. Tokens have no scale of their own, so they are
-    divided by their overall standard deviation among the videos.
-    """
-    unit = np.sqrt(outlines.var(axis=(0, 1)).mean()) or 1 if scale is None else np.array(scale)
-    return np.sqrt(np.square((outlines - outlines[query]) / unit).mean(axis=(1, 2)))
 
 
 def compared_arrays(manifest: Mapping[str, Any]) -> dict[str, str]:

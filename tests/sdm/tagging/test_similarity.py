@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from sdm_jax.sdm.tagging.similarity import direction_distances, distances, outline
+from sdm_jax.sdm.tagging.similarity import direction_distances, outline
 
 
 @pytest.mark.parametrize("length", [1, 3, 4, 9])
@@ -13,7 +13,8 @@ def test_an_outline_is_the_mean_of_each_quarter(length):
 def test_order_in_time_counts_and_length_does_not():
     moves = [[1, -1], [1, 1, 1, -1, -1, -1], [0, 0], [-1, 1]]
     outlines = np.stack([outline(np.array(x)[:, None]) for x in moves])
-    np.testing.assert_allclose(distances(outlines, 0, [0.5]), [0, 0, 2, 4])
+    found = direction_distances(outlines, outlines[0], "primary", matching=True)
+    np.testing.assert_allclose(found, np.array([0, 0, 1, 2]) * 2 / 2.2, atol=1e-6)
 
 
 def test_direction_counts_for_more_than_speed_and_rest_is_apart():

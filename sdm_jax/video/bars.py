@@ -1,0 +1,90 @@
+"""Crops frames to their picture, without the plain or blurred bars on either side of it.
+
+Bars stay in place while the camera moves, so they would look like a still background. They are
+known by two straight edges, equally far from the middle, outside which there is no detail.
+"""
+
+import collections
+import itertools
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+from PIL import Image
+
+BAR_FRAMES = 8  # Bars must stay in place for this many frames.
+BAR_WIDTHS = (0.02, 0.38)  # the least and the most of a side that one bar takes
+# Detail is the mean second difference across a line of pixels, in grey levels up to _MOST_DETAIL.
+_BAR_DETAIL, _EDGE_DETAIL, _MOST_DETAIL = 1.0, 2.5, 16
+_MEASURED_SIDE = 640  # Larger frames are measured at a fraction of their size.
+
+Box = tuple[slice, slice]  # the rows and the columns of a picture
+
+
+def without_bars(frames: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+    """Yields the picture within each of a video's uint8 frames [H, W, 3]."""
+    return (frame[box] for frame, box in with_boxes(frames))
+
+
+def inside_bars(frames: Iterable[np.ndarray]) -> Box:
+    """Returns the smallest box that holds the picture of each of a video's frames [H, W, 3]."""
+    rows, columns = zip(*(box for _, box in with_boxes(frames)), strict=True)
+    return min(rows), min(columns)
+
+
+def likely_box(frame: np.ndarray) -> Box:
+    """Returns the box of the picture as one frame [H, W] alone suggests it."""
+    return _box(frame, [_bar(detail) for detail in _details(frame)])
+
+
+def with_boxes(frames: Iterable[np.ndarray]) -> Iterator[tuple[np.ndarray, Box]]:
+    """Yields each frame with its picture's box, which changes only when bars come or go."""
+    measured = ((frame, _details(frame)) for frame in map(np.array, frames))
+    ahead = collections.deque(itertools.islice(measured, BAR_FRAMES))
+    bars, enough = [0.0, 0.0], len(ahead)
+    while ahead:
+        frame, own = ahead[0]
+        for axis, detail in enumerate(own):
+            if not _is_bare(detail, bars[axis]):
+                bars[axis] = 0.0
+            details = [x[axis] for _, x in ahead if len(x[axis]) == len(detail)]
+            found = _bar(np.mean(details, axis=0)) if len(ahead) == enough else 0.0
+            if found > bars[axis] + BAR_WIDTHS[0] and all(_is_bare(x, found) for x in details):
+                bars[axis] = found
+        yield frame, _box(frame, bars)
+        ahead.popleft()
+        ahead.extend(itertools.islice(measured, 1))
+
+
+def _box(frame: np.ndarray, bars: list[float]) -> Box:
+    top, left = (round(bar * side) for bar, side in zip(bars, frame.shape, strict=False))
+    return np.s_[top : frame.shape[0] - top, left : frame.shape[1] - left]
+
+
+def _details(frame: np.ndarray) -> list[np.ndarray]:
+    """Returns the detail across each row, and across each column."""
+    image = Image.fromarray(frame).convert("L").reduce(max(frame.shape) // _MEASURED_SIDE + 1)
+    # Averaging along a line keeps a straight edge, and weakens noise.
+    rows, columns = np.asarray(image.reduce((8, 1))), np.asarray(image.reduce((1, 8))).T
+    bends = (np.diff(x.astype(np.int16), 2, 0, x[:1], x[-1:]) for x in (rows, columns))
+    return [np.abs(x).clip(max=_MOST_DETAIL).mean(axis=1) for x in bends]
+
+
+def _is_bare(detail: np.ndarray, bar: float) -> bool:
+    """Whether a third of each bar's lines lack detail. The others may hold subtitles or a logo."""
+    lines = round(bar * len(detail)) - 1
+    bare = detail < _BAR_DETAIL
+    return lines < 1 or min(bare[:lines].sum(), bare[-lines:].sum()) > lines / 3
+
+
+def _bar(detail: np.ndarray) -> float:
+    """Returns the fraction of the lines that each bar takes, or 0 if there are no bars."""
+    count, sides = len(detail), np.stack([detail, detail[::-1]])
+    # A step shows in the lines on both sides of it, and the two bars may differ by a line.
+    edges = np.maximum(sides[:, :-1], sides[:, 1:]).min(axis=0)
+    for line in np.flatnonzero(edges[: round(BAR_WIDTHS[1] * count)] > _EDGE_DETAIL):
+        near = edges[line : line + 4]  # Compression rings before the edge.
+        peak = line + np.argmax(near > near.max() / 2)
+        is_sharp = line >= 3 and edges[peak] > 3 * sides[:, line - 2].max()
+        if is_sharp and _is_bare(detail, line / count):
+            return float(peak + 2) / count
+    return 0.0
