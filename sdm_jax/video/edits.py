@@ -156,12 +156,12 @@ class EditFinder:
         else:
             self.edits += [Edit(now, now, now)] * self._has_ended
             return
-        for back in (1, 2):  # The last one or two steps may have led into a flash.
-            if len(steps) - self._judged >= back and min(link.loss, steps[-back].loss) > LOST:
-                across = self._match(steps[-back].before, link.after)
-                if across.loss < min(link.loss, steps[-back].loss) / 2:
-                    del steps[-back:]
-                    link = across
+        # The last step may have led into a flash.
+        if len(steps) > self._judged and (lost := min(link.loss, steps[-1].loss)) > LOST:
+            across = self._match(steps[-1].before, link.after)
+            if across.loss < lost / 2:
+                steps[-1] = across
+                return
         steps.append(link)
 
     def _judge(self, until: int) -> None:

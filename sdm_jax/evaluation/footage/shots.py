@@ -37,7 +37,6 @@ def evaluate(model: Encoder, table: Path, baselines: bool) -> dict[str, Scores]:
     truth = {Path(video): _labels(table, shots) for video, shots in read_shots(table).items()}
     if not truth:
         raise UserError(f"{table}: has no shots. Give one row for each.")
-    features = model.config.features
 
     def with_model(paths: Iterable[Path]) -> Iterator[list[Row]]:
         for video in read_videos(model, map(Video, paths)):
@@ -45,10 +44,7 @@ def evaluate(model: Encoder, table: Path, baselines: bool) -> dict[str, Scores]:
                 raise video.error
             yield rows_of(model, video)
 
-    def with_flow(paths: Iterable[Path]) -> Iterator[list[Row]]:
-        return (flow_tags(path, features.fps, features.image_size) for path in paths)
-
-    taggers: dict[str, Tagger] = {"model": with_model, "optical flow": with_flow}
+    taggers: dict[str, Tagger] = {"model": with_model, "optical flow": lambda x: map(flow_tags, x)}
     results = {}
     for name, tagger in itertools.islice(taggers.items(), 1 + baselines):
         list(tagger(list(truth)[:1]))  # This compiles.
@@ -96,7 +92,7 @@ def scores(truth: Iterable[Sequence[Row]], found: Iterable[Sequence[Row]]) -> Sc
     return results
 
 
-def flow_tags(path: Path, fps: float, size: int) -> list[Row]:
+def flow_tags(path: Path, fps: float = 3, size: int = 224) -> list[Row]:
     """Tags as a user would without a model: by PySceneDetect, optical flow and homographies.
 
     It names the camera's moves by the model's rules.
