@@ -148,8 +148,10 @@ class MarkedVideo:
     def _grey(self, load: LazyImage) -> np.ndarray:
         if isinstance(load, DecodedFrame):  # This spares converting the whole frame to RGB.
             with contextlib.suppress(av.FFmpegError):  # `load` knows more kinds of colour.
+                # Enlarging by area would draw a fixed grid over the picture.
+                method = "AREA" if load.frame.width >= THUMBNAIL[0] else "BICUBIC"
                 small = self._reformatter.reformat(
-                    load.frame, *THUMBNAIL, "gray", interpolation="AREA", threads=1
+                    load.frame, *THUMBNAIL, "gray", interpolation=method, threads=1
                 )
                 return np.ascontiguousarray(small.to_ndarray())
-        return np.asarray(load().convert("L").resize(THUMBNAIL, Image.Resampling.BOX))
+        return np.asarray(load().convert("L").resize(THUMBNAIL, Image.Resampling.BICUBIC))
