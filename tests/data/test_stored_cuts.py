@@ -26,7 +26,7 @@ def overrides(tmp_path):
     for name, lengths in SHOTS.items():
         frames = []
         for length in lengths:
-            image = rng.integers(0, 256, (4, 4, 3), np.uint8).repeat(8, axis=0).repeat(8, axis=1)
+            image = rng.integers(0, 256, (16, 16, 3), np.uint8).repeat(2, axis=0).repeat(2, axis=1)
             frames += [np.roll(image, t // 4, axis=1) for t in range(4 * length)]
         write_frames(tmp_path / "videos" / f"{name}.mkv", frames, rate=8)
     return own_videos(tmp_path)
