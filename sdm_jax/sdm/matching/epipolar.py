@@ -14,8 +14,9 @@ POINTS, ROUNDS = 144, 6
 CHUNK = 64  # transitions at a time
 LENS = np.array([0.85, 1.3])  # a typical focal length, in the picture's widths and in its heights
 # These standard deviations weigh the priors. A rotation's, in radians, is the first plus the second
-# times the sideways translation. The field's error is in fractions of the frame.
-TURN_DOUBT, HEADING_DOUBT, LENS_DOUBT, FIELD_DOUBT = (3e-4, 2.0), 3.0, 0.3, 1e-4
+# times the sideways translation times its share of the sideways motion. The field's error is in
+# fractions of the frame.
+TURN_DOUBT, HEADING_DOUBT, LENS_DOUBT, FIELD_DOUBT = (3e-4, 4.0), 3.0, 0.3, 1e-4
 INDEPENDENT = 64  # The field's errors count as this many independent ones.
 
 
@@ -61,7 +62,8 @@ def refined(motion: np.ndarray, primary: np.ndarray) -> np.ndarray:
     doubts = np.tile(
         [*[TURN_DOUBT[0]] * 3, *[HEADING_DOUBT] * 3, LENS_DOUBT, LENS_DOUBT], (len(x), 1)
     )
-    doubts[:, :3] += TURN_DOUBT[1] * np.hypot(*step.T[:2])[:, None]
+    sideways, turned = np.hypot(*step.T[:2]), np.hypot(*turn.T[:2])
+    doubts[:, :3] += TURN_DOUBT[1] * (sideways**2 / (sideways + turned + 1e-9))[:, None]
     for _ in range(ROUNDS):
         error, *nudged = errors(x + 1e-6 * np.eye(9, 8, -1)[:, None])
         slopes = (np.stack(nudged, axis=1) - error[:, None]) / 1e-6  # [S, 8, N]

@@ -24,8 +24,8 @@ MATCHED, UNMATCHED = 0.3, 0.5  # the most error of a match, and the least of a p
 CAPTIONS = 0.25  # Subtitles and logos lie within this fraction of the top or the bottom.
 # Something moves if the object readout's speed, with these allowances for the fractions of the
 # picture that have changed and that move on their own, is above the first of PARALLAX plus the
-# second times the root of the camera's speed.
-CHANGED_SPEED, MOVERS_SPEED, PARALLAX = 0.3, 0.1, (0.005, 0.115)
+# second times the root of the camera's speed, up to FASTEST.
+CHANGED_SPEED, MOVERS_SPEED, PARALLAX, FASTEST = 0.3, 0.1, (0.005, 0.115), 0.5
 # Noise and changing light cause false matches, so movers must also cover the first fraction of the
 # picture, plus the second times what has changed and a fast camera's blur does not explain.
 MIN_MOVERS = (0.012, 0.09)
@@ -103,7 +103,10 @@ def read_tags(arrays: Mapping[str, np.ndarray], evidence: Sequence[Evidence], fp
     affine = rate * affine if has_matches else _from_pose(pose, extent)
     slopes = np.square(affine[:, [1, 2, 4, 5]]).sum(axis=1) / 12
     speed = np.sqrt(np.square(affine[:, [0, 3]] / extent).sum(axis=1) + slopes).mean()
-    allowed, object_speed = PARALLAX[0] + PARALLAX[1] * np.sqrt(speed), _length(objects).mean()
+    allowed, object_speed = (
+        PARALLAX[0] + PARALLAX[1] * np.sqrt(min(speed, FASTEST)),
+        _length(objects).mean(),
+    )
     moving, parallax = object_speed / allowed, math.inf
     if has_matches:
         moving += (CHANGED_SPEED * changed + MOVERS_SPEED * movers) / allowed

@@ -205,7 +205,12 @@ def check_can_tag(model: "Encoder") -> None:
 def rows_of(model: "Encoder", video: Video) -> list[Row]:
     """Returns one row of tags for each of a video's shots."""
     fps, rows = model.config.features.fps, []
-    arrays = video.arrays | motions(model.probes, video.arrays)
+    # Geometry sharpens a true arc, but also makes one of a mover or a caption before a pan.
+    probes = {
+        of: dataclasses.replace(x, about=x.about | dict(epipolar=False))
+        for of, x in model.probes.items()
+    }
+    arrays = video.arrays | motions(probes, video.arrays)
     shots = transitions_by_shot(video.bounds, arrays.pop("times"), np.isnan(arrays["cuts"]))
     for i, ((start, end), own) in enumerate(
         zip(itertools.pairwise(video.bounds), shots, strict=True)
