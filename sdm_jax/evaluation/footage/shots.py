@@ -1,6 +1,7 @@
 """Scores and times taggers on videos whose shots are labelled, for `sdm evaluate --shots`."""
 
 import itertools
+import logging
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -97,6 +98,7 @@ def flow_tags(path: Path, fps: float = 3, size: int = 224) -> list[Row]:
 
     It names the camera's moves by the model's rules.
     """
+    logging.getLogger("pyscenedetect").setLevel(logging.WARNING)
     scenes = scenedetect.detect(str(path), scenedetect.AdaptiveDetector(min_scene_len=1))
     bounds = [0.0, *(start.seconds for start, _ in scenes[1:]), math.inf]
     estimator = cv2.DISOpticalFlow.create(cv2.DISOPTICAL_FLOW_PRESET_MEDIUM)
