@@ -53,6 +53,7 @@ def get_config() -> ConfigDict:
         predictor_depth=2,
         registers=4,
         joint=False,  # With True, one extractor gives both tokens.
+        variant="",  # MODULE:CLASS of your own subclass of SDM: see examples/third_token.py
         pair_mixing=False,  # ours: see docs/method.md
         matching=False,  # ours: the extractors fit the tokens to matches between patches
         warping=False,  # ours: the predictors move the features by the tokens' displacements

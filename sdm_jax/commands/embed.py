@@ -91,7 +91,7 @@ class _Job:
             model=encoder.digest,
             window=window,
             probes=probes,
-            matching=encoder.model.matching,
+            matching=encoder.config.model.matching,
             dtype=encoder.dtype,
         )
         exists = (out / folder.MANIFEST).exists()

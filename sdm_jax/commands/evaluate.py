@@ -84,7 +84,7 @@ def run(
 
 
 def _baselines(model: Encoder) -> dict[str, readers.Reader]:
-    matcher = model if model.model.matching else load()
+    matcher = model if model.config.model.matching else load()
     return {
         "no motion": readers.no_motion,
         "untrained matching": readers.untrained_matching(matcher),

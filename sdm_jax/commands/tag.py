@@ -50,7 +50,7 @@ def run(
     manifest = dict(
         model=encoder.digest,
         probes=probes,
-        matching=encoder.model.matching,
+        matching=encoder.config.model.matching,
         dtype=encoder.dtype,
         model_path=location(model),
     )

@@ -23,6 +23,7 @@ from sdm_jax.sdm.exported.hub import (
 )
 from sdm_jax.sdm.exported.provenance import describe
 from sdm_jax.sdm.trained import Encoder
+from sdm_jax.sdm.variants import refuse_variant
 
 
 def write(model: Encoder, folder: Path, with_backbone: bool = True) -> None:
@@ -38,6 +39,7 @@ def write(model: Encoder, folder: Path, with_backbone: bool = True) -> None:
         UserError: If files that are not an export's would be overwritten, or if a backbone that is
             left out has no Hugging Face name.
     """
+    refuse_variant(model.config, "export")
     check_replaceable(folder)
     backbone, vit = model.backbone, model.backbone.vit
     config = dict(

@@ -14,13 +14,14 @@ from sdm_jax.performance.bench_inference import JOBS, torch_device
 from sdm_jax.performance.compiling import compile_step
 from sdm_jax.performance.remote import remote
 from sdm_jax.performance.timing import Job
+from sdm_jax.sdm.variants import refuse_variant
 from sdm_jax.sdm.workload import SdmWorkload
 from sdm_jax.training.sharding import microbatch_size
 
 OURS, WITH_BACKBONE = "sdm_jax", "sdm_jax with the backbone"
 # These stand here, and not in `torch_steps`, so that this process never imports PyTorch.
 COMPILED = "pytorch compiled"
-JAX_ONLY_OPTIONS = ("matching", "warping")  # The baselines lack these options of the model.
+JAX_ONLY_OPTIONS = ("matching", "warping", "variant")  # The baselines lack these of the model.
 CPU_MATMUL, ACCELERATOR_MATMUL = 2048, 8192
 
 log = logging.getLogger(__name__)
@@ -36,6 +37,7 @@ def bench_step(config: ConfigDict, rounds: int, compiled: bool) -> dict[str, Any
         rounds: How many times each step is timed.
         compiled: Whether the baselines include one under `torch.compile`.
     """
+    refuse_variant(config, "bench")
     workload = _on_one_device(config)
     ours = {OURS: workload.changed({"data.feed": "features"})}
     if config.data.feed == "frames":

@@ -98,7 +98,7 @@ class Extractor(nn.Module):
         depth: The number of blocks.
         heads: The number of attention heads.
         register_count: The number of learned queries that join the motion tokens.
-        pair_mixing: Whether an MLP of each source patch and its change replaces the target map.
+        columns: The number of patches in a row of a frame. With 0, frames are square.
         dtype: The type of the activations.
         unroll: The number of transitions in each iteration of the scan.
     """
@@ -107,44 +107,42 @@ class Extractor(nn.Module):
     depth: int
     heads: int
     register_count: int
-    pair_mixing: bool
+    columns: int
     dtype: DTypeLike
     unroll: int = 1
 
     def setup(self) -> None:
         self.registers = self.param("registers", TOKEN_INIT, (self.register_count, self.width))
         self.map_norm = LayerNorm(self.dtype)
-        if self.pair_mixing:
-            self.pair_mlp = Mlp(2 * self.width, self.width, self.dtype)
-            self.pair_norm = LayerNorm(self.dtype)
         self.blocks = [
             ExtractorBlock(self.width, self.heads, self.dtype) for _ in range(self.depth)
         ]
         self.out_norm = LayerNorm(jnp.float32)
 
     def __call__(self, last: jax.Array, source: jax.Array, target: jax.Array) -> jax.Array:
-        """Returns the tokens [B, S, M, D] of every transition.
+        """Returns the tokens [B, S, D] of every transition.
 
         Args:
-            last: The tokens [B, M, D] from before the first transition.
+            last: The token [B, D] from before the first transition. With several, [B, M, D], the
+                result is [B, S, M, D].
             source: The map that each transition starts from, [B, S, N, D].
             target: The map that each transition ends at, [B, S, N, D].
         """
-        a, b = self.map_norm(source), self.map_norm(target)
-        if self.pair_mixing:
-            b = self.pair_norm(self.pair_mlp(jnp.concatenate([a, 2 * (b - a)], axis=-1)))
-        pairs = stored(jnp.concatenate([a, b], axis=2).swapaxes(0, 1))
+        pairs = stored(self.pair(source, target).swapaxes(0, 1))
         return self.scan(last, self._memory(pairs, paired=lambda x: x))
+
+    def pair(self, source: jax.Array, target: jax.Array) -> jax.Array:
+        """Returns the patches [B, S, 2N, D] that the queries attend to."""
+        return jnp.concatenate([self.map_norm(source), self.map_norm(target)], axis=2)
 
     def consecutive(self, last: jax.Array, maps: jax.Array) -> jax.Array:
         """Returns `self(last, maps[:, :-1], maps[:, 1:])`, projecting each frame only once."""
-        if self.pair_mixing:  # A frame then has different keys as a source and as a target.
-            return self(last, maps[:, :-1], maps[:, 1:])
         frames = stored(self.map_norm(maps).swapaxes(0, 1))
         return self.scan(last, self._memory(frames, lambda x: jnp.concatenate([x[:-1], x[1:]], 2)))
 
     def scan(self, last: jax.Array, memory: Memory) -> jax.Array:
-        """Runs `transition` on each of the S pairs in order, and returns tokens [B, S, M, D]."""
+        """Runs `transition` on each of the S pairs in order, and returns every pair's tokens."""
+        shape, last = last.shape, last if last.ndim == 3 else last[:, None]
         if self.is_initializing():
             self.transition(last, jax.tree.map(lambda x: x[0], memory))
         alone, variables = self.unbind()
@@ -152,7 +150,8 @@ class Extractor(nn.Module):
         def step(variables: Any, last: jax.Array, memory: Memory) -> Any:
             return alone.apply(variables, last, memory, method=Extractor.transition)
 
-        return scan(step, self.unroll, variables, last, memory).swapaxes(0, 1)
+        tokens = scan(step, self.unroll, variables, last, memory)
+        return tokens.reshape(len(tokens), *shape).swapaxes(0, 1)
 
     def transition(self, last: jax.Array, memory: Memory) -> jax.Array:
         """Returns the tokens [B, M, D] of one pair of maps, given those of the pair before."""
@@ -170,6 +169,6 @@ class Extractor(nn.Module):
         size = self.width // self.heads
         keys = [block.cross_attention.k(patches, apart=True) for block in self.blocks]
         keys = [paired(k.reshape(*k.shape[:-1], self.heads, size)) for k in keys]
-        place, time = rope.angles_3d(keys[0].shape[2] // 2, size // 2)
+        place, time = rope.angles_3d(keys[0].shape[2] // 2, size // 2, self.columns)
         angles = np.concatenate([place, place + time])
         return Memory([rope.rotate(k, angles).swapaxes(-2, -3) for k in keys], paired(patches))

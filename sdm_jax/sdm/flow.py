@@ -20,7 +20,7 @@ SMALLEST_PART = 0.25  # A part of a mask is drawn if its area is at least this s
 
 def has_fields(model: Encoder) -> bool:
     """Returns whether the model's tokens stand for displacement fields."""
-    return model.model.matching or model.model.warping
+    return model.config.model.matching or model.config.model.warping
 
 
 def has_flow(model: Encoder) -> bool:
@@ -64,7 +64,7 @@ def pose_field(pose: np.ndarray, extent: np.ndarray) -> np.ndarray:
 
 def _from_fields(model: Encoder, motion: Motion) -> Flow:
     primary, residual = map(jnp.asarray, motion)
-    if not model.model.matching:
+    if not model.config.model.matching:
         layers = (model.params[f"{x}_displacement"]["coefficients"] for x in Motion._fields)
         primary, residual = (
             token @ layer["kernel"] + layer["bias"]

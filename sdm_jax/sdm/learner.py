@@ -21,6 +21,7 @@ from sdm_jax.layers.transformer import has_flash
 from sdm_jax.sdm.initialisation import Initialisation
 from sdm_jax.sdm.loss import FIRST_AND_LATER, Objective
 from sdm_jax.sdm.model import SDM, Params
+from sdm_jax.sdm.variants import Rewired, build_model
 
 MAX_UNROLL = 8  # transitions in one iteration of a scan, unless the config says how many
 
@@ -41,12 +42,11 @@ class Learner:
     @classmethod
     def of(cls, config: ConfigDict, vit: ViT, labels: Sequence[int], mesh: Mesh) -> Self:
         """Builds the learner that a config asks for, for batches whose slots repeat `labels`."""
-        patches, channels = map_shape(config.features, vit)
+        patches, _ = map_shape(config.features, vit)
         device, speed = mesh.devices.flat[0], config.speed
         # A GPU pauses between a loop's iterations, and copies each one's slice of the keys.
         unroll = speed.unroll or (MAX_UNROLL if device.platform == "gpu" else 1)
-        model = SDM(channels, **config.model, remat=speed.remat, unroll=unroll)
-        model = model.clone(brightness=vit.brightness)
+        model = build_model(config, vit, remat=speed.remat, unroll=unroll)
         if speed.flash_attention and not config.deterministic:
             # Some versions of JAX refuse the gradient of cuDNN attention at odd sequence lengths.
             # The backbone needs no gradient, so it can use cuDNN at any length.
@@ -89,7 +89,7 @@ class Learner:
 
     def _precision(self) -> contextlib.AbstractContextManager[Any]:
         """Keeps a TPU from rounding the products of fits and warps, which need all of float32."""
-        exact = self.model.matching or self.model.warping
+        exact = isinstance(self.model, Rewired) and (self.model.matching or self.model.warping)
         return jax.default_matmul_precision("highest") if exact else contextlib.nullcontext()
 
 

@@ -130,7 +130,7 @@ class Objective:
         swapped = sdm.predict(sdm.maps(features)[:, :-1], others)
         distance, predictions = self._distance(model, params), (own[1:], swapped[1:])
         if isinstance(distance, Chunked):  # XLA could not split its loop over the devices.
-            distance, predictions = Direct(self.distance), jax.tree.map(sdm.head, predictions)
+            distance, predictions = Direct(self.distance), jax.tree.map(sdm.features, predictions)
         loss, shuffled = losses(distance, *predictions)
         (no_change,) = losses(Direct(self.distance), (features[:, :-1], features[:, :-1]))
         found = dict(loss=loss, no_change=no_change, shuffled=shuffled)
@@ -144,11 +144,11 @@ class Objective:
         return Terms(scene, camera, twice=1 - scene)
 
     def _distance(self, model: SDM, params: Params) -> Distance:
-        if model.warping:
+        if "head" not in params:  # The maps are features already.
             return Direct(self.distance)
         if self.distance == "mse":
             return Squared(**params["head"], dtype=model.dtype)
-        return Chunked(self.distance, lambda maps: model.bind({"params": params}).head(maps))
+        return Chunked(self.distance, lambda maps: model.bind({"params": params}).features(maps))
 
     def _terms(
         self,

@@ -59,7 +59,7 @@ def _explain_transition(
     """Returns the tokens [1, D], `once` and `twice` [N, C] of two frames' features [2, N, C]."""
     sdm = model.bind({"params": params})
     (p, r), once, twice = sdm(pair[None], last)
-    return Tokens(p[0], r[0]), sdm.head(once[0, 0]), sdm.head(twice[0, 0])
+    return Tokens(p[0], r[0]), sdm.features(once[0, 0]), sdm.features(twice[0, 0])
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -67,4 +67,4 @@ def _predict(model: SDM, params: Any, features: jax.Array, tokens: jax.Array) ->
     """Returns the prediction `twice` [N, C], given features [N, C] and a pair of tokens [2, D]."""
     sdm = model.bind({"params": params})
     moved = sdm.predict(sdm.maps(features)[None, None], Tokens(*tokens[:, None, None]))
-    return sdm.head(moved.twice[0, 0])
+    return sdm.features(moved.twice[0, 0])

@@ -5,6 +5,7 @@ from typing import Any
 
 from sdm_jax.config.rules import MAX_SCENE_FRAMES, POSITIVE, Rule, Schema, at_least, one_of
 
+OPTIONS = ("joint", "pair_mixing", "matching", "warping")  # of `config.model`, for other parts
 # These widths hold polynomials up to degree 10. Wider fits follow noise, and their cost is cubic.
 MATCHING_WIDTHS = range(12, 133)
 # These keys were added after the first release.
@@ -25,6 +26,7 @@ LATER_KEYS = (
     "data.stream",
     "data.skip_repeats",
     "eval_at_start",
+    "model.variant",
 )
 
 _SCENE_LENGTH: Rule = (lambda x: 2 <= x <= MAX_SCENE_FRAMES, f"2 to {MAX_SCENE_FRAMES}")
@@ -81,6 +83,8 @@ def _conflicts(values: Mapping[str, Any]) -> Iterator[str]:
             f"config.features.projection: {kept} leaves no room beside the {cells**2} channels of "
             f"brightness, which count among them. Give {cells**2 + 64}, for example."
         )
+    for key in filter(values.get, (f"model.{x}" for x in OPTIONS if values["model.variant"])):
+        yield f"config.{key}: cannot be combined with config.model.variant. Turn it off."
     if values["model.matching"]:
         if cells < 2:
             yield (

@@ -29,6 +29,7 @@ from sdm_jax.sdm.model import SDM, Params, Tokens, init_params
 from sdm_jax.sdm.readout import Readout, check_finite
 from sdm_jax.sdm.tagging import shots
 from sdm_jax.sdm.tagging.shots import Row
+from sdm_jax.sdm.variants import build_model
 from sdm_jax.sdm.windows import check_window, restarts_at
 from sdm_jax.video.bars import without_bars
 from sdm_jax.video.images import checked_frames, resize
@@ -285,17 +286,17 @@ class Encoder:
 
             def transition(carry: Carry, inputs: Any) -> tuple[Carry, jax.Array]:
                 source, last = carry
-                target, restart, matches = inputs
+                target, restart, known = inputs
                 sdm = self.model.bind({"params": weights[-1]})
                 last = jax.tree.map(
                     functools.partial(jnp.where, restart), sdm.initial_tokens(1), last
                 )
-                tokens = sdm(jnp.stack([source, target])[None], last, matches=matches).tokens
+                tokens = sdm(jnp.stack([source, target])[None], last, **known).tokens
                 p, r = tokens.primary[0], tokens.residual[0]
                 return (target, Tokens(p, r)), jnp.concatenate([p, r])
 
-            features, matches = self.features(weights, frames), None
-            if self.model.matching:  # No pair's matches depend on the tokens.
+            features, known = self.features(weights, frames), {}
+            if self.config.model.matching:  # No pair's matches depend on the tokens.
                 video = jnp.concatenate([carry[0][None], features])
                 matches = match_frames(video[None], self.model.brightness)
                 matches = jax.tree.map(lambda x: x[0, :, None, None], matches)
@@ -307,7 +308,5 @@ class Encoder:
 
 def untrained(config: ConfigDict, backbone: Backbone) -> tuple[SDM, Params]:
     """Returns the float32 model that a config describes, and the shapes of its weights."""
-    channels = config.features.projection or backbone.channels
-    model = SDM(channels, **config.model, brightness=backbone.vit.brightness)
-    model = model.clone(dtype=jnp.float32)
+    model = build_model(config, backbone.vit, dtype=jnp.float32)
     return model, jax.eval_shape(functools.partial(init_params, model), jax.random.key(0))

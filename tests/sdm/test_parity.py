@@ -13,6 +13,8 @@ from sdm_jax.performance import oracle
 from sdm_jax.sdm.exported.tensors import to_torch
 from sdm_jax.sdm.loss import Objective
 from sdm_jax.sdm.model import SDM, init_params
+from sdm_jax.sdm.rules import OPTIONS
+from sdm_jax.sdm.variants import Rewired
 from tests.models import random_tree
 
 SCENE, CAMERA, NONE = Label
@@ -25,7 +27,7 @@ SHALLOW = dict(extractor_depth=1, predictor_depth=1)
 @functools.cache
 def twins(**options):
     """Both models with the same weights."""
-    model = SDM(**(SIZE | options), dtype="float32")
+    model = (Rewired if options.keys() & OPTIONS else SDM)(**(SIZE | options), dtype="float32")
     shapes = jax.eval_shape(functools.partial(init_params, model), jax.random.key(0))
     params = random_tree(shapes, np.random.default_rng(0))
     torch.manual_seed(0)

@@ -71,7 +71,7 @@ def calibrate(config: ConfigDict, workdir: Path) -> None:
     config = copy.deepcopy(config)
     trains_on_world = "world" in shares(config) and config.data.feed == "features"
     config.data.feed = "features"
-    if run.model.matching:
+    if run.config.model.matching:
         _, earlier = networks.restore(workdir)
         table = _scenes(config, run, trains_on_world)
         networks.save(workdir, run.digest, _fit_networks(config, run, table, earlier))

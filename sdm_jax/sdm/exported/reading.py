@@ -34,6 +34,8 @@ def read(folder: Path) -> Encoder:
         history = about["training"]
         step, config = history.pop("step"), ConfigDict(history.pop("config"))
         add_later_keys(config)
+        if config.model.variant:  # None is ever exported, and a download must not choose an import.
+            raise ValueError("the config names a variant")
         backbone = Backbone(config.features.backbone, vit_of(about["backbone"]), {})
         model, shapes = untrained(config, backbone)
         with on_disk(folder / WEIGHTS) as path:
