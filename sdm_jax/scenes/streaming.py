@@ -80,7 +80,7 @@ class Streamed(abc.ABC):
         return np.zeros(self.texels, np.uint32)
 
     def true_motion(self, row: int) -> np.ndarray | None:
-        """Returns `targets.transitions` of a scene's frames, or None if that is unknown."""
+        """Returns the camera's and the object's motion in a scene, [T - 1, 9], if it is known."""
         return None
 
     def rows(self, label: Label) -> tuple[range, np.ndarray]:

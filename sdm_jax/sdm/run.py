@@ -114,9 +114,7 @@ class SdmRun(Run):
             return Start(task, {key: earlier.get(key) for key in ("parent", "had_readouts")})
         if not parent:
             return Start(task, dict(parent=None, had_readouts=False))
-        if (
-            hosts.is_first() and parent.config.model.matching
-        ):  # The new readouts will start from these.
+        if hosts.is_first():  # The new readouts will start from these.
             readouts = {of: x for of, x in parent.probes.items() if x.network}
             networks.save(workdir, parent.digest, readouts)
         record = dict(parent=describe(parent), had_readouts=bool(parent.probes))

@@ -27,13 +27,22 @@ from sdm_jax.sdm.learner import Learner
 from sdm_jax.sdm.model import Params, Tokens
 from sdm_jax.training import held_out, sharding
 
+PLATEAU_OVER = 20_000  # steps; several times the plateau of the runs in docs/results.md
+LEAST_LEAD = 0.01  # Tokens that hold motion lower the loss of shuffled ones by more than this.
+NEAR_CHANCE = 0.9  # for the probe's errors, where 1 is chance
+NOT_LEARNING = (
+    "Step %d: the run does not seem to learn, as its tokens are no better than shuffled ones. "
+    "docs/results.md gives the errors to expect. Check that the clips move at config.features.fps, "
+    "and try config.initialisation.priors=true or another config.learning_rate."
+)
+
 log = logging.getLogger(__name__)
 
 
 class SdmTask:
     """Gives the training loop SDM's initial weights, its loss, its batches and its evaluation.
 
-    If one of `sources` knows its clips' true motion, the evaluation also probes the tokens.
+    The evaluation also probes the tokens on each of `sources` that knows its clips' true motion.
     """
 
     def __init__(
@@ -46,7 +55,8 @@ class SdmTask:
     ) -> None:
         self._labelled = {source.name: source for source in sources if source.knows_motion}
         self._config, self._streams, self._mesh = config, streams, mesh
-        self._buffers = Buffers()
+        self._buffers, self._warned = Buffers(), False
+        self._motions: dict[Stream, np.ndarray] = {}  # the truth of the clips that are probed
         self.sampler = sampling.Sampler(streams, config.batch_size, config.data.frames, config.seed)
         self.learner = Learner.of(config, backbone.vit, self.sampler.labels, mesh)
         self._diagnose = jax.jit(functools.partial(self.learner.diagnose, tokens=True))
@@ -64,28 +74,35 @@ class SdmTask:
         return self._read(self.sampler.window, steps, self._config.batch_size)
 
     def evaluate(self, params: Params) -> dict[str, float]:
-        """Returns the held-out losses, averaged with the weights of the data mix, and the probe.
+        """Returns the held-out losses and the probe's errors, averaged with the weights of the mix.
 
         There is a mean over all sources and, if there are several, a mean for each source.
         """
-        by_stream = {}
+        by_name: dict[str, dict[Stream, float]] = collections.defaultdict(dict)
         for stream in self._streams:
-            if losses := self._evaluate_stream(params, stream):
-                by_stream[stream] = losses
-        groups = collections.defaultdict(list)
-        for stream in by_stream:
-            groups[""].append(stream)
-            if len({s.table.source for s in self._streams}) > 1:
-                groups[f"/{stream.table.source}"].append(stream)
-        metrics = {}
-        for suffix, group in groups.items():
-            weights = [stream.share for stream in group]
-            for name in by_stream[group[0]]:
-                values = [by_stream[stream][name] for stream in group]
-                metrics[f"held_out_{name}{suffix}"] = statistics.fmean(values, weights=weights)
-        return metrics | self._probe(params)
+            for name, x in (self._losses(params, stream) | self._probe(params, stream)).items():
+                by_name[name][stream] = x
+        metrics, several = {}, len({s.table.source for s in self._streams}) > 1
+        for name, values in by_name.items():
+            groups = collections.defaultdict(list, {name: list(values)})
+            for stream in values if several else ():
+                groups[f"{name}/{stream.table.source}"].append(stream)
+            for key, group in groups.items():
+                shares = [stream.share for stream in group]
+                metrics[key] = statistics.fmean(map(values.__getitem__, group), weights=shares)
+        return metrics
 
-    def _evaluate_stream(self, params: Params, stream: Stream) -> dict[str, float]:
+    def review(self, step: int, metrics: dict[str, float]) -> None:
+        """Warns, once, if the run is far past the plateau and its tokens still hold no motion."""
+        if step < PLATEAU_OVER or self._warned or "held_out_loss" not in metrics:
+            return
+        lead = 1 - metrics["held_out_loss"] / max(metrics["held_out_shuffled"], 1e-12)
+        errors = [x for name, x in metrics.items() if name.startswith("probe_")]
+        if lead < LEAST_LEAD or min(errors, default=0) > NEAR_CHANCE:
+            self._warned = True
+            log.warning(NOT_LEARNING, step)
+
+    def _losses(self, params: Params, stream: Stream) -> dict[str, float]:
         """Returns the mean losses of one stream's held-out clips.
 
         Tokens are shuffled only within the stream, so knowing a clip's kind gives the model no lead
@@ -95,42 +112,24 @@ class SdmTask:
         limit = max(math.ceil(self._config.eval_clips * stream.share / source_weight), 2)
         windows = sampling.held_out_windows(stream, self._config.data.frames, limit)
         found = self._measure(params, windows)
-        return {name: float(x.mean()) for name, x in found.items() if name not in Tokens._fields}
+        return {
+            f"held_out_{k}": float(x.mean()) for k, x in found.items() if k not in Tokens._fields
+        }
 
-    def _probe(self, params: Params) -> dict[str, float]:
-        """Returns the errors of `ridge.probe_errors`, or nothing if no clip has a known motion."""
-        windows, motion, fitted = self._probe_clips
-        if not windows:
+    def _probe(self, params: Params, stream: Stream) -> dict[str, float]:
+        """Returns `ridge.probe_errors`, if both camera and object move and the source knows how."""
+        source = self._labelled.get(stream.table.source)
+        if not (source and stream.label == Label.UNLABELLED and len(stream.held_out)):
             return {}
-        found = self._measure(params, windows)
-        return ridge.probe_errors({name: found[name] for name in Tokens._fields}, motion, fitted)
-
-    @functools.cached_property
-    def _probe_clips(self) -> tuple[list[Window], np.ndarray, np.ndarray]:
-        """Lists rendered clips in which both the camera and the object move.
-
-        Returns:
-            The clips, their motion [M, S, 9], and whether each is a training clip. A motion that
-            cannot be read is NaN. Its clip stays, since all hosts must run the same batches.
-        """
-        limit, transitions = self._config.eval_clips, self._config.data.frames - 1
-        for stream in self._streams:
-            source = self._labelled.get(stream.table.source)
-            if source and stream.label == Label.UNLABELLED and len(stream.held_out):
-                fitted = stream.training[: 2 * limit]
-                videos = [*fitted, *stream.held_out[:limit]]
-                motion = np.full((len(videos), transitions, 9), np.nan)
-                for row, video in enumerate(videos):
-                    if (known := _true_motion(source, stream, int(video))) is not None:
-                        motion[row] = known[:transitions]
-                if lost := np.isnan(motion[:, 0, 0]).sum():
-                    log.warning(
-                        "%s: %d of the probe's %d scenes lack their metadata, and are left out.",
-                        *(source.name, lost, len(videos)),
-                    )
-                windows = [Window(stream, int(video), 0) for video in videos]
-                return windows, motion, np.arange(len(videos)) < len(fitted)
-        return [], np.empty(0), np.empty(0)
+        fitted = stream.training[: 2 * self._config.eval_clips]
+        videos = [*map(int, fitted), *map(int, stream.held_out[: self._config.eval_clips])]
+        if stream not in self._motions:
+            self._motions[stream] = _true_motions(source, stream, videos, self._config.data.frames)
+        found = self._measure(params, [Window(stream, video, 0) for video in videos])
+        tokens = {name: found[name] for name in Tokens._fields}
+        return ridge.probe_errors(
+            tokens, self._motions[stream], np.arange(len(videos)) < len(fitted)
+        )
 
     def _measure(self, params: Params, windows: Sequence[Window]) -> dict[str, np.ndarray]:
         """Returns each clip's losses and tokens."""
@@ -149,7 +148,22 @@ class SdmTask:
         )
 
 
-def _true_motion(source: Source, stream: Stream, video: int) -> np.ndarray | None:
-    if isinstance(stream.table, Streamed):
-        return stream.table.true_motion(video)
-    return source.true_motion(stream.table.names[video])
+def _true_motions(source: Source, stream: Stream, videos: list[int], frames: int) -> np.ndarray:
+    """Returns the motion [M, S, 9] in the first `frames` of each video.
+
+    A motion that cannot be read is NaN. Its clip stays, since all hosts must run the same batches.
+    """
+    table, motion = stream.table, np.full((len(videos), frames - 1, 9), np.nan)
+    for row, video in enumerate(videos):
+        if isinstance(table, Streamed):
+            known = table.true_motion(video)
+        else:
+            known = source.true_motion(table.names[video])
+        if known is not None:
+            motion[row] = known[: frames - 1]
+    if lost := np.isnan(motion[:, 0, 0]).sum():
+        log.warning(
+            "%s: %d of the probe's %d scenes lack their metadata, and are left out.",
+            *(source.name, lost, len(videos)),
+        )
+    return motion

@@ -36,7 +36,8 @@ log = logging.getLogger(__name__)
 class Task(Protocol):
     """What the loop needs of a model: its weights, its loss and its data.
 
-    A task may also have a dict `optimizer_settings`, with further fields for its `Optimizer`.
+    A task may also have a dict `optimizer_settings`, with further fields for its `Optimizer`,
+    and a method `review(step, metrics)`, which sees each evaluation.
     """
 
     @property
@@ -179,6 +180,8 @@ def _evaluate(task: Task, state: State, step: int, checkpoints: Checkpoints) -> 
     metrics = _check_finite(task.evaluate(state.params), step, checkpoints)
     if headline := [f"{name} {x:.4f}" for name, x in metrics.items() if "/" not in name]:
         log.info("Step %d: %s", step, ", ".join(headline))
+    if review := getattr(task, "review", None):
+        review(step, metrics)
     return metrics
 
 

@@ -28,7 +28,9 @@ def test_it_streams_scenes_resumes_and_is_probed_with_no_features(tmp_path, monk
     record, rows = json.loads((run / "run.json").read_text()), figures(run)
     shares = {name: x["share"] for name, x in record["data"].items()}
     assert shares == dict(synthetic="1/4", world="1/4", videos="1/2") and not record["papers_mix"]
-    assert {"held_out_loss/world", "probe_camera_primary"} < rows[-1].keys()
+    assert {"held_out_loss/world", "probe_camera_primary", "probe_camera_primary/world"} < rows[
+        -1
+    ].keys()
     assert [x.name for x in data.glob("*/*") if x.is_dir()] == ["videos"]
 
     # The run keeps its mix and its feed, although a new one would now choose others.

@@ -121,3 +121,17 @@ def test_the_probe_pairs_each_clips_tokens_with_its_own_motion(root, monkeypatch
     figures = task.evaluate(None)
     assert figures["probe_camera_primary"] < 0.01 and figures["probe_camera_residual"] > 0.2
     assert len(figures) == 5
+
+
+@pytest.mark.parametrize(
+    ("step", "shuffled", "probe", "warnings"),
+    [(20_000, 0.501, 0.3, 1), (20_000, 0.6, 0.95, 1), (20_000, 0.6, 0.3, 0), (2_000, 0.5, 1.0, 0)],
+)
+def test_a_run_past_the_plateau_says_once_that_it_is_not_learning(
+    root, caplog, step, shuffled, probe, warnings
+):
+    task, *_ = make_task(root, (1, 1))
+    metrics = dict(held_out_loss=0.5, held_out_shuffled=shuffled, probe_camera_primary=probe)
+    for later in (0, 1_000):
+        task.review(step + later, metrics | dict(probe_object_primary=1.0))
+    assert caplog.text.count("does not seem to learn") == warnings

@@ -70,7 +70,7 @@ class Source(abc.ABC):
         return [video for video in self.videos() if video.name in names]
 
     def true_motion(self, name: str) -> np.ndarray | None:
-        """Returns `targets.transitions` of a video's stored frames, or None if that is unknown."""
+        """Returns the camera's and the object's motion in a video, [T - 1, 9], if it is known."""
         return None
 
     def check(self, backbone: "Backbone | None") -> None:  # noqa: B027

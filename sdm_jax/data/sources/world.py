@@ -12,7 +12,7 @@ from sdm_jax.data.sources.procedural import Procedural
 from sdm_jax.data.sources.source import fingerprint, fingerprint_files
 from sdm_jax.errors import UserError
 from sdm_jax.scenes.folders import WorldClips
-from sdm_jax.scenes.world import layout
+from sdm_jax.scenes.world import layout, truth
 from sdm_jax.scenes.world.clips import StreamedWorld
 from sdm_jax.video.images import IMAGE_SUFFIXES, list_images
 
@@ -22,10 +22,15 @@ class World(Procedural[WorldClips]):
     """Clips of natural scenes, which are rendered in memory as they are extracted."""
 
     name: str = "world"
+    knows_motion = True
 
     def streamed(self, config: ConfigDict) -> StreamedWorld:
         photos, digest = self.splits[0].photos, self.splits[0].photos_digest
         return StreamedWorld.of(config, config.data.frames, photos=photos, photos_digest=digest)
+
+    def true_motion(self, name: str) -> np.ndarray:
+        split, index = name.split("/")
+        return truth.transitions(split, int(index), self.splits[0].frames)
 
     def _identity(self, clips: WorldClips) -> tuple[str, int, str, str, int]:
         return clips.source, layout.VERSION, clips.photos_digest, clips.split, clips.frames

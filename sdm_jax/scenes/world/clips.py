@@ -16,7 +16,7 @@ import numpy as np
 from sdm_jax.labels import Label
 from sdm_jax.scenes.streaming import Streamed, unpacked
 from sdm_jax.scenes.synthetic.recipe import SPLITS, label_of
-from sdm_jax.scenes.world import layout, raycast, sensor, textures
+from sdm_jax.scenes.world import layout, raycast, sensor, textures, truth
 from sdm_jax.scenes.world.cameras import Cameras
 
 PHOTO_FRACTION = 0.5  # the fraction of the textures that come from photographs, if there are any
@@ -114,6 +114,9 @@ class StreamedWorld(Streamed):
 
     def textures(self, split: str) -> np.ndarray:
         return _textures(SPLITS.index(split), self.photos)
+
+    def true_motion(self, row: int) -> np.ndarray:
+        return truth.transitions(*self.locate(row), self.length)
 
     def staged(self, scene: layout.Layout) -> layout.Layout:
         """Returns the layout to render for a sampled one. A subclass may change it."""

@@ -49,6 +49,12 @@ def geometry(split: str, index: int, frames: int) -> Geometry:
     return Geometry.of(scene, *raycast.depth_and_movers(scene, SIZE))
 
 
+def transitions(split: str, index: int, frames: int) -> np.ndarray:
+    """Returns a clip's `camera_motion` and then its `object_motion`, [S, 9]."""
+    clip = geometry(split, index, frames)
+    return np.hstack([camera_motion(clip), object_motion(clip)])
+
+
 def displacements(clip: Geometry, depth: np.ndarray) -> np.ndarray:
     """Returns how far the camera's motion has moved each pixel of each later frame.
 

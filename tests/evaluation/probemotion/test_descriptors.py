@@ -28,7 +28,7 @@ def setup(tmp_path_factory):
 
 @pytest.fixture
 def untrained(setup, monkeypatch):
-    _, config, store = setup
+    *_, store = setup
     monkeypatch.setattr(descriptors, "BATCH", 2)
     model = SDM(store.channels, 32, 2, 1, 1, dtype="float32")
     return model, op_by_op(lambda key: init_params(model, key), jax.random.key(0))
