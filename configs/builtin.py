@@ -16,10 +16,10 @@ def get_config() -> ConfigDict:
     config = load_config("sdm")
     config.update(steps=3_000, batch_size=8, learning_rate=6e-3)
     config.update(log_every=50, eval_every=500, eval_clips=128, checkpoint_every=500)
-    config.optimizer.update(name="muon", warmup_steps=50, hold=0.4, beta2=0.95)
+    config.optimizer.update(name="muon", warmup_steps=50, hold=0.4)
     config.model.update(matching=True, warping=True, width=72, extractor_depth=3)
     config.model.dtype = "float32"
-    config.initialisation.head_gain = 1.0  # With warping, there is no head.
+    config.initialisation.update(priors=False, head_gain=1.0)  # With warping, there is no head.
     config.loss.distance = "l1"  # With MSE, more object motion leaks into the primary token.
     config.features.update(backbone="facebook/dinov2-small", blocks=(3,), dtype="bfloat16")
     config.features.update(fps=3.0, brightness=7, projection=64 + 7**2)

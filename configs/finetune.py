@@ -17,9 +17,10 @@ def get_config() -> ConfigDict:
     config.init_from = "models/quick"  # `make model` builds this.
     config.update(steps=300, batch_size=16, learning_rate=3e-4)
     config.update(log_every=10, eval_every=50, eval_clips=256, checkpoint_every=100)
-    config.optimizer.update(warmup_steps=20, beta2=0.95)
+    config.optimizer.update(warmup_steps=20)
     config.model.dtype = "float32"
     config.data.update(root="data/finetune", frames=3, mix="videos", stream=False, threads=2)
     config.data.synthetic.update(clips=1_024, validation_clips=128, frames=3)
     config.data.world.update(clips=1_024, validation_clips=128, frames=3)
+    config.readouts.update(fit=False, clips=160, test_clips=96, steps=400)
     return config

@@ -42,7 +42,7 @@ def get_config() -> ConfigDict:
         name="adamw",  # or "muon"
         warmup_steps=1_000,
         hold=0.0,  # the fraction of the steps after warmup at the full rate, before cosine decay
-        beta2=0.999,
+        beta2=0.95,
         weight_decay=0.05,
         clip_norm=1.0,
     )
@@ -60,8 +60,8 @@ def get_config() -> ConfigDict:
         dtype="bfloat16",  # for matmuls; the weights and the loss are float32
     )
     config.initialisation = dict(  # See docs/method.md.
-        head_gain=0.01,  # It scales the head's variance, so that the first loss is near 1.
-        priors=False,  # ours: attention starts by comparing frames, which shortens the plateau
+        priors=True,  # ours: the model starts as a crude estimator of flow, and learns far sooner
+        head_gain=0.01,  # Without priors, it scales the head's variance, for a first loss near 1.
     )
     config.loss = dict(
         static_scene=True,  # With False, static-scene clips count as unlabelled.
@@ -143,12 +143,11 @@ def get_config() -> ConfigDict:
         kubric=dict(clips=15_000, test_clips=5_000),
     )
     config.readouts = dict(  # ours: readouts give a table of motion; see docs/builtin.md
-        # True fits them after training, even if no model in `init_from` had any. It needs matching.
-        fit=False,
-        clips=160,  # the number of `world` clips to fit them on
-        test_clips=96,
-        simulated=2_000,  # further scenes, whose matches are computed from their geometry
-        steps=400,
+        fit=True,  # after training. With False, only if the model in `init_from` had any.
+        clips=2_048,  # the number of `world` clips to fit them on
+        test_clips=256,
+        simulated=2_000,  # for matching: further scenes, whose matches come from their geometry
+        steps=2_000,
     )
     # This many devices shard the weights and the optimiser's state between steps. During a step,
     # each still holds all weights and gradients: see docs/scaling.md.

@@ -16,11 +16,12 @@ def get_config() -> ConfigDict:
     config.update(log_every=2, eval_every=6, eval_clips=8, checkpoint_every=6)
     config.optimizer.warmup_steps = 2
     config.model.update(width=32, heads=2, extractor_depth=1, predictor_depth=1, dtype="float32")
-    config.initialisation.head_gain = 1.0
+    config.initialisation.update(priors=False, head_gain=1.0)
     config.features.update(backbone="random", image_size=32, dtype="float32")
     config.data.update(root="data/smoke", frames=3, mix="synthetic", threads=2)
     config.data.update(feed="features", stream=False)
     config.data.synthetic.update(clips=32, validation_clips=8, frames=4)
     config.probe.update(frames=(2, 3, 4), epochs=10)
     config.probe.synthetic.update(clips=32, test_clips=16, frames=4)
+    config.readouts.update(fit=False, clips=160, test_clips=96, steps=400)
     return config

@@ -1,6 +1,6 @@
 """Plots the held-out loss and the probe's errors that SDM runs logged while they trained.
 
-python examples/learning_curves.py curves.png runs/plain runs/no_priors
+python examples/learning_curves.py curves.png runs/quick runs/no_priors
 """
 
 import sys

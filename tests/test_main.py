@@ -51,7 +51,6 @@ def test_each_command_has_its_own_help(command, capsys):
         ({"model.matching": True, "features.brightness": 4, "model.joint": True}, "Turn it off"),
         ({"features.brightness": 3}, "does not divide the backbone's patch size"),
         ({"features.brightness": 4, "features.projection": 16}, "leaves no room"),
-        ({"readouts.fit": True}, "needs config.model.matching"),
         ({}, "videos: holds no videos"),
         ({"data.videos": "no such folder"}, "no such folder: is not a folder"),
     ],

@@ -42,7 +42,7 @@ def run(
     # By its path alone, so that no video changes workers when others come or go.
     share = [x for x in inputs if int(fingerprint(x.source), 16) % workers == worker]
     check_can_tag(encoder := load(model).with_dtype(dtype))
-    if not encoder.model.matching:
+    if not encoder.config.model.matching:
         log.warning("Tags from a model without matching are rough. Prefer the built-in model.")
 
     # A readout's bias tells one fit from another.

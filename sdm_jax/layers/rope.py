@@ -1,6 +1,5 @@
-"""Rotary position embeddings over a grid of N patches, stored row by row.
+"""Rotary position embeddings over a square grid of N patches, stored row by row.
 
-The grid has `columns` patches in a row, or is square if that is 0.
 A head of size d has P = d / 2 pairs, and pair i is its channels (i, i + P).
 """
 
@@ -15,19 +14,19 @@ from sdm_jax.layers.matmul import stored
 BASE = 100.0
 
 
-def angles_2d(patches: int, pairs: int, columns: int = 0) -> np.ndarray:
+def angles_2d(patches: int, pairs: int) -> np.ndarray:
     """Returns angles [N, P]. Half of the pairs rotate with the row, and half with the column."""
-    row, column = _grid(patches, columns)
+    row, column = _grid(patches)
     return np.hstack([_angles(row, pairs // 2), _angles(column, pairs - pairs // 2)])
 
 
-def angles_3d(patches: int, pairs: int, columns: int = 0) -> tuple[np.ndarray, np.ndarray]:
+def angles_3d(patches: int, pairs: int) -> tuple[np.ndarray, np.ndarray]:
     """Returns the angles of each position [N, P] and those of one time step [1, P].
 
     A patch's angles at time t are those of its position plus t times those of the time step. A
     quarter of the pairs rotate with time, and three eighths each with the row and the column.
     """
-    row, column = _grid(patches, columns)
+    row, column = _grid(patches)
     spatial = 3 * pairs // 8
     temporal = pairs - 2 * spatial
     place = [np.zeros((patches, temporal)), _angles(row, spatial), _angles(column, spatial)]
@@ -43,10 +42,11 @@ def rotate(x: jax.Array, angles: np.ndarray) -> jax.Array:
     return stored((halves * cos + jnp.flip(halves, -2) * sin).astype(x.dtype).reshape(x.shape))
 
 
-def _grid(patches: int, columns: int) -> tuple[np.ndarray, np.ndarray]:
-    if not columns and (columns := math.isqrt(patches)) ** 2 != patches:
+def _grid(patches: int) -> tuple[np.ndarray, np.ndarray]:
+    side = math.isqrt(patches)
+    if side * side != patches:
         raise ValueError(f"{patches} patches do not make a square grid")
-    return np.divmod(np.arange(patches), columns)
+    return np.divmod(np.arange(patches), side)
 
 
 def _angles(positions: np.ndarray, pairs: int) -> np.ndarray:

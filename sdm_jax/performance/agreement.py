@@ -11,7 +11,6 @@ import optax
 
 from sdm_jax.errors import UserError, first_line
 from sdm_jax.labels import Label
-from sdm_jax.sdm.initialisation import Initialisation
 from sdm_jax.sdm.learner import Learner
 from sdm_jax.sdm.workload import SdmWorkload
 
@@ -36,9 +35,7 @@ def check_agreement(workload: SdmWorkload) -> dict[str, dict[str, Any]]:
     with_flash = {"speed.flash_attention": True, "deterministic": False}
     few = SdmWorkload.of_clips(workload.config, len(Label), with_flash)
     # The head has its full size, so that the loss depends on the prediction.
-    learner = dataclasses.replace(
-        few.learner, pattern=tuple(Label), initialisation=Initialisation()
-    )
+    learner = dataclasses.replace(few.learner, pattern=tuple(Label), head_gain=1.0)
     learners = {PLAIN: _with(learner, flash=False)}
     if learner.model.flash or (learner.vit.flash and few.config.data.feed == "frames"):
         learners[CUDNN] = learner

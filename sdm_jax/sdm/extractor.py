@@ -98,7 +98,6 @@ class Extractor(nn.Module):
         depth: The number of blocks.
         heads: The number of attention heads.
         register_count: The number of learned queries that join the motion tokens.
-        columns: The number of patches in a row of a frame. With 0, frames are square.
         dtype: The type of the activations.
         unroll: The number of transitions in each iteration of the scan.
     """
@@ -107,7 +106,6 @@ class Extractor(nn.Module):
     depth: int
     heads: int
     register_count: int
-    columns: int
     dtype: DTypeLike
     unroll: int = 1
 
@@ -169,6 +167,6 @@ class Extractor(nn.Module):
         size = self.width // self.heads
         keys = [block.cross_attention.k(patches, apart=True) for block in self.blocks]
         keys = [paired(k.reshape(*k.shape[:-1], self.heads, size)) for k in keys]
-        place, time = rope.angles_3d(keys[0].shape[2] // 2, size // 2, self.columns)
+        place, time = rope.angles_3d(keys[0].shape[2] // 2, size // 2)
         angles = np.concatenate([place, place + time])
         return Memory([rope.rotate(k, angles).swapaxes(-2, -3) for k in keys], paired(patches))

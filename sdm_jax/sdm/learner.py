@@ -18,9 +18,8 @@ from sdm_jax.backbones.architectures import map_shape
 from sdm_jax.backbones.vit import ViT
 from sdm_jax.data.batch import AnyBatch, Batch
 from sdm_jax.layers.transformer import has_flash
-from sdm_jax.sdm.initialisation import Initialisation
 from sdm_jax.sdm.loss import FIRST_AND_LATER, Objective
-from sdm_jax.sdm.model import SDM, Params
+from sdm_jax.sdm.model import SDM, Params, init_params
 from sdm_jax.sdm.variants import Rewired, build_model
 
 MAX_UNROLL = 8  # transitions in one iteration of a scan, unless the config says how many
@@ -37,7 +36,7 @@ class Learner:
     objective: Objective
     vit: ViT
     pattern: tuple[int, ...] | None  # Every microbatch repeats these labels, unless this is None.
-    initialisation: Initialisation = dataclasses.field(default_factory=Initialisation)
+    head_gain: float = 1.0  # It multiplies the variance of the head's random weights.
 
     @classmethod
     def of(cls, config: ConfigDict, vit: ViT, labels: Sequence[int], mesh: Mesh) -> Self:
@@ -54,18 +53,24 @@ class Learner:
             vit = vit.clone(flash=has_flash(device, vit))
         microbatch_size = config.batch_size // mesh.size // speed.accumulate
         pattern = tuple(labels) if microbatch_size % len(labels) == 0 else None
-        return cls(
-            model, Objective(**config.loss), vit, pattern, Initialisation(**config.initialisation)
-        )
+        return cls(model, Objective(**config.loss), vit, pattern, config.initialisation.head_gain)
 
     def init(self, key: jax.Array) -> Params:
-        return self.initialisation(self.model, key)
+        return init_params(self.model, key, self.head_gain)
 
     def frozen(self, backbone_params: Params) -> Params:
         """Returns the backbone's weights for the step, with its kernels rounded already."""
         return jax.tree.map_with_path(
             lambda at, x: x.astype(self.vit.dtype) if at[-1].key == "kernel" else x, backbone_params
         )
+
+    def first_frames(self, batch: AnyBatch, frozen: Any = None) -> jax.Array:
+        """Returns the float32 features [B, N, C] of each clip's first frame."""
+        first = batch._make([x[:, :1] for x in batch[:-1]] + [batch.labels])
+        if isinstance(first, Batch):
+            return first.features(jnp.float32)[:, 0]
+        vit = self.vit.clone(flash=False).bind({"params": frozen})
+        return vit(first.frames[:, 0])[0].astype(jnp.float32)
 
     def loss(self, params: Params, batch: AnyBatch, frozen: Any = None) -> jax.Array:
         features = _features(batch, self.vit, frozen, self.model.dtype)

@@ -58,7 +58,6 @@ class SDM(nn.Module):
         extractor_depth: The number of blocks in each extractor.
         predictor_depth: The number of blocks in each predictor.
         registers: The number of register tokens in each extractor.
-        columns: The number of patches in a row of a frame. With 0, frames are square.
         dtype: The type of the activations. The weights and the tokens are always float32.
         flash: Whether the predictors use cuDNN attention.
         remat: Whether the predictors' activations are computed again for the gradient.
@@ -71,7 +70,6 @@ class SDM(nn.Module):
     extractor_depth: int = 4
     predictor_depth: int = 2
     registers: int = 4
-    columns: int = 0
     dtype: DTypeLike = jnp.bfloat16
     # The next three change how the model runs, and not what it computes.
     flash: bool = False
@@ -135,18 +133,23 @@ class SDM(nn.Module):
 
     @nn.nowrap
     def extractor(self, kind: type[Extractor] = Extractor) -> Extractor:
-        size = (self.width, self.extractor_depth, self.heads, self.registers, self.columns)
+        size = (self.width, self.extractor_depth, self.heads, self.registers)
         return kind(*size, self.dtype, self.unroll)
 
     @nn.nowrap
     def predictor(self) -> Predictor:
-        size = (self.predictor_depth, self.heads, self.columns)
-        return Predictor(*size, self.dtype, self.flash, self.remat)
+        return Predictor(self.predictor_depth, self.heads, self.dtype, self.flash, self.remat)
 
 
 @functools.partial(jax.jit, static_argnums=0, inline=True)  # Each model is traced once.
-def init_params(model: SDM, key: jax.Array) -> Params:
-    """Returns freshly initialised float32 weights, which suit any number of frames and patches."""
+def init_params(model: SDM, key: jax.Array, head_gain: float = 1.0) -> Params:
+    """Returns random float32 weights, which suit any number of frames and patches.
+
+    Kernels are LeCun normal, and `head_gain` multiplies the variance of the head's.
+    """
     features = jax.ShapeDtypeStruct((1, 2, 1, model.channels), jnp.float32)
     plain = model.clone(flash=False, remat=False)
-    return plain.lazy_init(key, features, method=lambda m, f: m.features(m(f).twice))["params"]
+    params = plain.lazy_init(key, features, method=lambda m, f: m.features(m(f).twice))["params"]
+    if "head" in params:
+        params["head"]["kernel"] *= head_gain**0.5
+    return params

@@ -28,7 +28,6 @@ class PredictorBlock(nn.Module):
     """A transformer decoder block whose patches attend to each other and then to one token."""
 
     heads: int
-    columns: int
     dtype: DTypeLike
     flash: bool
 
@@ -36,7 +35,7 @@ class PredictorBlock(nn.Module):
     def __call__(self, x: jax.Array, token: jax.Array) -> jax.Array:
         """Updates a map [..., N, D], given a token [..., D]."""
         patches, width = x.shape[-2:]
-        angles = rope.angles_2d(patches, width // self.heads // 2, self.columns)
+        angles = rope.angles_2d(patches, width // self.heads // 2)
         self_norm, mlp_norm = (Affine(name=name)(width) for name in ("self_norm", "mlp_norm"))
         attention = SelfAttention(self.heads, self.dtype, self.flash, name="self_attention")
         from_token = TokenAttention(self.dtype, name="cross_attention")(token)
@@ -54,7 +53,6 @@ class Predictor(nn.Module):
     Attributes:
         depth: The number of blocks.
         heads: The number of attention heads.
-        columns: The number of patches in a row of a frame. With 0, frames are square.
         dtype: The type of the activations.
         flash: Whether to use cuDNN attention.
         remat: Whether each block's activations are computed again for the gradient.
@@ -62,7 +60,6 @@ class Predictor(nn.Module):
 
     depth: int
     heads: int
-    columns: int
     dtype: DTypeLike
     flash: bool = False
     remat: bool = False
@@ -71,7 +68,6 @@ class Predictor(nn.Module):
     def __call__(self, maps: jax.Array, tokens: jax.Array) -> jax.Array:
         """Moves maps [B, S, N, D] by tokens [B, S, D], for all transitions at once."""
         block = nn.remat(PredictorBlock) if self.remat else PredictorBlock
-        options = (self.heads, self.columns, self.dtype, self.flash)
         for i in range(self.depth):
-            maps = block(*options, name=f"blocks_{i}")(maps, tokens)
+            maps = block(self.heads, self.dtype, self.flash, name=f"blocks_{i}")(maps, tokens)
         return maps

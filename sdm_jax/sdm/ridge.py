@@ -32,7 +32,11 @@ def probe_errors(
     """
     known = np.isfinite(motion).all(axis=(1, 2))
     fit, test = np.flatnonzero(known & fitted), np.flatnonzero(known & ~fitted)
-    if len(fit) < FEWEST_CLIPS or not len(test) or not np.isfinite(list(tokens.values())).all():
+    if (
+        len(fit) < FEWEST_CLIPS
+        or not len(test)
+        or not np.isfinite(np.dstack([*tokens.values()])).all()
+    ):
         return {}
     truth, split = _standardised(motion, fit), 3 * len(fit) // 4
     errors = {}

@@ -27,15 +27,15 @@ def explain(encoder: Encoder, frames: np.ndarray) -> Explained:
     """Runs the model over frames [T, H, W, 3], which must already have the model's size."""
     features = encoder.backbone(frames)
     features = np.asarray(encoder.projection(features)) if encoder.projection else features
-    tokens = np.empty((len(frames) - 1, 2, encoder.model.width), np.float32)
+    tokens = []
     once, twice = np.empty((2, *features[1:].shape), np.float32)
     last = encoder.model.bind({"params": encoder.params}).initial_tokens(1)
-    for t in range(len(tokens)):
+    for t in range(len(once)):
         last, once[t], twice[t] = _explain_transition(
             encoder.model, encoder.params, features[t : t + 2], last
         )
-        tokens[t] = np.concatenate(last)
-    return Explained(frames, features, tokens, once, twice)
+        tokens.append(np.hstack(last).reshape(-1, encoder.model.width))
+    return Explained(frames, features, np.array(tokens), once, twice)
 
 
 def roll_out(encoder: Encoder, features: np.ndarray, tokens: np.ndarray) -> np.ndarray:
@@ -66,5 +66,6 @@ def _explain_transition(
 def _predict(model: SDM, params: Any, features: jax.Array, tokens: jax.Array) -> jax.Array:
     """Returns the prediction `twice` [N, C], given features [N, C] and a pair of tokens [2, D]."""
     sdm = model.bind({"params": params})
-    moved = sdm.predict(sdm.maps(features)[None, None], Tokens(*tokens[:, None, None]))
+    both = Tokens(tokens[None, :1], tokens[1:].reshape(1, 1, -1))  # A variant may have more.
+    moved = sdm.predict(sdm.maps(features)[None, None], both)
     return sdm.features(moved.twice[0, 0])

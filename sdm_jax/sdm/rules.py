@@ -98,10 +98,6 @@ def _conflicts(values: Mapping[str, Any]) -> Iterator[str]:
             )
         for key in filter(values.get, ("model.joint", "model.pair_mixing")):
             yield f"config.{key}: is for the extractors that matching replaces. Turn it off."
-    elif values["readouts.fit"]:
-        yield "config.readouts.fit: needs config.model.matching. `sdm probe` fits linear ones."
-    if values["initialisation.priors"] and values["model.heads"] % 2:
-        yield "config.initialisation.priors: pairs the heads. Give an even config.model.heads."
     if values["data.feed"] == "frames" and kept:
         yield (
             "config.features.projection: needs the features feed. Set it to 0, or give "
@@ -131,6 +127,6 @@ SCHEMA = Schema(
     },
     kept_keys=(
         *("data.feed", "data.stream", "data.skip_cuts", "data.skip_repeats"),
-        *("features.dtype", "speed.unroll"),
+        *("features.dtype", "speed.unroll", "optimizer.beta2"),
     ),
 )

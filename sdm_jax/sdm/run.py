@@ -18,7 +18,7 @@ from sdm_jax.data.sources import registry
 from sdm_jax.data.sources.source import Source
 from sdm_jax.data.store import Store
 from sdm_jax.errors import UserError
-from sdm_jax.sdm import finetuning, loading, rendering, substitute
+from sdm_jax.sdm import finetuning, loading, priors, rendering, substitute
 from sdm_jax.sdm.exported.provenance import describe
 from sdm_jax.sdm.probes import networks, saved
 from sdm_jax.sdm.task import SdmTask
@@ -32,7 +32,6 @@ FIXED = (
     "seed",
     "batch_size",
     "model",
-    "initialisation.priors",
     "loss",
     "optimizer.name",
     "features.image_size",
@@ -113,12 +112,26 @@ class SdmRun(Run):
         if earlier and step:  # Once a run has a checkpoint, `parent` is the run itself.
             return Start(task, {key: earlier.get(key) for key in ("parent", "had_readouts")})
         if not parent:
-            return Start(task, dict(parent=None, had_readouts=False))
+            first = task.weights_with_priors() if self._wants_priors(task) else None
+            return Start(task, dict(parent=None, had_readouts=False), first)
+        self.config.initialisation.priors = False
         if hosts.is_first():  # The new readouts will start from these.
             readouts = {of: x for of, x in parent.probes.items() if x.network}
             networks.save(workdir, parent.digest, readouts)
         record = dict(parent=describe(parent), had_readouts=bool(parent.probes))
         return Start(task, record, jax.device_get(parent.params))
+
+    def _wants_priors(self, task: SdmTask) -> bool:
+        """Returns whether the config asks for priors, and turns them off if they cannot be had."""
+        options, model = self.config.initialisation, self.config.model
+        ours = model.pair_mixing or model.matching or model.warping
+        if options.priors and (ours or not priors.suit(task.learner.model)):
+            log.info(
+                "The first weights are random. The priors need the paper's extractors and "
+                "predictors, with a multiple of 4 heads of at least 16 channels."
+            )
+            options.priors = False
+        return options.priors
 
     def render(self, worker: int, workers: int) -> int:
         return rendering.render(self.config, worker, workers)

@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
@@ -22,18 +23,20 @@ from sdm_jax.data.sampling import Window
 from sdm_jax.data.sources.source import Source
 from sdm_jax.labels import Label
 from sdm_jax.scenes.streaming import Streamed
-from sdm_jax.sdm import ridge
+from sdm_jax.sdm import priors, ridge
 from sdm_jax.sdm.learner import Learner
 from sdm_jax.sdm.model import Params, Tokens
 from sdm_jax.training import held_out, sharding
+from sdm_jax.training.step import op_by_op
 
+PRIOR_CLIPS = 64  # The priors' principal components are those of so many frames.
 PLATEAU_OVER = 20_000  # steps; several times the plateau of the runs in docs/results.md
 LEAST_LEAD = 0.01  # Tokens that hold motion lower the loss of shuffled ones by more than this.
 NEAR_CHANCE = 0.9  # for the probe's errors, where 1 is chance
 NOT_LEARNING = (
     "Step %d: the run does not seem to learn, as its tokens are no better than shuffled ones. "
     "docs/results.md gives the errors to expect. Check that the clips move at config.features.fps, "
-    "and try config.initialisation.priors=true or another config.learning_rate."
+    "and try another config.learning_rate."
 )
 
 log = logging.getLogger(__name__)
@@ -66,6 +69,18 @@ class SdmTask:
 
     def init(self, key: jax.Array) -> Params:
         return self.learner.init(key)
+
+    def weights_with_priors(self) -> Params:
+        """Returns first weights with our priors, which are fitted to the run's first clips."""
+        config, model, size = self._config, self.learner.model, self._config.batch_size
+        windows = [self.sampler.window(*divmod(i, size)) for i in range(PRIOR_CLIPS)]
+        first_frames = jax.jit(self.learner.first_frames)
+        features = self._measure(lambda x: dict(f=first_frames(x, *self.constants)), windows)["f"]
+        grid = (math.isqrt(features.shape[1]),) * 2
+        axes = priors.principal_axes(features, model.width, grid[0])
+        axes = multihost_utils.broadcast_one_to_all(axes)  # Hosts may round differently.
+        params = op_by_op(self.init, jax.random.key(config.seed))
+        return priors.Priors(model, grid, config.learning_rate)(params, jax.device_get(axes))
 
     def loss(self, params: Params, batch: AnyBatch, *constants: Any) -> jax.Array:
         return self.learner.loss(params, batch, *constants)
@@ -111,7 +126,7 @@ class SdmTask:
         source_weight = sum(s.share for s in self._streams if s.table is stream.table)
         limit = max(math.ceil(self._config.eval_clips * stream.share / source_weight), 2)
         windows = sampling.held_out_windows(stream, self._config.data.frames, limit)
-        found = self._measure(params, windows)
+        found = self._diagnosed(params, windows)
         return {
             f"held_out_{k}": float(x.mean()) for k, x in found.items() if k not in Tokens._fields
         }
@@ -125,18 +140,19 @@ class SdmTask:
         videos = [*map(int, fitted), *map(int, stream.held_out[: self._config.eval_clips])]
         if stream not in self._motions:
             self._motions[stream] = _true_motions(source, stream, videos, self._config.data.frames)
-        found = self._measure(params, [Window(stream, video, 0) for video in videos])
+        found = self._diagnosed(params, [Window(stream, video, 0) for video in videos])
         tokens = {name: found[name] for name in Tokens._fields}
         return ridge.probe_errors(
             tokens, self._motions[stream], np.arange(len(videos)) < len(fitted)
         )
 
-    def _measure(self, params: Params, windows: Sequence[Window]) -> dict[str, np.ndarray]:
+    def _diagnosed(self, params: Params, windows: Sequence[Window]) -> dict[str, np.ndarray]:
         """Returns each clip's losses and tokens."""
+        return self._measure(lambda x: self._diagnose(params, x, *self.constants), windows)
+
+    def _measure(self, measure: Callable, windows: Sequence[Window]) -> dict[str, np.ndarray]:
         size = max(self._config.batch_size // self._config.speed.accumulate, 2)
-        return held_out.for_each_clip(
-            windows, size, self._read, lambda batch: self._diagnose(params, batch, *self.constants)
-        )
+        return held_out.for_each_clip(windows, size, self._read, measure)
 
     def _read(
         self, window: Callable[[int, int], Window], steps: range, batch_size: int

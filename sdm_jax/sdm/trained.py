@@ -95,9 +95,7 @@ class Encoder:
         Returns:
             The primary and residual tokens, each [T - 1, D] for T frames at the model's rate.
         """
-        rows = list(self.stream(self._at_rate(frames, source_fps), window))
-        tokens = np.array(rows, np.float32).reshape(-1, 2, self.model.width)
-        return Motion(primary=tokens[:, 0], residual=tokens[:, 1])
+        return self._joined(list(self.stream(self._at_rate(frames, source_fps), window)))
 
     def encode_batch(
         self,
@@ -121,8 +119,7 @@ class Encoder:
         rows: list[list[Motion]] = [[] for _ in videos]
         for index, motion in self.stream_many(videos, window):
             rows[index].append(motion)
-        tokens = (np.array(x, np.float32).reshape(-1, 2, self.model.width) for x in rows)
-        return [Motion(primary=x[:, 0], residual=x[:, 1]) for x in tokens]
+        return list(map(self._joined, rows))
 
     def tag(
         self,
@@ -204,7 +201,7 @@ class Encoder:
             outputs = jax.device_get(outputs)
             for i, key in enumerate(keys):
                 tokens, matches = jax.tree.map(operator.itemgetter(i), outputs)
-                check_finite(tokens)
+                check_finite(np.hstack(tokens))
                 yield key, Motion(*tokens), matches
             if not chunk:
                 return
@@ -268,6 +265,11 @@ class Encoder:
             state.update(np.ascontiguousarray(array).data)
         return state.hexdigest()
 
+    def _joined(self, rows: list[Motion]) -> Motion:
+        """Stacks the tokens of a video's transitions, of which there may be none."""
+        none = self.model.bind({"params": self.params}).initial_tokens(0)
+        return Motion(*map(np.vstack, zip(none, *rows, strict=True)))
+
     def _at_rate(self, clip: Any, source_fps: float | None) -> Iterator[np.ndarray]:
         """Returns the frames of a path or an array at the model's rate, and at their own size."""
         if isinstance(clip, str | os.PathLike):
@@ -282,9 +284,9 @@ class Encoder:
         def advance(
             weights: Any, carry: Carry, frames: jax.Array, restarts: jax.Array
         ) -> tuple[Carry, Any]:
-            """Returns the new carry, and the tokens [T, 2, D] and matches up to each frame."""
+            """Returns the new carry, and the tokens [T, D] and matches up to each frame."""
 
-            def transition(carry: Carry, inputs: Any) -> tuple[Carry, jax.Array]:
+            def transition(carry: Carry, inputs: Any) -> tuple[Carry, Tokens]:
                 source, last = carry
                 target, restart, known = inputs
                 sdm = self.model.bind({"params": weights[-1]})
@@ -293,15 +295,15 @@ class Encoder:
                 )
                 tokens = sdm(jnp.stack([source, target])[None], last, **known).tokens
                 p, r = tokens.primary[0], tokens.residual[0]
-                return (target, Tokens(p, r)), jnp.concatenate([p, r])
+                return (target, Tokens(p, r)), Tokens(p[0], r[0])
 
             features, known = self.features(weights, frames), {}
             if self.config.model.matching:  # No pair's matches depend on the tokens.
                 video = jnp.concatenate([carry[0][None], features])
-                matches = match_frames(video[None], self.model.brightness)
-                matches = jax.tree.map(lambda x: x[0, :, None, None], matches)
-            carry, tokens = jax.lax.scan(transition, carry, (features, restarts, matches))
-            return carry, (tokens, jax.tree.map(lambda x: x[:, 0, 0], matches))
+                matches = match_frames(video[None], self.config.features.brightness)
+                known = dict(matches=jax.tree.map(lambda x: x[0, :, None, None], matches))
+            carry, tokens = jax.lax.scan(transition, carry, (features, restarts, known))
+            return carry, (tokens, jax.tree.map(lambda x: x[:, 0, 0], known.get("matches")))
 
         return jax.jit(advance)
 

@@ -1,6 +1,5 @@
-"""Fits a trained run's readouts: networks if the model has matching, and linear probes if not."""
+"""Fits a run's readouts, which turn its tokens into a table of motion, on natural scenes."""
 
-import copy
 import dataclasses
 import logging
 from pathlib import Path
@@ -9,28 +8,23 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
+from sdm_jax.backbones.architectures import map_shape
 from sdm_jax.data import prepare
 from sdm_jax.data.shares import shares
 from sdm_jax.data.sources import world
-from sdm_jax.data.store import Table
 from sdm_jax.evaluation.calibration import examples, network, simulated
 from sdm_jax.evaluation.calibration.examples import Examples
-from sdm_jax.evaluation.probemotion.evaluate import Evaluator
-from sdm_jax.evaluation.probemotion.tasks import registry
 from sdm_jax.sdm import loading
 from sdm_jax.sdm.probes import networks
-from sdm_jax.sdm.probes import saved as probe_results
 from sdm_jax.sdm.probes.linear import ROTATIONS, TRANSLATIONS, WORLD, describe_columns
 from sdm_jax.sdm.readout import Network, Readout
 from sdm_jax.sdm.trained import Encoder
 from sdm_jax.training import hosts
 
-SOURCE = "world_readouts"  # A run that does not train on the world stores the scenes by this name.
 VALIDATION_FRACTION = 1 / 8
 # These fractions of a batch are rendered scenes, simulated scenes and simulated flat pictures.
 CAMERA_FRACTIONS = (2 / 16, 13 / 16, 1 / 16)
 OBJECT_STEPS = 1 / 8  # The object's readout has fewer examples, so gets this fraction of the steps.
-LINEAR_CLIPS = 4  # Linear probes start from nothing, so they get this many times as many clips.
 MEANINGS = dict(
     camera=dict(
         axes="the camera's in the earlier frame",
@@ -65,58 +59,58 @@ def calibrate(config: ConfigDict, workdir: Path) -> None:
         workdir: The run's folder.
     """
     run = loading.load_run(workdir)
-    if run.probes:
+    if any(readout.network for readout in run.probes.values()):
         return
     log.info("Fitting the readouts of step %d", run.step)
-    config = copy.deepcopy(config)
-    trains_on_world = "world" in shares(config) and config.data.feed == "features"
-    config.data.feed = "features"
-    if run.config.model.matching:
-        _, earlier = networks.restore(workdir)
-        table = _scenes(config, run, trains_on_world)
-        networks.save(workdir, run.digest, _fit_networks(config, run, table, earlier))
-    else:
-        _fit_probes(config, run, workdir)
+    _, earlier = networks.restore(workdir)
+    networks.save(workdir, run.digest, _fit_networks(config, run, earlier))
 
 
-def _scenes(config: ConfigDict, run: Encoder, trains_on_world: bool) -> Table:
-    """Returns the stored features of the natural scenes to fit on, extracting them if needed."""
-    if trains_on_world and config.data.world.validation_clips:
+def _scenes(config: ConfigDict, run: Encoder) -> list[dict[str, Examples]]:
+    """Returns examples to fit on, to validate on and to test on.
+
+    A run that has stored the features of natural scenes uses those. Others render some.
+    """
+    options, data = config.readouts, config.data
+    if "world" in shares(config) and data.feed == "features" and data.world.validation_clips:
         source = world.from_config(config)
+        table = prepare.prepare(config, [source], run.backbone, run.projection).table(source.name)
+        read, counts = examples.stored(table), [x.count for x in source.splits]
     else:
-        counts = dict(clips=config.readouts.clips, validation_clips=config.readouts.test_clips)
-        config.data.world.update(counts, frames=config.data.frames)
-        source = dataclasses.replace(world.from_config(config), name=SOURCE)
-    return prepare.prepare(config, [source], run.backbone, run.projection).table(source.name)
+        read, counts = examples.rendered(run), [options.clips, options.test_clips]
+    clips, tests = np.minimum(counts, [options.clips, options.test_clips]).tolist()
+    fitted = round(clips * (1 - VALIDATION_FRACTION))
+    parts = ("train", range(fitted)), ("train", range(fitted, clips)), ("validation", range(tests))
+    return [examples.of_scenes(run.model, run.params, read, *part) for part in parts]
 
 
 def _fit_networks(
-    config: ConfigDict, run: Encoder, table: Table, earlier: dict[str, Readout]
+    config: ConfigDict, run: Encoder, earlier: dict[str, Readout]
 ) -> dict[str, Readout]:
     """Fits the camera's and the object's readout.
 
     Each starts from an earlier readout, such as that of `init_from`, if there is one.
     """
-    options = config.readouts
-    clips = np.flatnonzero(~table.held_out)[: options.clips]
-    splits = np.split(clips, [round(len(clips) * (1 - VALIDATION_FRACTION))])
-    splits.append(np.flatnonzero(table.held_out)[: options.test_clips])
-    train, validation, test = (examples.from_store(run.model, run.params, table, x) for x in splits)
+    options, matching = config.readouts, run.config.model.matching
+    train, validation, test = _scenes(config, run)
 
     readouts = {}
     steps_by_subject = dict(camera=options.steps, object=int(options.steps * OBJECT_STEPS))
     for subject, steps in steps_by_subject.items():
         pools = [(train[subject], 1.0)]
-        if subject == "camera" and options.simulated:
-            size = (options.simulated, run.model.width, table.store.patches)
+        if matching and subject == "camera" and options.simulated:
+            patches, _ = map_shape(run.config.features, run.backbone.vit)
+            size = (options.simulated, run.model.width, patches)
             scenes = simulated.camera_examples(*size)
             pictures = simulated.picture_examples(*size)
             pools = list(zip((train[subject], scenes, pictures), CAMERA_FRACTIONS, strict=True))
-        pools = [(pool.with_mirror_images(subject), fraction) for pool, fraction in pools]
+        if matching:  # Only a field's coefficients can be mirrored.
+            pools = [(pool.with_mirror_images(subject), fraction) for pool, fraction in pools]
         if subject in earlier and earlier[subject].network:
             start, rate = earlier[subject].tensors, network.REFIT_RATE
         else:
-            start, rate = network.init_network(subject, train[subject], config.seed), network.RATE
+            start = network.init_network(subject, train[subject], config.seed, matching)
+            rate = network.RATE
         fitted = network.fit(start, pools, validation[subject], max(steps, 1), rate)
         readouts[subject] = _scored_readout(subject, fitted, test[subject])
     return readouts
@@ -133,14 +127,3 @@ def _scored_readout(of: str, fitted: Network, test: Examples) -> Readout:
     log.info("The %s's readout has an MSE of %.2f on test clips; 1 is chance.", of, mse)
     about |= dict(validated_mse=mse, columns=columns, epipolar=of == "camera")
     return dataclasses.replace(readout, about=about)
-
-
-def _fit_probes(config: ConfigDict, run: Encoder, workdir: Path) -> None:
-    """Does what `sdm probe` does for the two ray-cast tasks, on fewer and shorter clips."""
-    options = config.readouts
-    counts = dict(clips=LINEAR_CLIPS * options.clips, test_clips=options.test_clips)
-    config.probe.synthetic.update(counts, frames=config.data.frames)
-    config.probe.update(frames=(), descriptors="", scr4tch="")
-    evaluate = Evaluator(config, run, workdir, extract=False)
-    for task in ("synthetic_camera", "synthetic_object"):
-        probe_results.save(workdir, run.step, evaluate(registry.build(task, config)), run.digest)

@@ -4,23 +4,26 @@ Axes: B clips, T frames, S = T - 1 transitions, M examples, D width, K columns o
 """
 
 import functools
-from collections.abc import Sequence
-from typing import NamedTuple, Self
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from tqdm import tqdm
 
-from sdm_jax.data.batch import Batch
+from sdm_jax.data.sources.source import clip_name
 from sdm_jax.data.store import Table
 from sdm_jax.scenes.world import truth
+from sdm_jax.scenes.world.clips import render_clip
 from sdm_jax.sdm.matching import fields
 from sdm_jax.sdm.model import SDM, Params, Tokens
+from sdm_jax.sdm.trained import Encoder
 
 BATCH = 8  # The model reads this many clips at a time.
 # Swapping left and right multiplies the columns of a motion by these signs.
 MIRRORED = dict(camera=np.array([-1, 1, 1, -1, 1, -1]), object=np.array([-1, 1, 1]))
+
+Read = Callable[[str, int], Any]  # It gives a scene's features [T, N, C], by its split and index.
 
 
 class Examples(NamedTuple):
@@ -44,32 +47,44 @@ class Examples(NamedTuple):
         )
 
 
-def from_store(model: SDM, params: Params, table: Table, videos: np.ndarray) -> dict[str, Examples]:
-    """Runs the model on stored natural scenes, each played forwards and backwards.
+def stored(table: Table) -> Read:
+    """Returns a reader of the natural scenes in a store."""
+    rows = {name: row for row, name in enumerate(table.names)}
 
-    Args:
-        model: The model to run.
-        params: Its weights.
-        table: The stored features of the scenes.
-        videos: The rows of the table to read.
+    def read(split: str, index: int) -> np.ndarray:
+        codes, scales = table.read(rows[clip_name(split, index)])
+        return codes * scales[:, None]
+
+    return read
+
+
+def rendered(model: Encoder) -> Read:
+    """Returns a reader that renders each scene, and runs a model's backbone on it."""
+    frames, size = model.config.data.frames, model.config.features.image_size
+    features = jax.jit(model.features)
+    return lambda split, i: features(model.weights, render_clip(split, i, frames, size).frames)
+
+
+def of_scenes(
+    model: SDM, params: Params, read: Read, split: str, indices: range
+) -> dict[str, Examples]:
+    """Runs the model on some of a split's natural scenes, each played forwards and backwards.
 
     Returns:
         The primary tokens with the camera's motion under "camera", and the residual tokens with the
         object's motion under "object".
     """
     primary, residual, clips = [], [], []
-    for start in tqdm(range(0, len(videos), BATCH), "Reading tokens", unit="batch", mininterval=1):
-        rows = videos[start : start + BATCH]
+    for start in tqdm(range(0, len(indices), BATCH), "Reading tokens", unit="batch", mininterval=1):
+        chosen = indices[start : start + BATCH]
+        features = np.array([read(split, index) for index in chosen])
         # The last batch is filled by repeating its clips, so that one compilation serves all.
-        stored = [table.read(row) for row in np.resize(rows, BATCH)]
-        codes, scales = map(np.array, zip(*stored, strict=True))
-        names = (name.split("/") for name in table.names[rows])
-        scenes = [truth.geometry(split, int(index), codes.shape[1]) for split, index in names]
+        features = np.resize(features, (BATCH, *features.shape[1:]))
+        scenes = [truth.geometry(split, index, features.shape[1]) for index in chosen]
         for order in (slice(None), slice(None, None, -1)):
-            batch = Batch(codes[:, order], scales[:, order], np.zeros(BATCH, np.int32))
-            tokens = jax.device_get(_tokens(model, params, batch))
-            primary += list(tokens.primary[: len(rows)])
-            residual += list(tokens.residual[: len(rows)])
+            tokens = jax.device_get(_tokens(model, params, features[:, order]))
+            primary += list(tokens.primary[: len(chosen)])
+            residual += list(tokens.residual[: len(chosen)])
             clips += [scene.frames(order) for scene in scenes]
     return dict(
         camera=Examples.of(primary, [truth.camera_motion(clip) for clip in clips]),
@@ -78,5 +93,5 @@ def from_store(model: SDM, params: Params, table: Table, videos: np.ndarray) -> 
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _tokens(model: SDM, params: Params, batch: Batch) -> Tokens:
-    return model.bind({"params": params})(batch.features(jnp.float32)).tokens
+def _tokens(model: SDM, params: Params, features: jax.Array) -> Tokens:
+    return model.bind({"params": params})(features).tokens

@@ -15,7 +15,7 @@ from sdm_jax.evaluation.calibration.examples import Examples
 from sdm_jax.sdm.matching import grid
 from sdm_jax.sdm.readout import Network, outputs
 
-# These are H and L. The object's network is smaller, as it has far fewer examples.
+# These are H and L. Only the camera's fields have simulated examples enough for the larger.
 SIZES = dict(camera=(160, 3), object=(64, 2))
 MASK_OUTLINE = 15  # This many leading coefficients of a residual token's mask give its outline.
 BATCH = 512
@@ -24,17 +24,20 @@ CHECKS = 10  # The validation loss is computed this many times, and once before 
 FIXED = ("bands", "units")  # These tensors are not trained.
 
 
-def init_network(of: str, examples: Examples, seed: int) -> Network:
+def init_network(of: str, examples: Examples, seed: int, fields: bool = True) -> Network:
     """Returns a randomly initialised network.
 
     Args:
         of: Whose motion it reads, "camera" or "object".
         examples: Training examples, which set its input and output sizes and the bands' scales.
         seed: The seed of its weights.
+        fields: Whether the tokens are the coefficients of fields, as they are with matching.
     """
     width, columns = examples.tokens.shape[1], examples.motion.shape[1]
-    hidden, layers = SIZES[of]
-    if of == "camera":
+    hidden, layers = SIZES[of if fields else "object"]
+    if not fields:
+        in_band = np.ones((1, width), bool)
+    elif of == "camera":
         # A rotation dwarfs the parallax, which shows only in the higher polynomial degrees.
         degree = np.tile(grid.degrees(width // 2).sum(axis=1), 2)
         in_band = degree >= np.arange(4)[:, None]
@@ -60,6 +63,8 @@ def init_network(of: str, examples: Examples, seed: int) -> Network:
         weight=normal(hidden, columns + columns // 3 + 1, gain=0.1),
         bias=np.zeros(columns + columns // 3 + 1),
     )
+    if not fields:  # Lengths are multiples of a token's size, which its LayerNorm makes large.
+        network["bias"][columns:-1] = -np.log(width) / 2
     return {name: x.astype(np.float32) for name, x in network.items()}
 
 

@@ -92,10 +92,10 @@ class Describer:
                     last = _initial(model, params, self._size)
                     for t in range(longest - frames, longest - 1):
                         last = _advance(model, params, batch, t, last)
-                    chunks.append(np.asarray(last))
+                    chunks.append(np.hstack(last))
         descriptors = []
         for chunks in found:
-            p, r = np.concatenate(chunks, axis=1)[:, : len(self._locations)]
+            p, r = np.hsplit(np.concatenate(chunks)[: len(self._locations)], [model.width])
             descriptors.append(dict(primary=p, residual=r, both=np.hstack([p, r])))
         return descriptors
 

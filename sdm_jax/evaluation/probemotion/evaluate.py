@@ -27,7 +27,7 @@ from sdm_jax.evaluation.probemotion.task import Example, Task
 from sdm_jax.files import as_path, write_atomically
 from sdm_jax.scenes.targets import OBJECT
 from sdm_jax.scr4tch import trained
-from sdm_jax.sdm.initialisation import Initialisation
+from sdm_jax.sdm.model import init_params
 from sdm_jax.sdm.probes.results import HEADLINE_BASELINES, Sample, TaskResult
 from sdm_jax.sdm.trained import Encoder
 from sdm_jax.training.step import op_by_op
@@ -55,9 +55,8 @@ class Evaluator:
         self._backbone = run.backbone.with_dtype(
             run.config.features.dtype if in_step else "float32"
         )
-        first_weights = Initialisation(**run.config.get("initialisation", {}))
         key = jax.random.key(run.config.seed)
-        self._untrained = op_by_op(functools.partial(first_weights, run.model), key)
+        self._untrained = op_by_op(functools.partial(init_params, run.model), key)
         scr4tch_run = config.probe.get("scr4tch")
         self._scr4tch = trained.load(as_path(scr4tch_run)) if scr4tch_run else None
         # Neighbouring tasks, such as camera and object, often share their clips.

@@ -11,6 +11,7 @@ from ml_collections import ConfigDict
 from sdm_jax.config import flatten
 from sdm_jax.data.sources import leakage
 from sdm_jax.errors import AbsentError, UserError
+from sdm_jax.evaluation.calibration.calibrate import calibrate
 from sdm_jax.evaluation.probemotion import external, table
 from sdm_jax.evaluation.probemotion.evaluate import Evaluator
 from sdm_jax.evaluation.probemotion.report import write_report
@@ -84,6 +85,8 @@ def run(config: ConfigDict, workdir: Sequence[Path], extract: bool) -> int:
             with stage("Writing the report"):
                 pictures = _pictures(model, results)
                 write_report(*report_args, pictures=pictures)
+        if any(task.name.startswith("world_") for task in results.tasks):
+            calibrate(evaluate.config, folder)  # The model's table then comes from those scenes.
         print(f"\n{folder} at step {model.step}\n{table.format_results(results)}")
         probed.append((report_args, pictures))
         failures += failed

@@ -67,7 +67,7 @@ class _Reading:
     video: Video
     # Each transition's edit, and how many frames the model sees for it. A held frame has none.
     plan: list[tuple[float | None, int]] = dataclasses.field(default_factory=list)
-    tokens: list[np.ndarray] = dataclasses.field(default_factory=list)
+    tokens: list[Any] = dataclasses.field(default_factory=list)
     evidence: list[Evidence] = dataclasses.field(default_factory=list)
 
     def finished(self, fps: float) -> Video:
@@ -78,10 +78,10 @@ class _Reading:
         for cut, count in self.plan:
             stop += count
             seen = slice(stop - max(count, 1), stop)
-            rows.append(np.mean(self.tokens[seen], axis=0))
+            rows.append([np.mean(x, axis=0) for x in zip(*self.tokens[seen], strict=True)])
             self.video.evidence.append(evidence := Evidence.mean(self.evidence[seen]))
             steps.append(max(count, 1) if cut is None and evidence.is_readable else 0)
-        primary, residual = np.swapaxes(rows, 0, 1)
+        primary, residual = map(np.array, zip(*rows, strict=True))
         cuts = np.array([cut for cut, _ in self.plan], float)  # None becomes NaN.
         self.video.arrays = dict(
             primary=primary, residual=residual, cuts=cuts, steps=np.array(steps)
@@ -109,7 +109,7 @@ def read_videos(
         window: The recurrence also restarts for each run of this many frames, unless it is 0.
     """
     fps, size = model.config.features.fps, model.config.features.image_size
-    settles = model.model.matching and not window  # A transformer's tokens can drift for ever.
+    settles = model.config.model.matching and not window  # A transformer's tokens can drift.
     unfinished: collections.deque[_Reading] = collections.deque()
 
     def decoded(video: Video) -> Iterator[Picture]:
@@ -150,7 +150,7 @@ def read_videos(
                 reading, before, (height, width) = key
                 while unfinished[0] is not reading:  # Tokens come in order, so it has all its own.
                     yield unfinished.popleft().finished(fps)
-                reading.tokens.append(np.array(motion))
+                reading.tokens.append(motion)
                 evidence = Evidence.of(motion.primary, matches, width / height)
                 if before != (height, width):  # Bars came or went, which only looks like a move.
                     evidence = evidence._replace(is_readable=False)
