@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from sdm_jax.embedding.inputs import list_inputs
-from sdm_jax.errors import UserError, printable
+from sdm_jax.errors import UserError
 from sdm_jax.evaluation.labels import cache, predictions
 from sdm_jax.evaluation.labels.descriptors import by_tokens
 from sdm_jax.evaluation.labels.probe import Probe
@@ -30,8 +30,6 @@ def run(
     """
     fitted = Probe.restore(probe)
     inputs, problems = list_inputs(videos)
-    for line in problems:
-        log.error("Skipped %s", printable(line))
     with named_errors(out, "--out"):
         predictions.check_replaceable(out)
     with stage("Loading the model"):

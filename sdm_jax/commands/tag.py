@@ -103,7 +103,7 @@ class _Job:
             unchanged = own and (own.video.checksum, own.rate, str(own.cuts)) == wanted
             line = own if unchanged else by_content.get(wanted)
             if not (line and checksum) or self._lacks_pictures(line):
-                record = dict(content=known, rate=rate, cuts=video.cuts, pictures={})
+                record: Record = dict(content=known, rate=rate, cuts=video.cuts, pictures={})
                 self._pending[pending := Video(video.path, video.cuts)] = record
                 yield pending
                 continue

@@ -112,11 +112,12 @@ def _fit_networks(
             start = network.init_network(subject, train[subject], config.seed, matching)
             rate = network.RATE
         fitted = network.fit(start, pools, validation[subject], max(steps, 1), rate)
-        readouts[subject] = _scored_readout(subject, fitted, test[subject])
+        epipolar = matching and subject == "camera"  # Only its token is the camera's field.
+        readouts[subject] = _scored_readout(subject, fitted, test[subject], epipolar)
     return readouts
 
 
-def _scored_readout(of: str, fitted: Network, test: Examples) -> Readout:
+def _scored_readout(of: str, fitted: Network, test: Examples, epipolar: bool) -> Readout:
     """Wraps a fitted network as a readout, whose description holds its errors on test clips."""
     shapes = {name: list(x.shape) for name, x in fitted.items()}
     about = dict(of=of, task=f"world_{of}", fitted_on=WORLD, **MEANINGS[of], network=shapes)
@@ -125,5 +126,5 @@ def _scored_readout(of: str, fitted: Network, test: Examples) -> Readout:
     columns = describe_columns(names, test.motion, readout(test.tokens))
     mse = float(np.mean([column["mse"] for column in columns]))
     log.info("The %s's readout has an MSE of %.2f on test clips; 1 is chance.", of, mse)
-    about |= dict(validated_mse=mse, columns=columns, epipolar=of == "camera")
-    return dataclasses.replace(readout, about=about)
+    scores = dict(validated_mse=mse, columns=columns, epipolar=epipolar)
+    return dataclasses.replace(readout, about=about | scores)
