@@ -18,6 +18,8 @@ SETTINGS = dict(
     JAX_PLATFORMS="cpu",
     XLA_FLAGS=" ".join([*XLA_FLAGS["fast_compile"], "--xla_cpu_parallel_codegen_split_count=1"]),
     JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0",
+    # Python's stack would slow lowering, and part the cache's keys wherever scopes are in them.
+    JAX_TRACEBACK_IN_LOCATIONS_LIMIT="0",
     # The compiler spends a sixth of its time in malloc, unless glibc keeps more small blocks.
     GLIBC_TUNABLES="glibc.malloc.tcache_count=4000",
     # Each worker has one core, and a library's idle threads would spin on the other's.

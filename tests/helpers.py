@@ -1,14 +1,18 @@
+import functools
 import hashlib
 import socket
 import sys
 import time
+from unittest import mock
 
 import av
+import jax
 import numpy as np
 
 from sdm_jax.config import load_config
 from sdm_jax.data import prepare
 from sdm_jax.data.sources import registry
+from sdm_jax.training import sharding
 from sdm_jax.training.metrics import read_metrics
 
 # Goes before a command, which then runs as where PyTorch is not installed.
@@ -20,6 +24,12 @@ HALF_MODEL = {"model.joint": True}
 
 def flags(overrides):
     return [f"--config.{key}={value}" for key, value in overrides.items()]
+
+
+def on_one_device():
+    """Makes the runs inside it train as they would on a host with one device."""
+    one = functools.partial(sharding.make_mesh, among=jax.devices()[:1])
+    return mock.patch.object(sharding, "make_mesh", one)
 
 
 def write_video(path, frames, seed):

@@ -5,6 +5,7 @@ import functools
 
 import numpy as np
 from flax.core.scope import Scope
+from grain._src.python.dataset.transformations.shuffle import index_shuffle
 
 from sdm_jax.training import loop
 
@@ -35,3 +36,5 @@ def param(scope, name, init, *arguments, **options):
 
 def install():
     loop.trainer_of, Scope.param = trainer_of, param
+    # Grain takes milliseconds to find a place in a short list, and most runs have the same seed.
+    index_shuffle.index_shuffle = functools.cache(index_shuffle.index_shuffle)

@@ -212,4 +212,5 @@ class ViT(nn.Module):
 def param_shapes(vit: ViT) -> chex.ArrayTree:
     """Returns the tree of parameters that `vit` needs, as shapes and dtypes."""
     frames = jax.ShapeDtypeStruct((1, vit.patch_size, vit.patch_size, 3), jnp.uint8)
-    return jax.eval_shape(vit.init, jax.random.key(0), frames)["params"]
+    init = jax.jit(ViT.init, static_argnums=0)  # Each architecture is traced once.
+    return jax.eval_shape(lambda: init(vit, jax.random.key(0), frames))["params"]

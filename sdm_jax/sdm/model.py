@@ -141,15 +141,18 @@ class SDM(nn.Module):
         return Predictor(self.predictor_depth, self.heads, self.dtype, self.flash, self.remat)
 
 
-@functools.partial(jax.jit, static_argnums=0, inline=True)  # Each model is traced once.
 def init_params(model: SDM, key: jax.Array, head_gain: float = 1.0) -> Params:
     """Returns random float32 weights, which suit any number of frames and patches.
 
     Kernels are LeCun normal, and `head_gain` multiplies the variance of the head's.
     """
-    features = jax.ShapeDtypeStruct((1, 2, 1, model.channels), jnp.float32)
-    plain = model.clone(flash=False, remat=False)
-    params = plain.lazy_init(key, features, method=lambda m, f: m.features(m(f).twice))["params"]
+    params = _init(model.clone(flash=False, remat=False, unroll=1, dtype="float32"), key)
     if "head" in params:
         params["head"]["kernel"] *= head_gain**0.5
     return params
+
+
+@functools.partial(jax.jit, static_argnums=0, inline=True)  # Each architecture is traced once.
+def _init(model: SDM, key: jax.Array) -> Params:
+    features = jax.ShapeDtypeStruct((1, 2, 1, model.channels), jnp.float32)
+    return model.lazy_init(key, features, method=lambda m, f: m.features(m(f).twice))["params"]

@@ -114,7 +114,9 @@ class Workload(abc.ABC):
     @functools.cached_property
     def plain(self) -> Self:
         """The same workload under the overrides in PLAIN."""
-        return self.changed(self.PLAIN)
+        plain = self.changed(self.PLAIN)
+        same = plain.learner == self.learner and plain.config.optimizer == self.config.optimizer
+        return self if same else plain  # Then one trace serves both.
 
     @functools.cached_property
     def shapes(self) -> tuple[Any, ...]:

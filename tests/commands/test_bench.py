@@ -34,7 +34,8 @@ SECONDS |= {"sdm_jax bfloat16": [4, 4], "pytorch bfloat16": [1, 1]}
 def interleave(jobs, rounds, timed=timing.interleave):
     return {name: SECONDS[name][: len(x)] for name, x in timed(jobs, rounds).items() if min(x) > 0}
 timing.interleave, timing.MIN_SECONDS = interleave, 0
-assert not main(["bench", "--config=smoke", "--json", "--rounds=2", "--parts", "step", "backbone"])
+command = ["bench", "--config=smoke", "--config.data.frames=2", "--json", "--rounds=2"]
+assert not main([*command, "--parts", "step", "backbone"])
 assert "torch" not in sys.modules
 """
 

@@ -6,14 +6,15 @@ import pytest
 
 from sdm_jax.data.store import Store
 from sdm_jax.main import main
-from tests.helpers import SDM, flags
+from tests.helpers import HALF_MODEL, SDM, flags
 
 
 @pytest.fixture
 def plan(capsys):
     def run(*arguments):
         capsys.readouterr()
-        assert main(["plan", "--config=smoke", "--devices=4", "--json", *arguments]) == 0
+        command = ["plan", "--config=smoke", *flags(HALF_MODEL), "--devices=4", "--json"]
+        assert main([*command, *arguments]) == 0
         return json.loads(capsys.readouterr().out)
 
     return run
@@ -53,7 +54,8 @@ def test_sharding_and_accumulating_save_memory_and_a_slow_disk_calls_for_frames(
 
 
 def test_the_text_names_what_it_could_not_count(capsys):
-    assert main(["plan", "--config=smoke", "--devices=4", "--config.data.videos=mine"]) == 0
+    options = flags(HALF_MODEL | {"data.videos": "mine"})
+    assert main(["plan", "--config=smoke", "--devices=4", *options]) == 0
     said, progress = capsys.readouterr()
     assert "Counting FLOPs" in progress and "Counting" not in said and "Compiling" not in progress
     assert "Add --compile" in said and "leave out videos" in said and "skip no work" in said

@@ -1,11 +1,12 @@
 import json
 
 from sdm_jax.main import main
-from tests.helpers import flags
+from tests.helpers import HALF_MODEL, flags
 
 MODEL = {"fusion", "head"} | {
     f"{role} {part}" for role in ("primary", "residual") for part in ("keys", "scan", "predictor")
 }
+HALF = {"fusion", "joint keys", "joint scan", "primary predictor", "residual predictor", "head"}
 
 
 def test_a_runs_trace_is_summed_by_stage(tmp_path, capsys, refusal):
@@ -29,7 +30,9 @@ def test_a_runs_trace_is_summed_by_stage(tmp_path, capsys, refusal):
 
 
 def test_without_a_trace_random_clips_are_used(tmp_path, capsys):
-    assert main(["profile", "--config=smoke", f"--workdir={tmp_path}/my run"]) == 0
+    assert (
+        main(["profile", "--config=smoke", *flags(HALF_MODEL), f"--workdir={tmp_path}/my run"]) == 0
+    )
     said = capsys.readouterr().out
-    assert all(name in said for name in MODEL) and "no data read" in said
+    assert all(name in said for name in HALF) and "no data read" in said
     assert f"xprof --logdir '{tmp_path}/my run/profile_random'" in said

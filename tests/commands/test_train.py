@@ -1,4 +1,3 @@
-import functools
 import io
 import json
 import shutil
@@ -10,20 +9,20 @@ from contextlib import redirect_stderr
 from unittest import mock
 
 import filelock
-import jax
 import numpy as np
 import pytest
 
 from sdm_jax.main import main
-from sdm_jax.training import sharding
+from sdm_jax.performance import sizing
 from sdm_jax.training import workdir as workdirs
-from sdm_jax.training.metrics import read_metrics
+from sdm_jax.training.metrics import Metrics, read_metrics
 from sdm_jax.training.workdir import saved_step
 from tests.helpers import (
     HALF_MODEL,
     SDM,
     figures,
     flags,
+    on_one_device,
     own_videos,
     snapshot,
     wait_until,
@@ -31,8 +30,8 @@ from tests.helpers import (
     write_videos,
 )
 
-# A run that is stopped after step 35 has many steps left, and passes two more checkpoints.
-SCHEDULE = {"steps": 90, "log_every": 1, "checkpoint_every": 30, "keep_checkpoints": 5}
+# A run that is stopped after step 14 has many steps left, and passes two more checkpoints.
+SCHEDULE = {"steps": 36, "log_every": 1, "checkpoint_every": 12, "keep_checkpoints": 5}
 
 
 @pytest.fixture(scope="module")
@@ -45,22 +44,21 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def arguments(folder):
     overrides = (
-        own_videos(folder) | HALF_MODEL | SCHEDULE | {"data.mix": "synthetic", "eval_every": 40}
+        own_videos(folder) | HALF_MODEL | SCHEDULE | {"data.mix": "synthetic", "eval_every": 16}
     )
     return ["--config", "smoke", *flags(overrides)]
 
 
-def on_one_device(arguments, workdir):
+def train(arguments, workdir):
     """Trains as a process of its own would, and returns the log."""
-    one = functools.partial(sharding.make_mesh, among=jax.devices()[:1])
-    with mock.patch.object(sharding, "make_mesh", one), redirect_stderr(io.StringIO()) as log:
+    with on_one_device(), redirect_stderr(io.StringIO()) as log:
         assert main([*arguments, f"--workdir={workdir}"]) == 0, log.getvalue()
     return log.getvalue()
 
 
 @pytest.fixture(scope="module")
 def unbroken(folder, arguments):
-    said = on_one_device(arguments, folder / "work")
+    said = train(arguments, folder / "work")
     assert "04.mkv: is too short to train on. It gives 2 of the 3 frames" in said
     assert "absl" not in said
     return folder / "work"
@@ -68,54 +66,53 @@ def unbroken(folder, arguments):
 
 def test_a_run_learns_and_logs(unbroken):
     rows = read_metrics(unbroken)
-    assert [row["step"] for row in rows] == list(range(1, 91))
+    assert [row["step"] for row in rows] == list(range(1, 37))
     assert all(row["clips_per_s"] > 0 and row["data_wait"] >= 0 for row in rows)
     held_out = [row for row in rows if "held_out_loss" in row]
-    assert [row["step"] for row in held_out] == [1, 40, 80, 90]
+    assert [row["step"] for row in held_out] == [1, 16, 32, 36]
     assert held_out[-1]["held_out_loss"] < held_out[0]["held_out_loss"] / 2
     assert len({row["held_out_no_change"] for row in held_out}) == 1
     assert all(sum(name.startswith("probe_") for name in row) == 4 for row in held_out)
 
 
 def test_a_stopped_run_goes_on_as_if_unbroken(unbroken, arguments, tmp_path):
-    def stopped(stop, saved, logged):
-        """Signals a process once it has saved and logged these steps."""
-        command = [*SDM, *arguments, "--workdir", tmp_path]
-        with tempfile.TemporaryFile() as log, subprocess.Popen(command, stderr=log) as process:
-            wait_until(
-                lambda: (
-                    process.poll() is not None
-                    or (saved_step(tmp_path) >= saved and len(read_metrics(tmp_path)) >= logged)
-                )
-            )
-            process.send_signal(stop)
-            process.wait()
-            log.seek(0)
-            said = log.read()
-        assert b"The model is in" not in said and saved_step(tmp_path) < 90
-        return process.returncode, said
+    def interrupted(metrics, step, row, write=Metrics.write):
+        write(metrics, step, row)
+        if step == 3:
+            signal.raise_signal(signal.SIGTERM)
 
-    status, said = stopped(signal.SIGTERM, saved=0, logged=3)
-    assert status == 0 and b"Stopped by SIGTERM" in said
-    assert saved_step(tmp_path) == len(read_metrics(tmp_path))
-    status, said = stopped(signal.SIGKILL, saved=30, logged=35)
-    assert status == -9 and b"Stopped by SIGTERM" not in said and b"Resuming from step" in said
-    said = on_one_device(arguments, tmp_path)
+    with mock.patch.object(Metrics, "write", interrupted):
+        said = train(arguments, tmp_path)
+    assert "Stopped by SIGTERM" in said and "The model is in" not in said
+    assert 3 <= saved_step(tmp_path) == len(read_metrics(tmp_path)) < 12
+
+    command = [*SDM, *arguments, "--workdir", tmp_path]
+    with tempfile.TemporaryFile() as log, subprocess.Popen(command, stderr=log) as process:
+        wait_until(
+            lambda: (
+                process.poll() or (saved_step(tmp_path) >= 12 and len(read_metrics(tmp_path)) >= 14)
+            )
+        )
+        process.kill()
+        assert process.wait() == -9 and saved_step(tmp_path) < 36
+        log.seek(0)
+        assert b"Resuming from step" in log.read()
+    said = train(arguments, tmp_path)
     assert "Resuming from step" in said and "The model is in" in said
     assert figures(tmp_path) == figures(unbroken)
 
 
 def test_a_checkpoint_from_one_device_goes_on_on_four(unbroken, arguments, tmp_path):
     copy = shutil.copytree(unbroken, tmp_path / "work")
-    shutil.rmtree(copy / "checkpoints" / "90")
+    shutil.rmtree(copy / "checkpoints" / "36")
     assert main([*arguments, f"--workdir={copy}", "--config.mesh.fsdp=2"]) == 0
-    for found, expected in zip(figures(copy)[60:], figures(unbroken)[60:], strict=True):
+    for found, expected in zip(figures(copy)[24:], figures(unbroken)[24:], strict=True):
         np.testing.assert_allclose(list(found.values()), list(expected.values()), rtol=1e-4)
 
 
 def test_a_finished_run_is_left_alone(unbroken, arguments):
     before = snapshot(unbroken)
-    others = flags({"steps": 60, "learning_rate": 0.5})
+    others = flags({"steps": 24, "learning_rate": 0.5})
     assert main([*arguments, f"--workdir={unbroken}", *others]) == 0
     assert snapshot(unbroken) == before
 
@@ -177,7 +174,8 @@ def test_a_run_that_another_overtook_is_refused(unbroken, arguments, refusal, tm
         assert "another run wrote it" in refusal(*arguments, "--workdir", tmp_path / "work")
 
 
-def test_a_large_extraction_is_not_started_by_training(refusal, tmp_path):
+def test_a_large_extraction_is_not_started_by_training(refusal, tmp_path, monkeypatch):
+    monkeypatch.setattr(sizing, "fit_to_devices", mock.Mock())  # It would trace the step.
     overrides = {"data.root": tmp_path / "data", "features.image_size": 8000}
     message = refusal(
         "--config=smoke", "--workdir", tmp_path, *flags(overrides | {"data.synthetic.clips": 1000})
@@ -189,14 +187,14 @@ def test_a_large_extraction_is_not_started_by_training(refusal, tmp_path):
 def test_a_full_disk_stops_the_run_and_loses_nothing(unbroken, arguments, tmp_path):
     """The lower limit stops the logs, and the higher one a checkpoint."""
     work = shutil.copytree(unbroken, tmp_path / "work")
-    for step in (60, 90):
+    for step in (24, 36):
         shutil.rmtree(work / "checkpoints" / str(step))
-    for limit, said in [(8_000, "File too large"), (14_000, "not be written")]:
+    for limit, said in [(5_000, "File too large"), (14_000, "not be written")]:
         command = [*with_file_limit(limit), *SDM, *arguments, "--workdir", work]
         full = subprocess.run(command, capture_output=True, text=True)
         assert full.returncode == 2 and "Traceback" not in full.stderr
-        assert said in full.stderr.splitlines()[-1] and saved_step(work) == 30
-    on_one_device(arguments, work)
+        assert said in full.stderr.splitlines()[-1] and saved_step(work) == 12
+    train(arguments, work)
     assert figures(work) == figures(unbroken)
 
 

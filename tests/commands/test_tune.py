@@ -7,7 +7,7 @@ import pytest
 from sdm_jax.main import main
 from sdm_jax.performance import bench_step, timing, trials, tune
 from sdm_jax.sdm import learner
-from tests.helpers import flags
+from tests.helpers import HALF_MODEL, flags
 
 
 def test_a_device_whose_cudnn_attention_fails_is_tuned_without_it(tmp_path, capsys, monkeypatch):
@@ -16,7 +16,7 @@ def test_a_device_whose_cudnn_attention_fails_is_tuned_without_it(tmp_path, caps
     monkeypatch.setattr(bench_step, "CPU_MATMUL", 64)
     monkeypatch.setattr(tune, "has_pytorch", lambda: False)  # test_bench.py times the baselines.
     monkeypatch.setattr(trials, "candidates", lambda x, every=trials.candidates: every(x)[:2])
-    options = flags({"model.dtype": "bfloat16", "steps": 900_000})
+    options = flags(HALF_MODEL | {"model.dtype": "bfloat16", "steps": 900_000})
     assert main(["tune", "--config=smoke", *options, f"--workdir={tmp_path}", "--rounds=1"]) == 0
     said = capsys.readouterr().out
     found = json.loads((tmp_path / "tune" / "tune.json").read_text())
@@ -35,7 +35,7 @@ def test_a_device_whose_cudnn_attention_fails_is_tuned_without_it(tmp_path, caps
     assert found["feeds"]["by_feed"].keys() == {"features", "frames"}
     assert all(min(x.values()) > 0 for x in found["feeds"]["by_feed"].values())
     assert min(found["feeds"]["copy_bytes_per_s"].values()) > 0 and "in pieces" in said
-    assert found["profile"]["stages"]["primary scan"]["seconds"] > 0
+    assert found["profile"]["stages"]["joint scan"]["seconds"] > 0
     assert found["pytorch"]["backbone"]["bfloat16"]["sdm_jax"]["frames_per_s"] > 0
     for words in ("--config.speed.flash_attention=false", "unattributed", "is not installed"):
         assert words in said

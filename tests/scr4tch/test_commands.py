@@ -3,8 +3,6 @@
 import json
 import shutil
 import signal
-import subprocess
-import sys
 from pathlib import Path
 from unittest import mock
 
@@ -28,21 +26,14 @@ from sdm_jax.scr4tch.schedule import Phase
 from sdm_jax.scr4tch.sources import iter_squares
 from sdm_jax.training.metrics import Metrics
 from sdm_jax.training.step import op_by_op
-from tests.helpers import WITHOUT_TORCH, figures, flags, snapshot, write_video, write_videos
+from tests.helpers import figures, flags, on_one_device, snapshot, write_video, write_videos
 from tests.scr4tch.readers import read_camera, read_ply
 from tests.scr4tch.test_posed import write as write_posed
 
 OVERRIDES = {"mesh.fsdp": 2, "features.fps": 2, "adapt.learning_rate": 0.01}
 # A barely trained scene is so flat that rounding swaps a few Gaussians, and AdamW's first updates
 # magnify that. The runs that are compared draw them in a fixed order.
-IN_A_FIXED_ORDER = """
-import sys
-import numpy as np
-from sdm_jax.main import main
-from sdm_jax.scr4tch import rasteriser
-rasteriser.front_to_back = lambda splats: np.arange(len(splats.opacities))
-sys.exit(main())
-"""
+IN_ORDER = mock.patch.object(rasteriser, "front_to_back", lambda x: np.arange(len(x.opacities)))
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +48,7 @@ def arguments(tmp_path_factory):
 def run(arguments, tmp_path_factory):
     """Unbroken, on four devices."""
     folder = tmp_path_factory.mktemp("runs") / "a <run>"
-    with mock.patch.object(rasteriser, "front_to_back", lambda x: np.arange(len(x.opacities))):
+    with IN_ORDER:
         assert main([*arguments, f"--workdir={folder}", "--config.profile_steps=5,6"]) == 0
     return folder
 
@@ -80,11 +71,13 @@ def printed(capsys):
     return call
 
 
-def test_one_device_resumes_across_the_border_with_the_figures_of_four(arguments, run, first_stage):
-    options = ["--workdir", first_stage, "--config.mesh.fsdp=1"]
-    command = [*WITHOUT_TORCH, sys.executable, "-c", IN_A_FIXED_ORDER, *arguments, *options]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert "Resuming from step 2" in done.stderr and "on 1 cpu" in done.stderr, done.stderr
+def test_one_device_resumes_across_the_border_with_the_figures_of_four(
+    arguments, run, first_stage, capsys
+):
+    with IN_ORDER, on_one_device():
+        assert main([*arguments, f"--workdir={first_stage}", "--config.mesh.fsdp=1"]) == 0
+    assert "Resuming from step 2" in capsys.readouterr().err
+    assert json.loads((first_stage / "run.json").read_text())["devices"] == 1
     assert ["dynamic" in row for row in figures(run)] == [False] * 3 + [True] * 3
     assert figures(first_stage) == [pytest.approx(x, rel=1e-3, abs=1e-6) for x in figures(run)]
 

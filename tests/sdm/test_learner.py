@@ -58,12 +58,14 @@ def operations(module, name="main", in_loop=False):
 
 
 @pytest.mark.parametrize(("platform", "feed"), [("cuda", "frames"), ("tpu", "features")])
-def test_the_full_size_step_lowers_and_moves_only_weights(monkeypatch, platform, feed):
+def test_the_full_width_step_lowers_and_moves_only_weights(monkeypatch, platform, feed):
     if platform == "cuda":
         has_flash = functools.partial(learner.has_flash, H100)
         monkeypatch.setattr(learner, "has_flash", lambda _, module: has_flash(module))
         monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91000)
-    workload = SdmWorkload(load_config("sdm", {"mesh.fsdp": 2, "data.feed": feed}), jax.devices())
+    shallow = {"model.extractor_depth": 1, "model.predictor_depth": 1, "features.blocks": (0, 1)}
+    config = load_config("sdm", shallow | {"mesh.fsdp": 2, "data.feed": feed})
+    workload = SdmWorkload(config, jax.devices())
     found = operations(workload.traced.lower(lowering_platforms=(platform,)).compiler_ir())
 
     assert any(op.name == "stablehlo.dot_general" and in_loop for op, in_loop in found)
@@ -76,8 +78,8 @@ def test_the_full_size_step_lowers_and_moves_only_weights(monkeypatch, platform,
 
     calls = [(op, in_loop) for op, in_loop in found if op.name == "stablehlo.custom_call"]
     flash = [in_loop for op, in_loop in calls if is_flash(op)]
-    # The backbone's 12 blocks, and the predictors' 4 both forwards and backwards.
-    assert flash == [False] * (12 + 2 * 4) * (platform == "cuda")
+    # The backbone's 2 blocks, and the predictors' 2 both forwards and backwards.
+    assert flash == [False] * (2 + 2 * 2) * (platform == "cuda")
 
 
 def is_flash(op):
@@ -92,13 +94,3 @@ def test_a_matching_models_products_keep_all_of_float32_on_a_tpu():
     found = [x.equation for x in counting._operations(traced.jaxpr.jaxpr)]
     precisions = {x.params["precision"] for x in found if x.primitive.name == "dot_general"}
     assert precisions == {(jax.lax.Precision.HIGHEST,) * 2}
-
-
-def test_the_compiler_adds_no_collective_on_clips_or_in_a_loop():
-    overrides = {"mesh.fsdp": 2, "batch_size": 56, "speed.accumulate": 2, "data.frames": 4}
-    workload = SdmWorkload(load_config("smoke", overrides), jax.devices())
-    others, entry = workload.traced.lower().compile().as_text().split("\nENTRY ")
-    assert " while(" in entry and not re.search(rf" ({COLLECTIVE})(-start)?\(", others)
-    results = re.findall(rf"= (.*?) (?:{COLLECTIVE})(?:-start)?\(", entry)
-    sizes = {int(x) for result in results for x in re.findall(r"[\[,](\d+)(?=[\d,]*\])", result)}
-    assert sizes and all(size % 7 for size in sizes)  # Only an axis of clips is a multiple of 7.

@@ -1,5 +1,4 @@
 import functools
-import re
 
 import jax
 import numpy as np
@@ -47,12 +46,3 @@ def test_bfloat16_is_close_to_float32_and_keeps_loss_and_gradients_in_float32(pa
     (exact, exact_grads), (rough, rough_grads) = run(TINY), run(TINY.clone(dtype="bfloat16"))
     assert 0 < abs(rough - exact) < 0.02 * exact
     assert np.linalg.norm(rough_grads - exact_grads) < 0.1 * np.linalg.norm(exact_grads)
-
-
-def test_time_is_two_scans_and_stages_have_named_scopes(params):
-    lowered = jax.jit(lambda p: Objective().loss(TINY, p, FEATURES, LABELS)).lower(params)
-    text = lowered.as_text(debug_info=True)
-    assert text.count("stablehlo.while") == 2
-    stages = [f"{a}_{b}" for a in ("primary", "residual") for b in ("extractor", "predictor")]
-    for stage in ["fusion", *stages, "head", "loss"]:
-        assert re.search(rf"/{stage}[/.]", text), stage

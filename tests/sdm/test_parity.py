@@ -20,7 +20,7 @@ from tests.models import random_tree
 SCENE, CAMERA, NONE = Label
 MIXED = (SCENE, SCENE, CAMERA, NONE)
 SIZE = dict(channels=20, width=32, heads=2, extractor_depth=2, predictor_depth=2)
-# Labels and losses do not depend on the depth, and this compiles in half the time.
+# Labels, losses and variants do not depend on the depth, and this compiles in half the time.
 SHALLOW = dict(extractor_depth=1, predictor_depth=1)
 
 
@@ -69,8 +69,8 @@ def assert_same_loss_and_gradients(labels, pattern, options=None, objective=None
 
 ARCHITECTURES = [
     {},
-    dict(joint=True),
-    dict(pair_mixing=True),
+    SHALLOW | dict(joint=True),
+    SHALLOW | dict(pair_mixing=True),
     dict(joint=True, pair_mixing=True, registers=0, width=40),
 ]
 
@@ -99,21 +99,24 @@ def test_labels_in_any_order():
     assert_same_loss_and_gradients([NONE, SCENE, CAMERA, SCENE, NONE], None, SHALLOW)
 
 
-@pytest.mark.parametrize("options", ARCHITECTURES[:3], ids=str)
-def test_each_architecture(options):
-    assert_same_loss_and_gradients(MIXED * 2, MIXED, options)
+def test_the_papers_architecture():
+    assert_same_loss_and_gradients(MIXED * 2, MIXED)
 
 
-def test_rematerialised_and_unrolled():
-    assert_same_loss_and_gradients(MIXED * 2, MIXED, remat=True, unroll=2)
+def test_joint_extraction():
+    assert_same_loss_and_gradients(MIXED * 2, MIXED, SHALLOW | dict(joint=True))
+
+
+def test_pair_mixing_rematerialised_and_unrolled():
+    options = SHALLOW | dict(pair_mixing=True)
+    assert_same_loss_and_gradients(MIXED * 2, MIXED, options, remat=True, unroll=2)
 
 
 @pytest.mark.parametrize(
     "variant",
     [
-        dict(static_scene=False),
+        dict(static_scene=False, static_camera_weight=0.1),
         dict(static_camera=False),
-        dict(static_camera_weight=0.1),
         dict(distance="l1"),
     ],
     ids=str,

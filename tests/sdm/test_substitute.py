@@ -9,7 +9,7 @@ from sdm_jax.config import chosen_keys, flatten, load_config
 from sdm_jax.main import main
 from sdm_jax.scenes.world import textures
 from sdm_jax.sdm import substitute
-from tests.helpers import figures, flags, write_videos
+from tests.helpers import HALF_MODEL, figures, flags, write_videos
 
 
 def test_it_streams_scenes_resumes_and_is_probed_with_no_features(tmp_path, monkeypatch, capsys):
@@ -17,6 +17,7 @@ def test_it_streams_scenes_resumes_and_is_probed_with_no_features(tmp_path, monk
     smoke, data, run = load_config("smoke"), tmp_path / "data", tmp_path / "runs" / "full" / "0"
     left = {"data.mix", "data.feed", "data.stream"}
     sizes = {key: flatten(smoke)[key] for key in chosen_keys(smoke) - left}
+    sizes |= HALF_MODEL
     videos = write_videos(tmp_path / "videos", [5, 6, 7, 8])
     sizes |= {"data.root": data, "data.videos": videos, "data.world.validation_clips": 8}
     command = ["--config=sdm", *flags(sizes), f"--workdir={run}"]

@@ -1,5 +1,7 @@
 import contextlib
+import functools
 from fractions import Fraction
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -15,8 +17,8 @@ from sdm_jax.scenes.targets import camera_motion
 from sdm_jax.sdm.task import SdmTask
 from sdm_jax.training import loop, sharding
 from sdm_jax.training.optimizer import Optimizer
-from sdm_jax.training.step import Trainer, op_by_op
-from tests.helpers import prepared, write_videos
+from sdm_jax.training.step import op_by_op
+from tests.helpers import HALF_MODEL, prepared, write_videos
 
 
 def make_task(overrides, shape):
@@ -30,25 +32,58 @@ def make_task(overrides, shape):
 
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
-    return {"data.root": str(tmp_path_factory.mktemp("data"))}
+    return {"data.root": str(tmp_path_factory.mktemp("data"))} | HALF_MODEL
+
+
+class Trained(NamedTuple):
+    slots: bool  # whether the step knew each slot's label
+    figures: list  # six steps' losses and norms, the held-out figures and the weights' norm
+    gradient: np.ndarray  # of the first step, after clipping
+
+
+@pytest.fixture(scope="module")
+def trained(root):
+    @functools.cache
+    def train(shape, **overrides):
+        task, _, mesh = make_task(root | {"batch_size": 16} | overrides, shape)
+        optimizer = Optimizer(3e-3, 6)
+        trainer = loop.trainer_of(task, optimizer, mesh, overrides.get("speed.accumulate", 1))
+        state, found, gradients = trainer.init(jax.random.key(0)), [], []
+        with contextlib.closing(task.batches(range(6))) as batches:
+            for batch in batches:
+                state, outputs = trainer.step(state, batch, *task.constants, **optimizer.schedule)
+                found += jax.device_get(outputs).values()
+                gradients.append(10 * flat(optax.tree.get(state.optimizer, "mu")))  # Adam's mean
+        found += [*task.evaluate(state.params).values(), np.linalg.norm(flat(state.params))]
+        return Trained(task.learner.pattern is not None, found, gradients[0])
+
+    return train
+
+
+def flat(tree):
+    return np.concatenate([np.ravel(x) for x in jax.device_get(jax.tree.leaves(tree))])
 
 
 @pytest.mark.parametrize(("kinds", "slots"), [((2, 1, 1), True), ((3, 1, 1), False)])
-def test_one_device_and_two_by_two_give_the_same_losses(root, kinds, slots):
-    def losses(shape):
-        task, _, mesh = make_task(root | {"batch_size": 16, "data.kinds": kinds}, shape)
-        assert (task.learner.pattern is not None) == slots
-        optimizer = Optimizer(3e-3, 6)
-        trainer = loop.trainer_of(task, optimizer, mesh, 1)
-        state, found = trainer.init(jax.random.key(0)), []
-        with contextlib.closing(task.batches(range(6))) as batches:
-            for batch in batches:
-                state, outputs = trainer.step(state, batch, **optimizer.schedule)
-                found += jax.device_get(outputs).values()
-        norm = jax.jit(optax.tree.norm)(state.params)
-        return [*found, *task.evaluate(state.params).values(), norm]
+def test_one_device_and_two_by_two_give_the_same_losses(trained, kinds, slots):
+    one, four = (trained(shape, **{"data.kinds": kinds}) for shape in [(1, 1), (2, 2)])
+    assert one.slots == four.slots == slots
+    np.testing.assert_allclose(four.figures, one.figures, rtol=1e-4)
 
-    np.testing.assert_allclose(losses((2, 2)), losses((1, 1)), rtol=1e-4)
+
+def test_accumulated_parts_give_the_whole_batchs_gradient(trained):
+    whole = trained((1, 1), **{"data.kinds": (2, 1, 1)})
+    parts = trained((2, 1), **{"speed.accumulate": 2})
+    assert parts.figures[:2] == pytest.approx(whole.figures[:2], rel=1e-5)
+    np.testing.assert_allclose(parts.gradient, whole.gradient, rtol=1e-4, atol=1e-6)
+
+
+def test_the_frames_feed_equals_the_feature_feed_up_to_quantisation(trained):
+    features = trained((1, 1), **{"data.kinds": (2, 1, 1)})
+    frames = trained((1, 1), **{"data.feed": "frames"})
+    np.testing.assert_allclose(frames.figures, features.figures, rtol=1e-3)
+    gap = np.linalg.norm(frames.gradient - features.gradient)
+    assert 0 < gap < 0.01 * np.linalg.norm(features.gradient)
 
 
 def test_held_out_figures_are_weighted_as_the_mix_is(root, tmp_path):
@@ -66,36 +101,6 @@ def test_held_out_figures_are_weighted_as_the_mix_is(root, tmp_path):
     assert figures["held_out_no_change/synthetic"] == pytest.approx(synthetic, rel=1e-4)
     assert figures["held_out_no_change/videos"] == pytest.approx(own, rel=1e-4)
     assert figures["held_out_no_change"] == pytest.approx((synthetic + 3 * own) / 4, rel=1e-4)
-
-
-def loss_and_gradients(overrides):
-    task, _, mesh = make_task(overrides, (2, 1))
-    accumulate = overrides.get("speed.accumulate", 1)
-    trainer = Trainer(task.init, task.loss, optax.trace(0.0), mesh, accumulate)
-    with contextlib.closing(task.batches(range(1))) as batches:
-        state = trainer.init(jax.random.key(0))
-        held_out = task.evaluate(state.params)
-        state, outputs = trainer.step(state, next(batches), *task.constants)
-    gradients = np.concatenate([np.ravel(x) for x in jax.tree.leaves(state.optimizer)])
-    return [float(outputs["loss"]), *held_out.values()], gradients
-
-
-@pytest.fixture(scope="module")
-def whole(root):
-    """The results of the feature feed, with the batch in one piece."""
-    return loss_and_gradients(root | {"batch_size": 16})
-
-
-def test_accumulated_parts_give_the_whole_batchs_gradient(root, whole):
-    parts = loss_and_gradients(root | {"batch_size": 16, "speed.accumulate": 2})
-    assert parts[0][0] == pytest.approx(whole[0][0], rel=1e-5)
-    np.testing.assert_allclose(parts[1], whole[1], rtol=1e-4, atol=1e-6)
-
-
-def test_the_frames_feed_equals_the_feature_feed_up_to_quantisation(root, whole):
-    frames = loss_and_gradients(root | {"batch_size": 16, "data.feed": "frames"})
-    np.testing.assert_allclose(frames[0], whole[0], rtol=1e-3)
-    assert 0 < np.linalg.norm(frames[1] - whole[1]) < 0.01 * np.linalg.norm(whole[1])
 
 
 def test_the_probe_pairs_each_clips_tokens_with_its_own_motion(root, monkeypatch):

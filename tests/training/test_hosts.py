@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 
 from sdm_jax.main import main
@@ -14,7 +15,7 @@ from sdm_jax.training.workdir import saved_step
 from tests.helpers import HALF_MODEL, WITHOUT_TORCH, figures, flags, free_port, wait_until
 
 LOCAL = Path(__file__).parents[2] / "launch" / "local.sh"
-STEPS = 24
+STEPS = 48
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +26,7 @@ def root(tmp_path_factory):
 @pytest.fixture(scope="module")
 def overrides(root):
     schedule = dict(
-        steps=STEPS, log_every=1, eval_every=16, checkpoint_every=16, learning_rate=3e-4
+        steps=STEPS, log_every=1, eval_every=24, checkpoint_every=24, learning_rate=3e-4
     )
     return flags(schedule | HALF_MODEL | {"data.root": root, "mesh.fsdp": 2})
 
@@ -43,7 +44,7 @@ def local(overrides, tmp_path):
     def run(*options):
         env = os.environ | dict(PROCESSES="2", PORT=str(free_port()), PYTHON=sys.executable)
         command = [*WITHOUT_TORCH, LOCAL, *options, "smoke", tmp_path / "work", *overrides]
-        return subprocess.check_output(command, env=env, text=True, timeout=600)
+        return subprocess.Popen(command, env=env, text=True, stdout=subprocess.PIPE)
 
     return run
 
@@ -54,7 +55,7 @@ def pair(local, tmp_path):
     started = []
 
     def start(*more):
-        first, second = map(shlex.split, local("--dry-run").splitlines())
+        first, second = map(shlex.split, local("--dry-run").communicate()[0].splitlines())
         for i, command in enumerate([first, [*second, *more]]):
             with (tmp_path / f"{i}.log").open("w") as log:
                 started.append(subprocess.Popen([*WITHOUT_TORCH, *command], stderr=log))
@@ -66,21 +67,23 @@ def pair(local, tmp_path):
         process.wait()
 
 
-def test_the_local_script_runs_two_processes_with_the_losses_of_one(local, alone, tmp_path):
-    said = local()
-    assert said.count("parameters on 2 cpu") == said.count("The model is in") == 1
-    assert len(list((tmp_path / "work" / "tensorboard").iterdir())) == 1
-    assert figures(tmp_path / "work") == alone
-
-
-def test_sigterm_to_one_saves_on_both_and_one_process_resumes(pair, overrides, alone, tmp_path):
-    work, processes = tmp_path / "work", pair()
-    wait_until(lambda: len(figures(work)) >= 3 or processes[0].poll())
-    processes[1].terminate()
-    assert [process.wait(300) for process in processes] == [0, 0]
-    assert 3 <= saved_step(work) == len(figures(work)) < STEPS
+def test_the_local_script_has_the_losses_of_one_process_and_sigterm_to_one_saves_on_both(
+    local, overrides, alone, tmp_path
+):
+    work = tmp_path / "work"
+    with local() as script:
+        wait_until(lambda: len(figures(work)) > 24 or script.poll() is not None)
+        children = psutil.Process(script.pid).children()
+        next(x for x in children if "--process=1" in x.cmdline()).terminate()
+        said = script.communicate(timeout=300)[0]
+    assert script.returncode == 0 and said.count("parameters on 2 cpu") == 1
+    assert len(list((work / "tensorboard").iterdir())) == 1
+    assert 24 < saved_step(work) == len(figures(work)) < STEPS
     assert main(["--config=smoke", *overrides, f"--workdir={work}"]) == 0
     assert figures(work) == alone
+    with local() as script:
+        assert script.communicate(timeout=300)[0].count("The model is in") == 1
+    assert script.returncode == 0
 
 
 def test_a_damaged_shard_on_one_host_ends_both(pair, root, tmp_path):

@@ -38,8 +38,8 @@ def resample(errors: np.ndarray, videos: Sequence[str], seed: int) -> np.ndarray
     _, video = np.unique(videos, return_inverse=True)
     sums, counts = np.bincount(video, errors), np.bincount(video)
     rng = np.random.default_rng(seed)
-    draws = (rng.integers(len(sums), size=len(sums)) for _ in range(RESAMPLES))
-    return np.array([sums[drawn].sum() / counts[drawn].sum() for drawn in draws])
+    draws = (rng.integers(len(sums), size=(50, len(sums))) for _ in range(RESAMPLES // 50))
+    return np.concatenate([sums[x].sum(axis=1) / counts[x].sum(axis=1) for x in draws])
 
 
 class Scorer:
