@@ -44,15 +44,17 @@ reuse.install()
 
 
 _lines = (ROOT / "tests" / "slow.txt").read_text().splitlines()
-SLOW = [ROOT / "tests" / line for line in _lines if not line.startswith("#")]
+_listed = [line.split() for line in _lines if not line.startswith("#")]
+SLOW = [ROOT / "tests" / name for name, *_ in _listed]
+LEFT_OUT = {ROOT / "tests" / name for name, *quick in _listed if not quick}
 
 
 def pytest_addoption(parser):
-    parser.addoption("--quick", action="store_true", help="leave out the files in tests/slow.txt")
+    parser.addoption("--quick", action="store_true", help="leave out most of tests/slow.txt")
 
 
 def pytest_ignore_collect(collection_path, config):
-    return True if config.getoption("quick") and collection_path in SLOW else None
+    return True if config.getoption("quick") and collection_path in LEFT_OUT else None
 
 
 def pytest_collection_modifyitems(items):

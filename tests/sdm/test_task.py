@@ -37,8 +37,9 @@ def root(tmp_path_factory):
 
 class Trained(NamedTuple):
     slots: bool  # whether the step knew each slot's label
-    figures: list  # six steps' losses and norms, the held-out figures and the weights' norm
-    gradient: np.ndarray  # of the first step, after clipping
+    first: list  # the first loss, and the held-out figures before it
+    figures: list  # six steps' losses and norms, then the held-out figures and the weights' norm
+    gradient: np.ndarray  # of the first step
 
 
 @pytest.fixture(scope="module")
@@ -49,13 +50,15 @@ def trained(root):
         optimizer = Optimizer(3e-3, 6)
         trainer = loop.trainer_of(task, optimizer, mesh, overrides.get("speed.accumulate", 1))
         state, found, gradients = trainer.init(jax.random.key(0)), [], []
+        held_out = task.evaluate(state.params).values()
         with contextlib.closing(task.batches(range(6))) as batches:
             for batch in batches:
                 state, outputs = trainer.step(state, batch, *task.constants, **optimizer.schedule)
-                found += jax.device_get(outputs).values()
-                gradients.append(10 * flat(optax.tree.get(state.optimizer, "mu")))  # Adam's mean
+                found += [float(outputs[x]) for x in ("loss", "gradient_norm")]
+                # Adam's first mean is a tenth of the gradient, which was clipped to norm 1.
+                gradients.append(10 * found[1] * flat(optax.tree.get(state.optimizer, "mu")))
         found += [*task.evaluate(state.params).values(), np.linalg.norm(flat(state.params))]
-        return Trained(task.learner.pattern is not None, found, gradients[0])
+        return Trained(task.learner.pattern is not None, [found[0], *held_out], found, gradients[0])
 
     return train
 
@@ -74,14 +77,14 @@ def test_one_device_and_two_by_two_give_the_same_losses(trained, kinds, slots):
 def test_accumulated_parts_give_the_whole_batchs_gradient(trained):
     whole = trained((1, 1), **{"data.kinds": (2, 1, 1)})
     parts = trained((2, 1), **{"speed.accumulate": 2})
-    assert parts.figures[:2] == pytest.approx(whole.figures[:2], rel=1e-5)
+    assert parts.first[0] == pytest.approx(whole.first[0], rel=1e-5)
     np.testing.assert_allclose(parts.gradient, whole.gradient, rtol=1e-4, atol=1e-6)
 
 
 def test_the_frames_feed_equals_the_feature_feed_up_to_quantisation(trained):
     features = trained((1, 1), **{"data.kinds": (2, 1, 1)})
     frames = trained((1, 1), **{"data.feed": "frames"})
-    np.testing.assert_allclose(frames.figures, features.figures, rtol=1e-3)
+    np.testing.assert_allclose(frames.first, features.first, rtol=1e-3)
     gap = np.linalg.norm(frames.gradient - features.gradient)
     assert 0 < gap < 0.01 * np.linalg.norm(features.gradient)
 

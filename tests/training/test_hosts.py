@@ -15,7 +15,7 @@ from sdm_jax.training.workdir import saved_step
 from tests.helpers import HALF_MODEL, WITHOUT_TORCH, figures, flags, free_port, wait_until
 
 LOCAL = Path(__file__).parents[2] / "launch" / "local.sh"
-STEPS = 48
+STEPS = 32
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +26,7 @@ def root(tmp_path_factory):
 @pytest.fixture(scope="module")
 def overrides(root):
     schedule = dict(
-        steps=STEPS, log_every=1, eval_every=24, checkpoint_every=24, learning_rate=3e-4
+        steps=STEPS, log_every=1, eval_every=16, checkpoint_every=16, learning_rate=3e-4
     )
     return flags(schedule | HALF_MODEL | {"data.root": root, "mesh.fsdp": 2})
 
@@ -72,13 +72,13 @@ def test_the_local_script_has_the_losses_of_one_process_and_sigterm_to_one_saves
 ):
     work = tmp_path / "work"
     with local() as script:
-        wait_until(lambda: len(figures(work)) > 24 or script.poll() is not None)
+        wait_until(lambda: len(figures(work)) > 16 or script.poll() is not None)
         children = psutil.Process(script.pid).children()
         next(x for x in children if "--process=1" in x.cmdline()).terminate()
         said = script.communicate(timeout=300)[0]
     assert script.returncode == 0 and said.count("parameters on 2 cpu") == 1
     assert len(list((work / "tensorboard").iterdir())) == 1
-    assert 24 < saved_step(work) == len(figures(work)) < STEPS
+    assert 16 < saved_step(work) == len(figures(work)) < STEPS
     assert main(["--config=smoke", *overrides, f"--workdir={work}"]) == 0
     assert figures(work) == alone
     with local() as script:

@@ -1,7 +1,6 @@
 """A short run with matching and warping, from natural scenes to readouts, and what builds on it."""
 
 import shutil
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,7 +8,6 @@ import pytest
 import sdm_jax
 from sdm_jax.errors import UserError
 from sdm_jax.main import main
-from sdm_jax.scenes.world import textures
 from sdm_jax.sdm.probes import networks
 from tests.helpers import figures, flags, on_one_device, write_video, write_videos
 from tests.pictures import filmed
@@ -23,8 +21,7 @@ SMALL = {
     "features.projection": 32,
     "loss.distance": "l1",
     "learning_rate": 1e-2,
-    "batch_size": 12,  # No device holds a whole mix, so that every mix shares one step.
-    "optimizer.beta2": 0.95,
+    "batch_size": 16,
     "mesh.fsdp": 2,
     "data.mix": "world",
     "data.world.clips": 64,
@@ -38,13 +35,11 @@ SMALL = {
     "readouts.simulated": 300,
     "readouts.steps": 120,
 }
-SAME_STEP = ("loss.", "batch_size", "mesh.", "data.mix", "data.world.")
 
 
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
-    with mock.patch.object(textures, "GENERATED", 32):
-        yield tmp_path_factory.mktemp("matching")
+    return tmp_path_factory.mktemp("matching")
 
 
 def train(root, workdir, overrides=()):
@@ -95,11 +90,9 @@ def test_one_devices_first_loss_is_that_of_four(root, run, tmp_path):
         assert figures(alone)[0][key] == pytest.approx(figures(run)[0][key], rel=1e-3)
 
 
-def test_fine_tuning_ends_with_a_table(root, run, tmp_path):
+def test_fine_tuning_ends_with_a_table(run, tmp_path):
     videos = write_videos(tmp_path / "videos", [5] * 6)
-    overrides = {"init_from": run, "data.root": root / "data", "data.videos": videos}
-    overrides |= {key: x for key, x in SMALL.items() if key.startswith(SAME_STEP)}
-    overrides |= {"initialisation.head_gain": 1, "features.dtype": "float32", "eval_clips": 12}
+    overrides = {"init_from": run, "data.root": tmp_path / "data", "data.videos": videos}
     overrides |= {"steps": 2, "readouts.clips": 16, "readouts.test_clips": 8}
     overrides |= {"readouts.simulated": 100, "readouts.steps": 10}
     assert main(["--config=finetune", *flags(overrides), f"--workdir={tmp_path / 'work'}"]) == 0
