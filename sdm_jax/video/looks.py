@@ -31,7 +31,7 @@ def of_image(image: Image.Image) -> np.ndarray:
     grey, (width, height) = image.convert("L"), image.size
     x, y = max(width - STRIP * height, 0) / 2, max(height - STRIP * width, 0) / 2
     boxes = None, (x, 0, width - x, height), (0, y, width, height - y)
-    return np.stack([grey.resize((SIDE, SIDE), Image.Resampling.BILINEAR, box) for box in boxes])
+    return np.array([grey.resize((SIDE, SIDE), Image.Resampling.BILINEAR, box) for box in boxes])
 
 
 def of_video(path: Path) -> np.ndarray:
