@@ -13,7 +13,7 @@ from PIL import Image
 
 BAR_FRAMES = 8  # Bars must stay in place for this many frames.
 BAR_WIDTHS = (0.02, 0.38)  # the least and the most of a side that one bar takes
-# Detail is the mean second difference across a line of pixels, in grey levels up to _MOST_DETAIL.
+# Detail is the mean second difference of a line of pixels, in grey levels up to _MOST_DETAIL.
 _BAR_DETAIL, _EDGE_DETAIL, _MOST_DETAIL = 1.0, 2.5, 16
 _MEASURED_SIDE = 640  # Larger frames are measured at a fraction of their size.
 
@@ -46,7 +46,7 @@ def with_boxes(frames: Iterable[np.ndarray]) -> Iterator[tuple[np.ndarray, Box]]
         for axis, detail in enumerate(own):
             if not _is_bare(detail, bars[axis]):
                 bars[axis] = 0.0
-            details = [x[axis] for _, x in ahead if len(x[axis]) == len(detail)]
+            details = [x[axis] for _, x in ahead if x[axis].shape == detail.shape]
             found = _bar(np.mean(details, axis=0)) if len(ahead) == enough else 0.0
             if found > bars[axis] + BAR_WIDTHS[0] and all(_is_bare(x, found) for x in details):
                 bars[axis] = found
@@ -61,24 +61,30 @@ def _box(frame: np.ndarray, bars: list[float]) -> Box:
 
 
 def _details(frame: np.ndarray) -> list[np.ndarray]:
-    """Returns the detail across each row, and across each column."""
+    """Returns the detail [2, lines] across and along each row, and then each column."""
     image = Image.fromarray(frame).convert("L").reduce(max(frame.shape) // _MEASURED_SIDE + 1)
     # Averaging along a line keeps a straight edge, and weakens noise.
     rows, columns = np.asarray(image.reduce((8, 1))), np.asarray(image.reduce((1, 8))).T
-    bends = (np.diff(x.astype(np.int16), 2, 0, x[:1], x[-1:]) for x in (rows, columns))
-    return [np.abs(x).clip(max=_MOST_DETAIL).mean(axis=1) for x in bends]
+    bends = [
+        np.abs(np.diff(x.astype(np.int16), 2, 0, x[:1], x[-1:])).clip(max=_MOST_DETAIL)
+        for x in (rows, columns)
+    ]
+    return [
+        np.stack([across.mean(axis=1), along.mean(axis=0).repeat(8)[: len(across)]])
+        for across, along in (bends, bends[::-1])
+    ]
 
 
 def _is_bare(detail: np.ndarray, bar: float) -> bool:
     """Whether a third of each bar's lines lack detail. The others may hold subtitles or a logo."""
-    lines = round(bar * len(detail)) - 1
-    bare = detail < _BAR_DETAIL
+    bare = (detail < _BAR_DETAIL).all(axis=0)
+    lines = round(bar * len(bare)) - 1
     return lines < 1 or min(bare[:lines].sum(), bare[-lines:].sum()) > lines / 3
 
 
 def _bar(detail: np.ndarray) -> float:
     """Returns the fraction of the lines that each bar takes, or 0 if there are no bars."""
-    count, sides = len(detail), np.stack([detail, detail[::-1]])
+    count, sides = detail.shape[1], np.stack([detail[0], detail[0, ::-1]])
     # A step shows in the lines on both sides of it, and the two bars may differ by a line.
     edges = np.maximum(sides[:, :-1], sides[:, 1:]).min(axis=0)
     for line in np.flatnonzero(edges[: round(BAR_WIDTHS[1] * count)] > _EDGE_DETAIL):

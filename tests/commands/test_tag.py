@@ -183,8 +183,10 @@ def test_a_held_frame_has_all_its_tokens_without_the_models_work(tmp_path):
             seen.append(frame)
             yield key, Motion(*[np.array([(frame != seen[-2:][0]).any()])] * 2), None
 
-    config, matching = small_model().config, SimpleNamespace(matching=True)
-    model = SimpleNamespace(config=config, model=matching, transitions=transitions)
+    config = SimpleNamespace(
+        features=small_model().config.features, model=SimpleNamespace(matching=True)
+    )
+    model = SimpleNamespace(config=config, transitions=transitions)
     (read,) = shots.read_videos(model, [shots.Video(video)])
     assert len(seen) == 2 * 16 + 4
     assert read.arrays["primary"].ravel().tolist() == [0] * 40 + [1] * 3 + [0] * 30

@@ -89,7 +89,7 @@ def test_a_stream_gives_the_tokens_of_one_pass_and_reads_little_ahead(model, fra
     source = iter(np.tile(frames, (4, 1, 1, 1)))
     rows = list(itertools.islice(model.stream(source), 3))
     np.testing.assert_array_equal(np.stack(rows, axis=1), np.array(model.encode(frames))[:, :3])
-    assert len(list(source)) == 4 * 17 - 16
+    assert len(list(source)) == 4 * 17 - 16 - 7  # Seven more frames decide on bars.
 
 
 @pytest.mark.parametrize("window", [2, 4, 8, 30])

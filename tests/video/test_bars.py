@@ -31,7 +31,8 @@ def test_bars_may_hold_subtitles():
 def test_a_picture_without_bars_stays_whole_even_in_the_dark():
     light = np.zeros_like(PAN)
     light[:, 58:62, 78:82] = 255
-    for frames in (PAN, 0 * PAN, light, PAN[:, :1, :2]):
+    tiles = np.random.default_rng(0).integers(0, 256, (1, 8, 8, 3), np.uint8)
+    for frames in (PAN, 0 * PAN, light, tiles.repeat(12, 1).repeat(12, 2), PAN[:, :1, :2]):
         np.testing.assert_array_equal(list(without_bars(frames)), frames)
 
 
