@@ -64,13 +64,13 @@ def _details(frame: np.ndarray) -> list[np.ndarray]:
     """Returns the detail [2, lines] across and along each row, and then each column."""
     image = Image.fromarray(frame).convert("L").reduce(max(frame.shape) // _MEASURED_SIDE + 1)
     # Averaging along a line keeps a straight edge, and weakens noise.
-    rows, columns = np.asarray(image.reduce((8, 1))), np.asarray(image.reduce((1, 8))).T
+    rows, columns = np.asarray(image.reduce((4, 1))), np.asarray(image.reduce((1, 4))).T
     bends = [
         np.abs(np.diff(x.astype(np.int16), 2, 0, x[:1], x[-1:])).clip(max=_MOST_DETAIL)
         for x in (rows, columns)
     ]
     return [
-        np.stack([across.mean(axis=1), along.mean(axis=0).repeat(8)[: len(across)]])
+        np.stack([across.mean(axis=1), along.mean(axis=0).repeat(4)[: len(across)]])
         for across, along in (bends, bends[::-1])
     ]
 
