@@ -9,9 +9,10 @@ import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
+from ml_collections import ConfigDict
 
 from sdm_jax.data.prefetching import prefetched
 from sdm_jax.errors import UserError
@@ -23,14 +24,23 @@ from sdm_jax.sdm.tagging.tags import Tags
 from sdm_jax.sdm.windows import restarts_at
 from sdm_jax.video.cuts import MarkedVideo, Picture
 
-if TYPE_CHECKING:
-    from sdm_jax.sdm.trained import Encoder
-
 COLUMNS = ("video", "shot", "start_s", "end_s", *Tags._fields)
 KEPT_FRAMES = 6  # A shot keeps this many to twice as many of its frames, evenly spaced.
 SETTLED = 16  # Once a frame has been repeated this often, its tokens are repeated too.
 
 Row = dict[str, Any]  # by the names in COLUMNS
+
+
+class Model(Protocol):
+    """What this module needs of `trained.Encoder`, which documents each member."""
+
+    @property
+    def config(self) -> ConfigDict: ...
+
+    @property
+    def probes(self) -> Mapping[str, Readout]: ...
+
+    def transitions(self, items: Iterable[tuple[Any, np.ndarray, bool]]) -> Iterator[Any]: ...
 
 
 @dataclasses.dataclass(eq=False)
@@ -91,7 +101,7 @@ class _Reading:
 
 
 def read_videos(
-    model: "Encoder",
+    model: Model,
     videos: Iterable[Video],
     source_fps: float | None = None,
     on_shot: Callable[[Video, float, list[Picture]], None] | None = None,
@@ -193,7 +203,7 @@ def motions(
     return {of: scale * values for of, values in read.items()}
 
 
-def check_can_tag(model: "Encoder") -> None:
+def check_can_tag(model: Model) -> None:
     """Raises UserError unless the model can turn both of its tokens into motion."""
     if not {"camera", "object"} <= model.probes.keys():
         raise UserError(
@@ -202,7 +212,7 @@ def check_can_tag(model: "Encoder") -> None:
         )
 
 
-def rows_of(model: "Encoder", video: Video) -> list[Row]:
+def rows_of(model: Model, video: Video) -> list[Row]:
     """Returns one row of tags for each of a video's shots."""
     fps, rows = model.config.features.fps, []
     # Geometry sharpens a true arc, but also makes one of a mover or a caption before a pan.
