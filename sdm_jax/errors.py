@@ -41,7 +41,7 @@ def named_damage(message: str, *others: type[Exception]) -> Iterator[None]:
         message: Names the file, and says how to replace it.
         others: What the file's library raises, beyond OSError and the errors in MALFORMED.
     """
-    damage = (OSError, *MALFORMED, *others)
+    damage: tuple[type[Exception], ...] = (OSError, *MALFORMED, *others)
     try:
         yield
     except UserError:
