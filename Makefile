@@ -27,8 +27,8 @@ builtin: .venv/installed
 	$(BIN)/sdm export --model runs/builtin --out sdm_jax/builtin --without-backbone
 
 scr4tch: .venv/installed
-	$(BIN)/sdm train --config configs/scr4tch_quick.py
-	$(BIN)/sdm probe --config configs/scr4tch_quick.py
+	$(BIN)/sdm train --config configs/scr4tch_simple.py
+	$(BIN)/sdm probe --config configs/scr4tch_simple.py
 
 # Trains the package's own Scr4tch again, and replaces it.
 scr4tch-builtin: .venv/installed

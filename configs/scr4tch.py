@@ -59,6 +59,7 @@ def get_config() -> ConfigDict:
         contexts=3,  # This many of a clip's frames are context, and the others are targets.
         flow_cues=False,  # True helps a small model: see docs/scr4tch-method.md.
         matching=False,  # ours: True starts from optical flow, as the built-in model does
+        relative_time=True,  # Times are standardised over a clip, so they cannot collapse.
         turn_scale=0.1,  # radians of rotation for each unit of the camera head's output
         dtype="bfloat16",  # for the transformers' matmuls
     )
@@ -70,6 +71,7 @@ def get_config() -> ConfigDict:
         mask_weight=0.02,
         mask_balance=1.0,  # the weight of a pixel that the teacher calls moving
         depth_weight=0.02,
+        motion_weight=1.0,  # the weight of the reprojection loss of the moved points
         smoothness_weight=0.001,
         reprojection_scales=1,
         reprojection_fades=True,  # The reprojection loss fades linearly to 0 over stage 2.
@@ -88,6 +90,7 @@ def get_config() -> ConfigDict:
         source_fps=0.0,  # the frame rate of image folders, and of files that state none
         skip_cuts=True,  # It leaves out clips that span a cut between two shots.
         synthetic=dict(clips=10_000, validation_clips=192, frames=16),
+        simple_scenes=False,  # True gives all `synthetic` scenes one ground and one viewpoint.
         world=dict(clips=10_000, validation_clips=192, frames=16),  # see docs/scenes.md
         threads=8,
         allow_changes=False,

@@ -2,7 +2,7 @@
 
     make scr4tch-builtin
 
-It trains on natural scenes, from their frames alone. docs/scr4tch-builtin.md explains it.
+It trains on natural scenes, from their frames alone. docs/scr4tch-method.md explains it.
 """
 
 from ml_collections import ConfigDict
@@ -19,9 +19,11 @@ def get_config() -> ConfigDict:
     config.stages.update(first=0.0, spacing=(1, 1))
     config.model.update(patch_size=12, width=64, depth=4, heads=2, motion_tokens=8)
     config.model.update(deformation_depth=1, contexts=2, dtype="float32", matching=True)
+    config.model.relative_time = False  # Its moves come from the matches.
     config.parts.nested_dropout = False
     config.parts.update(reprojection=False, distillation=False, consistency=False)
     config.loss.update(mask_teacher="matching", mask_weight=0.004, noise_backdrop=False)
+    config.loss.motion_weight = 0.0
     config.rasteriser.update(tile=4, capacity=128)
     config.features.update(image_size=192, fps=6.0)
     config.data.update(root="data/scr4tch_builtin", frames=3, mix="world", threads=1)

@@ -1,6 +1,6 @@
 """A small Scr4tch that learns both stages on two CPU cores, from ray-cast scenes.
 
-    make scr4tch
+    sdm train --config scr4tch_quick
 
 docs/scr4tch-method.md says why it departs from the full-size recipe.
 """

@@ -1,7 +1,7 @@
 """A small Scr4tch without matching, on natural scenes, with real turns and a learned focal length.
 
 It shows what the authors' feed-forward design learns in half an hour on a CPU, which is too little
-for real footage. docs/scr4tch-results.md compares it with the built-in model.
+for real footage. docs/scr4tch.md compares it with the built-in model.
 """
 
 from ml_collections import ConfigDict

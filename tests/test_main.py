@@ -123,8 +123,9 @@ def test_absls_warnings_are_in_the_log_without_tracebacks(monkeypatch, capsys):
 
 
 def test_an_unknown_config_lists_the_shipped_ones(refusal):
-    assert "scr4tch, scr4tch_builtin, scr4tch_quick, scr4tch_smoke, scr4tch_world, sdm," in refusal(
-        "--config", "qick"
+    said = refusal("--config", "qick")
+    assert (
+        "scr4tch_builtin, scr4tch_quick, scr4tch_simple, scr4tch_smoke, scr4tch_world, sdm," in said
     )
 
 

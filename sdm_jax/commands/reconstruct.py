@@ -77,7 +77,7 @@ def run(
             with silenced():
                 whole = fitting(iter_frames(video, rate, None, source_fps=source_fps))
                 picture = inside_bars(tqdm(whole, "Finding bars", unit="frame", mininterval=1))
-        frames = folder.write_images(partial, fitting(noting_cuts()), *network.framing)
+        frames = folder.write_images(partial, fitting(noting_cuts()), network.framing)
         if len(frames) < (needed := config.data.frames if adapt_steps else 2):
             raise UserError(
                 f"{video}: is too short. It has {len(frames)} of the {needed} frames that are "

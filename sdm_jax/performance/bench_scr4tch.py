@@ -16,10 +16,10 @@ from sdm_jax.performance import timing
 from sdm_jax.performance.compiling import compile_step
 from sdm_jax.performance.timing import Job
 from sdm_jax.reporting.terminal import columns, rate, with_si_prefix
-from sdm_jax.scr4tch import dense, geometry, scene
+from sdm_jax.scr4tch import geometry, scene
 from sdm_jax.scr4tch.geometry import Camera
 from sdm_jax.scr4tch.model import FOCAL
-from sdm_jax.scr4tch.rasteriser import Gaussians, Rasteriser, Rendered
+from sdm_jax.scr4tch.rasteriser import Gaussians, Rasteriser, Rendered, render_densely
 from sdm_jax.scr4tch.schedule import Phase
 from sdm_jax.scr4tch.workload import Scr4tchWorkload
 from sdm_jax.training.sharding import microbatch_size
@@ -110,7 +110,7 @@ def bench_rasteriser(config: ConfigDict, rounds: int) -> list[dict[str, Any]]:
     for side in SIDES:
         inputs = _initial_scene(side, config.model.contexts)
         renderers: dict[str, Callable[..., Rendered]] = dict(
-            dense=functools.partial(dense.render, height=side, width=side),
+            dense=functools.partial(render_densely, height=side, width=side),
             tiled=Rasteriser(side, side, **config.rasteriser),
         )
         images = []

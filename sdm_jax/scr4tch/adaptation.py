@@ -13,10 +13,10 @@ from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
 from sdm_jax.scr4tch import trained
+from sdm_jax.scr4tch.framing import square
 from sdm_jax.scr4tch.learner import Batch, Learner
 from sdm_jax.scr4tch.loss import RAMP
 from sdm_jax.scr4tch.schedule import Schedule
-from sdm_jax.scr4tch.squares import square
 from sdm_jax.scr4tch.task import estimates, spaced_frames
 from sdm_jax.scr4tch.trained import Trained
 from sdm_jax.training import loop, sharding, workdir

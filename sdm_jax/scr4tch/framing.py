@@ -7,7 +7,6 @@ import numpy as np
 from PIL import Image
 
 from sdm_jax.scr4tch.estimate import SHRINK
-from sdm_jax.scr4tch.squares import middle_square, square
 from sdm_jax.video.images import resize_image
 
 SCENE_PIXELS = 256 * 144  # The scene of a whole frame has at most about this many pixels.
@@ -36,3 +35,15 @@ class Framing(NamedTuple):
         scale = max(min(math.sqrt(SCENE_PIXELS / sides.prod()), 1), MIN_SIDE / sides.min())
         width, height = SHRINK * (scale * sides).round().clip(max=MAX_SIDE).astype(int)
         return np.array(resize_image(Image.fromarray(image), width, height))
+
+
+def middle_square(image: np.ndarray) -> np.ndarray:
+    """Crops an image [H, W, ...] to its central square [S, S, ...], where S is its shorter side."""
+    side = min(image.shape[:2])
+    top, left = ((x - side) // 2 for x in image.shape[:2])
+    return image[top : top + side, left : left + side]
+
+
+def square(image: np.ndarray, size: int) -> np.ndarray:
+    """Crops a uint8 image [H, W, 3] to its central square and resizes it to [size, size, 3]."""
+    return np.array(resize_image(Image.fromarray(middle_square(image)), size, size))

@@ -10,9 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 NEAR = 0.01  # A point must be deeper than this to count as in front of a camera.
-IDENTITY_QUATERNION = np.array(
-    [1, 0, 0, 0], np.float32
-)  # This quaternion is the identity rotation.
+IDENTITY_QUATERNION = np.array([1, 0, 0, 0], np.float32)
 
 
 class Camera(NamedTuple):
@@ -38,12 +36,16 @@ class Camera(NamedTuple):
         """Rotates vectors [..., 3] from this camera's axes into the world's."""
         return jnp.matmul(vectors, self.rotation.T, precision="highest")
 
-    def lift(self, depth: jax.Array) -> jax.Array:
-        """Unprojects a depth map [H, W] to each pixel's point in the world, [H, W, 3]."""
+    def lift(self, depth: jax.Array, moves: jax.Array | None = None) -> jax.Array:
+        """Unprojects a depth map [H, W] to each pixel's point in the world, [H, W, 3].
+
+        Any `moves` [H, W, 3] move the points along this camera's axes, in units of their depth.
+        """
         height, width = depth.shape
         plane = (pixel_centres(height, width) - np.array([width, height]) / 2) / width / self.focal
         rays = jnp.concatenate([plane, jnp.ones((height, width, 1))], axis=-1)
-        return self.centre + self.turn_to_world(depth[..., None] * rays)
+        points = self.centre + self.turn_to_world(depth[..., None] * rays)
+        return points if moves is None else points + depth[..., None] * self.turn_to_world(moves)
 
     def project(self, points: jax.Array, height: int, width: int) -> tuple[jax.Array, jax.Array]:
         """Projects world points [..., 3] to pixels [..., 2], and says which are in front [...]."""

@@ -7,9 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from sdm_jax.scr4tch.augmentation import Augmentation
-from sdm_jax.scr4tch.draws import Draws
 from sdm_jax.scr4tch.estimate import SHRINK, Estimate
-from sdm_jax.scr4tch.loss import Objective, Terms
+from sdm_jax.scr4tch.loss import Draws, Objective, Terms
 from sdm_jax.scr4tch.model import Network, Params, Scr4tch, init_params
 from sdm_jax.scr4tch.parts import Parts
 from sdm_jax.scr4tch.rasteriser import Rasteriser

@@ -8,7 +8,7 @@ D width.
 """
 
 import dataclasses
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -16,16 +16,16 @@ import numpy as np
 import optax
 from jax.lax import stop_gradient as sg
 
-from sdm_jax.scr4tch import scene, warping
+from sdm_jax.scr4tch import patches, scene, warping
 from sdm_jax.scr4tch.augmentation import Augmentation
-from sdm_jax.scr4tch.draws import Draws
 from sdm_jax.scr4tch.estimate import Estimate
 from sdm_jax.scr4tch.geometry import Camera
-from sdm_jax.scr4tch.model import Latents, Network, cameras_of
+from sdm_jax.scr4tch.model import Latents, Network, Scr4tch, cameras_of
 from sdm_jax.scr4tch.parts import Parts
 from sdm_jax.scr4tch.rasteriser import Rasteriser, Rendered
 from sdm_jax.scr4tch.schedule import Phase
 
+NO_MOTION = 0.25  # With this probability, a clip keeps no motion token.
 FADE = 0.05  # Over this first fraction of stage 2, re-encoded cameras replace the camera tokens.
 RAMP = 0.2  # Over this first fraction of stage 2, the mask and depth terms reach their full weight.
 CONTEXT_WEIGHT = 0.1  # In the deformed render's loss, contexts weigh this much and targets 1.
@@ -33,6 +33,36 @@ MASK_RATIO = 1.25  # A pixel is labelled as moving once its error is this many t
 MAX_MISALIGNMENT = 0.75  # A static edge may miss its place by this many pixels.
 
 Terms = dict[str, jax.Array]
+
+
+class Draws(NamedTuple):
+    """The random choices for one clip, whose frames have P patches each."""
+
+    reference: jax.Array  # int []: the index of the reference view
+    splits: jax.Array  # int [2, P / 2]: the patches of splits A and B
+    kept: jax.Array  # int []: how many motion tokens nested dropout keeps
+    geometry_split: jax.Array  # int []: the split whose cameras place and render the Gaussians
+    routed: jax.Array  # bool []: whether the undeformed render sends gradients to the cameras
+    single_view: jax.Array  # int []: the view on which depth consistency is measured
+    augmentation: jax.Array  # the random key of the augmentation
+    background: jax.Array  # the random key of the noise behind the Gaussians
+
+    @classmethod
+    def of(cls, key: jax.Array, model: Scr4tch, views: int, nested_dropout: bool) -> Self:
+        """Draws the choices for a clip. Without `nested_dropout`, every motion token is kept."""
+        first, augmentation, background = jax.random.split(key, 3)
+        u = jax.random.uniform(first, (10,))
+        nested = jnp.where(u[0] < NO_MOTION, 0, (model.motion_tokens + 1) ** u[1]).astype(int)
+        return cls(
+            reference=(views * u[2]).astype(int),
+            splits=patches.split_patches(jnp.argsort(u[6:]), model.side),
+            kept=nested if nested_dropout else jnp.array(model.motion_tokens),
+            geometry_split=(2 * u[3]).astype(int),
+            routed=u[4] < 0.5,
+            single_view=(views * u[5]).astype(int),
+            augmentation=augmentation,
+            background=background,
+        )
 
 
 class Activations(NamedTuple):
@@ -43,8 +73,8 @@ class Activations(NamedTuple):
     latents: Latents
     moving: jax.Array  # [N, H, W]: the motion masks, without gradient
     cameras: Camera  # [N]: the cameras of one split
-    features: jax.Array  # [c, P, D]: the Gaussian pass's patch features
     outputs: jax.Array  # [c, H, W, 12]: the Gaussian head's raw outputs
+    moves: jax.Array  # [N, c, H, W, 7]: how the contexts' Gaussians have moved at each time
     estimate: Estimate | None = None
 
 
@@ -64,6 +94,7 @@ class Objective:
         mask_weight: The weight of the mask loss.
         mask_balance: The weight of a moving pixel in the mask loss, where a static one has 1.
         depth_weight: The weight of depth distillation and of depth consistency.
+        motion_weight: The weight of the reprojection loss of the moved points.
         smoothness_weight: The weight of the smoothness loss.
         reprojection_scales: The number of image scales that the reprojection loss averages.
         reprojection_fades: Whether that loss's weight falls linearly to 0 over stage 2.
@@ -78,6 +109,7 @@ class Objective:
     mask_weight: float = 0.02
     mask_balance: float = 1.0
     depth_weight: float = 0.02
+    motion_weight: float = 1.0
     smoothness_weight: float = 0.001
     reprojection_scales: int = 1
     reprojection_fades: bool = True
@@ -107,11 +139,13 @@ class Objective:
             return terms["latent"], {}
         terms = self.stage_two(net, frames, draws, progress, phase == Phase.RENDERED, estimate)
         ramp = jnp.minimum(progress / RAMP, 1)
+        fade = 1 - progress if self.reprojection_fades else 1
         weights = dict(
             latent=1,
             static=1,
             dynamic=1,
-            reprojection=1 - progress if self.reprojection_fades else 1,
+            reprojection=fade,
+            motion=fade * self.motion_weight,
             smoothness=self.smoothness_weight,
             mask=ramp * self.mask_weight,
             distillation=ramp * self.depth_weight,
@@ -157,7 +191,8 @@ class Objective:
         tokens = (1 - fade) * latents.cameras + fade * jax.vmap(net.encode_cameras)(both)
         features, outputs = scene.lift(net, parts, frames, tokens[draws.geometry_split], estimate)
         cameras = both.at(draws.geometry_split)
-        clip = Activations(frames, draws, latents, moving, cameras, features, outputs, estimate)
+        moves = scene.deform(net, parts, features, latents, draws.kept, estimate)
+        clip = Activations(frames, draws, latents, moving, cameras, outputs, moves, estimate)
 
         kept = [jnp.array(0), draws.kept]
         static, dynamic = self._latent_errors(net, frames, draws, latents, tokens, kept)
@@ -178,6 +213,12 @@ class Objective:
                 frames, moving, clip.cameras, sources, depth, self.reprojection_scales
             )
             terms["smoothness"] = warping.smoothness_loss(frames[sources], depth)
+        if parts.reprojection and parts.deformation and self.motion_weight:
+            # Every pixel counts, but only the moves learn, and those are gated by the masks.
+            fixed = jnp.zeros_like(moving), sg(cameras), contexts, sg(depth[: len(contexts)])
+            terms["motion"] = warping.reprojection_loss(
+                frames, *fixed, self.reprojection_scales, moves[..., :3]
+            )
         if parts.masks and self.mask_teacher == "latent":
             labels = self._clearly_worse(_mse(static), _local_mean(_mse(dynamic)))
             terms["mask"] = (draws.kept > 0) * self._mask_loss(latents.mask_logits[targets], labels)
@@ -233,12 +274,9 @@ class Objective:
         is_routed = draws.routed if self.parts.routing else jnp.array(True)
         routed = jax.tree.map(lambda x: jnp.where(is_routed, x, sg(x)), cameras)
         undeformed = scene.place(clip.outputs, frames[contexts], routed.at(contexts))
-        moves = scene.deform(
-            net, self.parts, clip.features, clip.latents, draws.kept, clip.estimate
-        )
         deformed = jax.vmap(
             lambda x: scene.place(clip.outputs, frames[contexts], sg(cameras.at(contexts)), x)
-        )(moves)
+        )(clip.moves)
 
         def append_for_each_target(batch: jax.Array, one: jax.Array) -> jax.Array:
             return jnp.concatenate([batch, jnp.broadcast_to(one, (len(still), *one.shape))])

@@ -22,9 +22,8 @@ from jax.typing import DTypeLike
 
 from sdm_jax.layers.transformer import Dense, Mlp
 from sdm_jax.scr4tch import cues, geometry, patches
-from sdm_jax.scr4tch.estimate import CUES, MEDIAN_DEPTH, Estimate
+from sdm_jax.scr4tch.estimate import CUES, MEDIAN_DEPTH, Estimate, Refiner
 from sdm_jax.scr4tch.geometry import Camera
-from sdm_jax.scr4tch.refiner import Refiner
 from sdm_jax.scr4tch.transformer import Transformer
 
 Params = dict[str, Any]
@@ -40,7 +39,7 @@ class Latents(NamedTuple):
     """What the bootstrap pass reads from a clip."""
 
     cameras: jax.Array  # [2, N, D]: each view's camera token from split A and from split B
-    times: jax.Array  # [N]: each view's time τ, from -1 to 1
+    times: jax.Array  # [N]: each view's time τ, on the clip's own scale
     motion: jax.Array  # [K, D]: the clip's motion tokens
     mask_logits: jax.Array  # [N, H, W]: positive where a pixel moves
     features: jax.Array  # [N, P, D]: the transformer's output for each patch
@@ -61,6 +60,9 @@ class Scr4tch(nn.Module):
         flow_cues: Whether the bootstrap also reads the block matching of `cues.flow_cues`.
         matching: Whether the network corrects an `Estimate`, in place of starting from nothing. It
             then takes frames of any size, and resizes them to `image_size` and its outputs back.
+        relative_time: Whether a clip's times are standardised over its views, and a Gaussian moves
+            by a velocity times the time that passes. Otherwise each time is a tanh, which can
+            saturate alike in all views, and a move is the difference of two offsets.
         turn_scale: The radians of rotation for each unit of the camera head's output.
         dtype: The dtype of the transformers' matmuls. The heads always use float32.
         remat: Whether to save memory by computing activations again for the gradient.
@@ -79,6 +81,7 @@ class Scr4tch(nn.Module):
     dtype: DTypeLike = jnp.bfloat16
     remat: bool = False
     matching: bool = False
+    relative_time: bool = True
 
     def setup(self) -> None:
         width, pixels, exact = self.width, self.patch_size**2, jnp.float32
@@ -153,7 +156,8 @@ class Scr4tch(nn.Module):
         views, (motion,) = self.trunk([views, self.motion_queries[None]], visible)
 
         features, cameras = views[:, :length], views[:, length:-1].swapaxes(0, 1)
-        times = jnp.tanh(self.time_out(views[:, -1]))[:, 0]
+        raw = self.time_out(views[:, -1])[:, 0]
+        times = nn.standardize(raw, algorithm="stable") if self.relative_time else jnp.tanh(raw)
         coarse = self._image(self.mask_out(features), frames)
         if estimate:
             logits = estimate.mask_logits + self.mask_refiner(coarse, frames, estimate.cues)[..., 0]
@@ -250,8 +254,8 @@ class Scr4tch(nn.Module):
             kept: How many of the motion tokens are visible.
 
         Returns:
-            A translation and a quaternion offset for each pixel, [H, W, 7]. `scene.deform`
-            subtracts their value at the context's own time.
+            A translation and a quaternion offset for each pixel, [H, W, 7], which `scene.deform`
+            turns into moves.
         """
         length = len(features) + self.motion_tokens
         is_patch = np.arange(length) < len(features)
@@ -305,7 +309,6 @@ class Network:
         return functools.partial(self.model.apply, {"params": self.params}, method=name)
 
 
-@functools.partial(jax.jit, static_argnums=0, inline=True)  # Each model is traced once.
 @functools.partial(jax.jit, static_argnums=0, inline=True)  # Each model is traced once.
 def init_params(model: Scr4tch, key: jax.Array) -> Params:
     """Returns fresh float32 weights for both stages. They suit any number of frames."""

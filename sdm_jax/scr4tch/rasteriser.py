@@ -222,3 +222,15 @@ class Rasteriser:
         level = jnp.clip(LEVELS * (1 + margin / math.log(MIN_ALPHA)), 0, LEVELS - 1)
         unlisted = jnp.maximum(counts.sum() - len(places), 0)
         return owner.astype(jnp.uint32), tile.astype(jnp.uint32), level.astype(jnp.uint32), unlisted
+
+
+def render_densely(gaussians: Gaussians, camera: Camera, height: int, width: int) -> Rendered:
+    """Renders all G Gaussians at every pixel, as a baseline. Its memory grows as H W G."""
+    splats = project(gaussians, camera, height, width)
+    order = front_to_back(splats)
+    centres, covariances, opacities, values = (x[order] for x in splats)
+    x, y = jnp.unstack(pixel_centres(height, width)[:, :, None] - centres, axis=-1)  # [H, W, G]
+    xx, xy, yy = inverse(covariances).T
+    alpha = opacities * jnp.exp(-(xx * x * x + yy * y * y) / 2 - xy * x * y)
+    blended = jnp.matmul(weights(alpha), values, precision="highest")
+    return Rendered.of(blended, jnp.array(0))

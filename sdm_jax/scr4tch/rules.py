@@ -27,6 +27,7 @@ _RULES: dict[str, Rule] = {
     "loss.mask_weight": at_least(0),
     "loss.mask_balance": POSITIVE,
     "loss.depth_weight": at_least(0),
+    "loss.motion_weight": at_least(0),
     "loss.smoothness_weight": at_least(0),
     "loss.reprojection_scales": at_least(1),
     "rasteriser.tile": at_least(1),
@@ -73,15 +74,23 @@ def _conflicts(values: Mapping[str, Any]) -> Iterator[str]:
         yield "config.model.contexts: leaves no frame as a target. Give fewer than data.frames."
 
 
+# A run from before these keys has these values, and keeps them when it resumes.
+_RELEASED = {
+    "data.stream": False,
+    "data.skip_cuts": False,
+    "model.relative_time": False,
+    "loss.motion_weight": 0.0,
+}
+
 SCHEMA = Schema(
     SCR4TCH,
     _RULES,
     _conflicts,
     types={"architecture": str, "parts.masks": bool},
     later_keys=(
-        "data.skip_cuts",
+        *_RELEASED,
         "wandb",
-        "data.stream",
+        "data.simple_scenes",
         "speed.microbatch",
         "data.world",
         "model.matching",
@@ -90,7 +99,7 @@ SCHEMA = Schema(
         "evaluation.footage_frames",
         "evaluation.lpips",
     ),
-    released_values={"speed.microbatch": 0, "data.stream": False, "data.skip_cuts": False},
-    kept_keys=("data.stream", "data.skip_cuts"),
+    released_values=_RELEASED | {"speed.microbatch": 0},
+    kept_keys=tuple(_RELEASED),
     record_fields=("border",),
 )

@@ -189,8 +189,12 @@ def deform(
         return deform_contexts(features, times[contexts], time, latents.motion, kept)
 
     offsets = jax.vmap(offsets_at)(times)
-    at_own_time = offsets[contexts, np.arange(len(contexts))]
-    moves = patches.resize(DEFORMATION_SCALE * (offsets - at_own_time), *image_shape)
+    if net.model.relative_time:
+        elapsed = (kept > 0) * (latents.times[:, None] - latents.times[contexts])
+        offsets *= elapsed[..., None, None, None]
+    else:
+        offsets -= offsets[contexts, np.arange(len(contexts))]
+    moves = patches.resize(DEFORMATION_SCALE * offsets, *image_shape)
     gate = moving(parts, latents)
     if estimate:
         moves = moves.at[..., :3].add((kept > 0) * estimate.moves)
@@ -216,7 +220,7 @@ def place(
         a: jax.Array, frame: jax.Array, camera: Camera, move: jax.Array | None
     ) -> Gaussians:
         z = depth_of(a)
-        means = camera.lift(z)
+        means = camera.lift(z, None if move is None else move[..., :3])
         scales = (
             z[..., None] / (camera.focal * z.shape[1]) * (0.25 + jax.nn.sigmoid(a[..., 1:4] - 3))
         )
@@ -224,7 +228,6 @@ def place(
             camera.quaternion, geometry.unit(a[..., 4:8] + IDENTITY_QUATERNION)
         )
         if move is not None:
-            means += z[..., None] * camera.turn_to_world(move[..., :3])
             rotations = geometry.multiply(
                 geometry.unit(move[..., 3:] + IDENTITY_QUATERNION), rotations
             )

@@ -19,8 +19,8 @@ from sdm_jax.data.sources.source import Source, Video, clip_name, fingerprint
 from sdm_jax.errors import UserError
 from sdm_jax.scenes.streaming import Streamed
 from sdm_jax.scenes.world import layout
-from sdm_jax.scr4tch import posed, synthetic, world
-from sdm_jax.scr4tch.squares import square
+from sdm_jax.scr4tch import posed, synthetic
+from sdm_jax.scr4tch.framing import square
 from sdm_jax.video.cuts import MarkedVideo
 from sdm_jax.video.reading import iter_frames
 
@@ -54,6 +54,7 @@ class SyntheticSource(Source):
 
     counts: dict[str, int]  # This counts each split's clips. All but `train` are held out.
     typical_frames: int
+    simple: bool = False
     name: str = "synthetic"
 
     @property
@@ -73,14 +74,16 @@ class SyntheticSource(Source):
         ]
 
     def streamed(self, config: ConfigDict) -> Streamed:
-        return synthetic.StreamedScenes.of(config, max(self.typical_frames, config.data.frames))
+        length = max(self.typical_frames, config.data.frames)
+        return synthetic.StreamedScenes.of(config, length, simple=self.simple)
 
     @property
     def _identity(self) -> tuple[str, int, int]:
-        return "free cameras", synthetic.VERSION, self.typical_frames
+        return synthetic.kind(self.simple), synthetic.VERSION, self.typical_frames
 
     def _frames(self, split: str, index: int, fps: float, size: int) -> Iterator[np.ndarray]:
-        return iter(synthetic.render_clip(split, index, self.typical_frames, size).frames)
+        clip = synthetic.render_clip(split, index, self.typical_frames, size, self.simple)
+        return iter(clip.frames)
 
 
 @dataclasses.dataclass
@@ -90,19 +93,19 @@ class WorldSource(SyntheticSource):
     name: str = "world"
 
     def streamed(self, config: ConfigDict) -> Streamed:
-        return world.StreamedScenes.of(config, max(self.typical_frames, config.data.frames))
+        return synthetic.StreamedNatural.of(config, max(self.typical_frames, config.data.frames))
 
     @property
     def _identity(self) -> tuple[str, int, int]:
         return "square pixels", layout.VERSION, self.typical_frames
 
     def _frames(self, split: str, index: int, fps: float, size: int) -> Iterator[np.ndarray]:
-        return iter(world.Filmed(split, index, self.typical_frames, size).render().frames)
+        return iter(synthetic.Filmed(split, index, self.typical_frames, size).render().frames)
 
 
 SOURCES: dict[str, registry.Factory] = dict(
-    synthetic=lambda config: _rendered(SyntheticSource, config.data.synthetic),
-    world=lambda config: _rendered(WorldSource, config.data.world),
+    synthetic=lambda config: _rendered(SyntheticSource, config, "synthetic"),
+    world=lambda config: _rendered(WorldSource, config, "world"),
     videos=lambda config: registry.own_videos(config, evaluation_videos(config), SquareVideos),
 )
 
@@ -135,5 +138,7 @@ def read_davis(config: ConfigDict) -> list[MaskedVideo]:
         raise UserError(str(error).replace("config.data.", "config.evaluation.", 1)) from error
 
 
-def _rendered(kind: type[SyntheticSource], options: ConfigDict) -> Source:
-    return kind(dict(train=options.clips, validation=options.validation_clips), options.frames)
+def _rendered(kind: type[SyntheticSource], config: ConfigDict, name: str) -> Source:
+    options = config.data[name]
+    counts = dict(train=options.clips, validation=options.validation_clips)
+    return kind(counts, options.frames, config.data.simple_scenes)

@@ -1,10 +1,12 @@
-"""Makes ray-cast scenes for Scr4tch, with free cameras, unsteady speeds and one large mover.
+"""Makes Scr4tch's rendered scenes: ray-cast ones, and those of docs/scenes.md with square pixels.
 
-SDM's scenes do not suit it: their cameras all face one point and keep one speed, so a frame's
-number would give away its pose. Motion here is per frame, whatever the frame rate.
+SDM's ray-cast scenes do not suit it: their cameras all face one point and keep one speed, so a
+frame's number would give away its pose. Ours have free cameras, unsteady speeds and one large
+mover. Their motion is per frame, whatever the frame rate.
 """
 
 import dataclasses
+from typing import NamedTuple
 
 import numpy as np
 from scipy.spatial.transform import Rotation
@@ -12,30 +14,41 @@ from scipy.spatial.transform import Rotation
 from sdm_jax.labels import Label
 from sdm_jax.scenes.synthetic import raycast, recipe
 from sdm_jax.scenes.synthetic.clips import RenderedClip, StreamedSynthetic
+from sdm_jax.scenes.synthetic.recipe import label_of
+from sdm_jax.scenes.world import clips, layout
+from sdm_jax.scenes.world.cameras import Cameras
+from sdm_jax.scenes.world.clips import StreamedWorld, WorldClip
 
 VERSION = 1  # Raise it with any change that alters a clip.
 
 CAMERA_DISTANCE = (7.0, 9.0)
 # At these elevations, in radians, the image's far edge is 2 to 3 times as deep as its near edge.
 CAMERA_ELEVATION = (0.65, 0.9)
-CAMERA_TRANSLATION = (
-    0.15,
-    0.45,
-)  # The camera translates this many units a frame, in any direction.
-CAMERA_ROTATION_STD = (
-    0.005  # The rotation about each axis has this standard deviation, in radians a frame.
-)
+CAMERA_TRANSLATION = (0.15, 0.45)  # The camera translates this far in a frame, in any direction.
+CAMERA_ROTATION_STD = 0.005  # about each axis, in radians a frame
 OBJECT_GROWTH = 1.35  # The moving object is this many times as large as SDM's.
 OBJECT_TRANSLATION = (0.2, 0.5)  # It translates this many units a frame.
 # A frame's motion along each axis has this standard deviation, as a fraction of the mean speed.
 UNSTEADINESS = 0.3
 
+SIMPLE_VIEWPOINT = np.array([4.0, 0.0, 7.0])  # The cameras of simple scenes are around this offset.
+SIMPLE_CAMERA_STD = 0.4  # Each is this far from it along each axis.
+SIMPLE_TRANSLATION = (0.6, 0.9)  # Their object translates this many units a frame.
+SIMPLE_TEXTURE = 0  # This seeds the ground that they all share.
 
-def draw_scene(split: str, index: int, frames: int) -> recipe.RayCastScene:
+
+def kind(simple: bool) -> str:
+    """Returns the name by which stores and runs tell the two kinds of ray-cast scene apart."""
+    return "simple scenes" if simple else "free cameras"
+
+
+def draw_scene(split: str, index: int, frames: int, simple: bool = False) -> recipe.RayCastScene:
     """Draws a split's scene number `index`, which depends on nothing but the arguments.
 
-    Every fourth scene has no moving object.
+    Every fourth scene has no moving object, unless the scenes are `simple`.
     """
+    if simple:
+        return _draw_simple_scene(split, index, frames)
     seed = 2**40 + index * len(recipe.SPLITS) + recipe.SPLITS.index(split)
     rng = np.random.default_rng(seed)
     elevation, azimuth = rng.uniform(*CAMERA_ELEVATION), rng.uniform(0, 2 * np.pi)
@@ -46,15 +59,25 @@ def draw_scene(split: str, index: int, frames: int) -> recipe.RayCastScene:
     rotations = Rotation.from_rotvec(_path(rng, frames, CAMERA_ROTATION_STD * rng.normal(size=3)))
     cameras[:, :3, :3] = middle[:3, :3] @ rotations.as_matrix()
 
-    # One of SDM's scenes supplies the light and the object's appearance.
-    borrowed = recipe.draw_scene("probe", seed, 1, 1.0)
-    body = borrowed.body
-    assert body is not None
     place = recipe.LOOK_AT + np.append(rng.uniform(-1.5, 1.5, 2), 0.5)
     positions = place + _path(rng, frames, _heading(rng, 0.3) * rng.uniform(*OBJECT_TRANSLATION))
-    body = dataclasses.replace(body, half_side=OBJECT_GROWTH * body.half_side, positions=positions)
-    mover = body if index % 4 else None
-    return recipe.RayCastScene(Label.UNLABELLED, cameras, mover, borrowed.light, seed)
+    body, light = _object(seed, positions)
+    return recipe.RayCastScene(Label.UNLABELLED, cameras, body if index % 4 else None, light, seed)
+
+
+def _draw_simple_scene(split: str, index: int, frames: int) -> recipe.RayCastScene:
+    """Draws a scene in which a new object crosses the same ground, on a straight line.
+
+    Each frame's camera is drawn by itself, so only the object can tell the frames' order.
+    """
+    seed = 2**41 + index * len(recipe.SPLITS) + recipe.SPLITS.index(split)
+    rng = np.random.default_rng(seed)
+    cameras = recipe.look_at(np.tile(recipe.LOOK_AT + SIMPLE_VIEWPOINT, (frames, 1)))
+    cameras[:, :3, 3] += SIMPLE_CAMERA_STD * rng.normal(size=(frames, 3))
+    velocity = _heading(rng, 0) * rng.uniform(*SIMPLE_TRANSLATION)
+    place = recipe.LOOK_AT + np.append(rng.uniform(-0.7, 0.7, 2), 0.5)
+    body, light = _object(seed, place + np.outer(np.arange(frames) - (frames - 1) / 2, velocity))
+    return recipe.RayCastScene(Label.UNLABELLED, cameras, body, light, SIMPLE_TEXTURE)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,18 +85,21 @@ class StreamedScenes(StreamedSynthetic):
     """The scenes of `draw_scene`, rendered when a batch needs them."""
 
     labelled = False
+    simple: bool = False
 
     @property
     def digest(self) -> str:
-        return f"streamed free cameras {VERSION} {self.length}"
+        return f"streamed {kind(self.simple)} {VERSION} {self.length}"
 
     def scene(self, split: str, index: int) -> recipe.RayCastScene:
-        return draw_scene(split, index, self.length)
+        return draw_scene(split, index, self.length, self.simple)
 
 
-def render_clip(split: str, index: int, frames: int, size: int) -> RenderedClip:
+def render_clip(
+    split: str, index: int, frames: int, size: int, simple: bool = False
+) -> RenderedClip:
     """Renders the scene of `draw_scene` at `size` pixels, together with its ground truth."""
-    scene = draw_scene(split, index, frames)
+    scene = draw_scene(split, index, frames, simple)
     positions = scene.body.positions if scene.body else np.full((frames, 3), np.nan)
     images = raycast.render_scene(scene, size)
     return RenderedClip(
@@ -90,6 +116,59 @@ def with_cameras_and_times(
     """
     body = scene.body and dataclasses.replace(scene.body, positions=scene.body.positions[times])
     return dataclasses.replace(scene, camera_to_world=scene.camera_to_world[cameras], body=body)
+
+
+class Filmed(NamedTuple):
+    """One scene of a split, which can be rendered with its object at any of its times."""
+
+    split: str
+    number: int
+    frames: int
+    size: int
+
+    def render(self, time: int | None = None) -> WorldClip:
+        """Renders each frame from its own camera, and all at one frame's `time` if that is given.
+
+        A camera has the same exposure and noise at every time.
+        """
+        times = np.arange(self.frames) if time is None else np.full(self.frames, time)
+        rng = layout.generator(self.split, self.number)
+        scene = layout.draw_layout(rng, label_of(self.split, self.number), self.frames)
+        return clips.render_layout(rng, _restaged(scene, times), self.split, self.size)
+
+
+@dataclasses.dataclass(frozen=True)
+class StreamedNatural(StreamedWorld):
+    """The scenes of `Filmed`, rendered when a batch needs them."""
+
+    labelled = False
+
+    @property
+    def digest(self) -> str:
+        return f"streamed square pixels {layout.VERSION} {self.length}"
+
+    def staged(self, scene: layout.Layout) -> layout.Layout:
+        return _restaged(scene, np.arange(self.length))
+
+
+def _restaged(scene: layout.Layout, times: np.ndarray) -> layout.Layout:
+    """Extends the frame to a square, and puts each frame's objects where they are at `times`."""
+    poses, focal_lengths = scene.cameras
+    square = focal_lengths.min(axis=1, keepdims=True).repeat(2, axis=1)
+    solids = [
+        x._replace(rotations=x.rotations[times], positions=x.positions[times]) for x in scene.solids
+    ]
+    return dataclasses.replace(
+        scene, cameras=Cameras(poses, square), solids=solids, movers=scene.movers[times]
+    )
+
+
+def _object(seed: int, positions: np.ndarray) -> tuple[recipe.Body, np.ndarray]:
+    """Returns the object of one of SDM's scenes, enlarged and on a new path, and its light."""
+    scene = recipe.draw_scene("probe", seed, 1, 1.0)
+    assert scene.body is not None
+    half_side = OBJECT_GROWTH * scene.body.half_side
+    return dataclasses.replace(scene.body, half_side=half_side, positions=positions), scene.light
 
 
 def _heading(rng: np.random.Generator, vertical: float) -> np.ndarray:

@@ -28,7 +28,11 @@ def bilinear(image: jax.Array, pixels: jax.Array) -> jax.Array:
 
 
 def warp(
-    images: jax.Array, cameras: Camera, sources: np.ndarray, depth: jax.Array
+    images: jax.Array,
+    cameras: Camera,
+    sources: np.ndarray,
+    depth: jax.Array,
+    moves: jax.Array | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """Warps the neighbours of each source view into that view.
 
@@ -37,6 +41,8 @@ def warp(
         cameras: Their cameras, [N].
         sources: The indices of the source views, [S].
         depth: The sources' depth, [S, H, W].
+        moves: How the sources' points have moved at each view's time, [N, S, H, W, 3], as
+            `Camera.lift` takes it. Without it, the scene is static.
 
     Returns:
         What each neighbour shows at the source's pixels, [S, J, H, W, C], and where that is valid,
@@ -47,14 +53,16 @@ def warp(
     neighbours = np.argsort(gaps, kind="stable")[:, 1 : 2 * REACH + 1]
     near = np.take_along_axis(gaps, neighbours, axis=1) <= REACH
 
-    def look(points: jax.Array, image: jax.Array, camera: Camera) -> tuple[jax.Array, jax.Array]:
-        pixels, in_front = camera.project(points, height, width)
+    def look(
+        source: Camera, z: jax.Array, move: jax.Array | None, image: jax.Array, camera: Camera
+    ) -> tuple[jax.Array, jax.Array]:
+        pixels, in_front = camera.project(source.lift(z, move), height, width)
         inside = ((pixels >= 0) & (pixels <= np.array([width, height]))).all(axis=-1)
         return bilinear(image, pixels), in_front & inside
 
-    points = jax.vmap(Camera.lift)(cameras.at(sources), depth)
-    seen, valid = jax.vmap(jax.vmap(look, (None, 0, 0)))(
-        points, images[neighbours], cameras.at(neighbours)
+    moves = None if moves is None else moves[neighbours, np.arange(len(sources))[:, None]]
+    seen, valid = jax.vmap(jax.vmap(look, (None, None, 0, 0, 0)))(
+        cameras.at(sources), depth, moves, images[neighbours], cameras.at(neighbours)
     )
     return seen, valid & near[..., None, None]
 
@@ -67,6 +75,7 @@ def reprojection_loss(
     sources: np.ndarray,
     depth: jax.Array,
     scales: int,
+    moves: jax.Array | None = None,
 ) -> jax.Array:
     """Returns the mean absolute difference between the sources and their warped neighbours.
 
@@ -79,16 +88,18 @@ def reprojection_loss(
         sources: The indices of the source views, [S].
         depth: The sources' depth, [S, H, W].
         scales: How many image scales to average over. Each is half the size of the one before.
+        moves: The sources' moves, as `warp` takes them.
     """
     # A fourth channel says how static each pixel is, so that it is warped with the colours.
     images = jnp.concatenate([frames, 1 - moving[..., None]], axis=-1)
     losses = []
     for _ in range(scales):
         own = images[sources, None]
-        seen, valid = warp(images, cameras, sources, depth)
+        seen, valid = warp(images, cameras, sources, depth, moves)
         weight = jax.lax.stop_gradient(valid * own[..., 3] * seen[..., 3])
         losses.append(weighted_mean(jnp.abs(own - seen)[..., :3].mean(axis=-1), weight))
-        images, depth = _halve(images), _halve(depth[..., None])[..., 0]
+        images, moves = jax.tree.map(_halve, (images, moves))
+        depth = _halve(depth[..., None])[..., 0]
     return jnp.stack(losses).mean()
 
 
@@ -122,4 +133,4 @@ def weighted_mean(values: jax.Array, weights: jax.Array) -> jax.Array:
 
 
 def _halve(images: jax.Array) -> jax.Array:
-    return einops.reduce(images, "n (h 2) (w 2) c -> n h w c", "mean")
+    return einops.reduce(images, "... (h 2) (w 2) c -> ... h w c", "mean")

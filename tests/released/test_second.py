@@ -23,7 +23,7 @@ from sdm_jax.data.store import Store
 from sdm_jax.evaluation.labels import predictions
 from sdm_jax.evaluation.labels.probe import Probe
 from sdm_jax.evaluation.scr4tch import report
-from sdm_jax.evaluation.scr4tch.results import Comparison
+from sdm_jax.evaluation.scr4tch.metrics import Comparison
 from sdm_jax.main import main
 from sdm_jax.scenes.folders import WorldClips
 from sdm_jax.scr4tch import posed, trained

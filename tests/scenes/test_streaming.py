@@ -14,8 +14,7 @@ from sdm_jax.scenes.synthetic.recipe import label_of
 from sdm_jax.scenes.world import clips as world
 from sdm_jax.scenes.world import sensor, textures
 from sdm_jax.scenes.world.clips import StreamedWorld
-from sdm_jax.scr4tch import synthetic as free_cameras
-from sdm_jax.scr4tch import world as square_pixels
+from sdm_jax.scr4tch import synthetic as scr4tch_scenes
 from sdm_jax.training import sharding
 from tests.helpers import own_videos, prepared, write_videos
 
@@ -49,11 +48,11 @@ def test_a_natural_scene_is_the_stored_one_but_for_its_noise():
 
 def test_scr4tchs_scenes_are_its_stored_ones_at_the_chosen_times():
     shape, times = SHAPE | dict(length=5), [0, 2, 4]
-    found = rendered(free_cameras.StreamedScenes(**shape), "train", (0, 1), times)
-    stored = [free_cameras.render_clip("train", i, 5, 32).frames[times] for i in (0, 1)]
+    found = rendered(scr4tch_scenes.StreamedScenes(**shape), "train", (0, 1), times)
+    stored = [scr4tch_scenes.render_clip("train", i, 5, 32).frames[times] for i in (0, 1)]
     assert np.abs(found - stored).max() <= 1
-    found = rendered(square_pixels.StreamedScenes(**shape), "train", (1, 3), times)
-    stored = np.array([square_pixels.Filmed("train", i, 5, 32).render().frames for i in (1, 3)])
+    found = rendered(scr4tch_scenes.StreamedNatural(**shape), "train", (1, 3), times)
+    stored = np.array([scr4tch_scenes.Filmed("train", i, 5, 32).render().frames for i in (1, 3)])
     assert np.abs(found - stored[:, times]).mean() < 0.3 * np.abs(found - stored[:, 4::-2]).mean()
 
 

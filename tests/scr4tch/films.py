@@ -4,7 +4,7 @@ import cv2
 import numpy as np
 from scipy import ndimage
 
-from sdm_jax.scr4tch import world
+from sdm_jax.scr4tch import synthetic
 
 HEIGHT, WIDTH, SIDE, STEP = 96, 160, 32, 6
 
@@ -27,7 +27,7 @@ def sliding(count, seed=0):
 
 def walking(count):
     """A static natural scene in which the camera turns and steps."""
-    return world.Filmed("validation", 17, count, 192).render()
+    return synthetic.Filmed("validation", 17, count, 192).render()
 
 
 def panning(count, degrees, step, sway=0.0):

@@ -12,7 +12,7 @@ from PIL import Image
 
 from sdm_jax.config import load_config
 from sdm_jax.data.sources import davis
-from sdm_jax.evaluation.scr4tch import footage, metrics, real, rendered, synthetic
+from sdm_jax.evaluation.scr4tch import metrics, real, rendered
 from sdm_jax.main import main
 from sdm_jax.scr4tch import exported, poses, task, trained
 from sdm_jax.scr4tch.learner import Batch
@@ -149,15 +149,15 @@ def test_stretches_join_into_one_path_at_one_scale(model, monkeypatch):
 
 def test_its_scenes_move_as_rendered_ones_do(model):
     clips = [x for i in range(8) if (x := rendered.clip(model.config, "test", i)).masks.any()]
-    _, movers, static, moving = synthetic.camera_by_time(model, clips)[0]
+    _, movers, static, moving = rendered.camera_by_time(model, clips)[0]
     assert movers.value > movers.baselines["undeformed"] + 1
     assert moving.value > 0.5 * moving.baselines["truth"] > static.value
 
 
 def test_a_batch_has_the_planned_shapes_and_trains_each_head(model):
-    config = load_config("scr4tch_builtin", {"batch_size": 1})
+    config = load_config("scr4tch_builtin", {"batch_size": 1, "features.image_size": 96})
     workload = Scr4tchWorkload(config, jax.devices()[:1])
-    frames = resize(films.sliding(3)[0], 192)[None]
+    frames = resize(films.sliding(3)[0], 96)[None]
     found = task.estimates(workload.learner.model, frames, 1)
     batch = Batch(frames, np.uint32([[0, 1]]), np.float32([0.5]), Phase.RENDERED, found)
     assert jax.tree.map(np.shape, batch) == jax.tree.map(np.shape, workload.random_batch())
@@ -172,9 +172,9 @@ def test_a_batch_has_the_planned_shapes_and_trains_each_head(model):
 def test_real_cameras_views_and_masks(model, samples):
     if not (filmed := samples.parent / "real" / "camera").is_dir():
         pytest.skip("the real footage is absent")
-    clips = footage.read(filmed, 9)
+    clips = real.read_footage(filmed, 9)
     fox = next(x for x in clips if x.sequence == "fox")
-    cameras, views, *_ = footage.evaluate(model, [fox], lpips=False)
+    cameras, views, *_ = real.footage(model, [fox], lpips=False)
     turn_error, turn_sign, heading = (x.value for x in cameras.scores)
     assert turn_error < 0.12 and turn_sign == 1 and heading > 0.8
     assert views.scores[0].value > max(views.scores[0].baselines.values())
@@ -183,6 +183,6 @@ def test_real_cameras_views_and_masks(model, samples):
 
 def test_a_path_and_its_csv_rows_convert_both_ways():
     rows = np.random.default_rng(0).normal(0, 10, (4, 6))
-    path = footage.path_of(rows)
-    np.testing.assert_allclose(footage.motion_of(path), rows)
+    path = real.path_of(rows)
+    np.testing.assert_allclose(real.motion_of(path), rows)
     np.testing.assert_allclose(path[1, :3, 3], rows[0, :3])

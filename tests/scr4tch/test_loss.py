@@ -1,4 +1,6 @@
 import dataclasses
+import functools
+import pkgutil
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +11,9 @@ from scipy.special import logit
 
 from sdm_jax.config import load_config
 from sdm_jax.scenes.synthetic.recipe import FOCAL_LENGTH
-from sdm_jax.scr4tch import scene, synthetic
-from sdm_jax.scr4tch.draws import Draws
+from sdm_jax.scr4tch import scene, synthetic, warping
 from sdm_jax.scr4tch.learner import Learner
+from sdm_jax.scr4tch.loss import Draws
 from sdm_jax.scr4tch.model import FOCAL
 from sdm_jax.scr4tch.parts import Parts
 from sdm_jax.scr4tch.rasteriser import Rendered
@@ -208,8 +210,28 @@ def test_the_gaussian_pass_sends_no_gradient_to_cameras(net):
     assert first != second and not gradient.any()
 
 
+def compiled_for_its_views(function):
+    """Compiles a function once for each value of its NumPy indices and its numbers."""
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def compiled(fixed, arrays):
+        given = {i: np.array(x) if isinstance(x, tuple) else x for i, x in fixed} | arrays
+        return function(*(given[i] for i in sorted(given)))
+
+    def call(*arguments):
+        fixed, arrays = [], {}
+        for i, x in enumerate(arguments):
+            if isinstance(x, int) or np.ndim(x[0]) == 0:
+                fixed.append((i, x if isinstance(x, int) else tuple(x)))
+            else:
+                arrays[i] = x
+        return compiled(tuple(fixed), arrays)
+
+    return call
+
+
 def test_each_switch_changes_or_removes_its_term(net, monkeypatch):
-    """Each pass is compiled once, and not once for each switch."""
+    """Each pass is compiled once and whole, and not for each switch or operation by operation."""
     passes = {}
 
     def compiled(self, name):
@@ -217,6 +239,11 @@ def test_each_switch_changes_or_removes_its_term(net, monkeypatch):
 
     original, fixed = type(net).__getattr__, draws(net, kept=2, routed=True)
     monkeypatch.setattr(type(net), "__getattr__", compiled)
+    for name in ("reprojection_loss", "reprojection_error"):
+        monkeypatch.setattr(warping, name, compiled_for_its_views(getattr(warping, name)))
+    for name in ("scene.place", "warping.smoothness_loss", "loss.cameras_of", "loss._local_mean"):
+        path = f"sdm_jax.scr4tch.{name}"
+        monkeypatch.setattr(path, jax.jit(pkgutil.resolve_name(path)))
     quick = dict(rasterise=jax.jit(OBJECTIVE.rasterise), augment=lambda key, frames: frames)
 
     def terms(options=(), **off):
@@ -227,7 +254,9 @@ def test_each_switch_changes_or_removes_its_term(net, monkeypatch):
     changed = dict(exchange="latent", explicit_cameras="latent", intrinsics="reprojection")
     changed |= dict(context_only="static", deformation="dynamic", mask_gate="dynamic")
     for part, term in (changed | dict(routing="static")).items():
-        assert terms(**{part: False})[term] != whole[term], part
+        without = terms(**{part: False})
+        assert without[term] != whole[term], part
+        assert part != "mask_gate" or without["motion"] != whole["motion"]
     other = terms(dict(mask_teacher="reprojection", noise_backdrop=False))
     assert {x for x in whole if other[x] != whole[x]} == {"mask", "static", "dynamic"}
     left = terms(masks=False, reprojection=False, distillation=False, consistency=False)

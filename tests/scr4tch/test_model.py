@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from sdm_jax.scr4tch import patches, scene
+from sdm_jax.scr4tch.model import Network
 from sdm_jax.scr4tch.parts import Parts
 from tests.scr4tch.small import FRAMES, draws, network
 
@@ -23,9 +24,14 @@ def net():
     return network({"model.flow_cues": True, "model.depth": 3})
 
 
+@functools.partial(jax.jit, static_argnums=0)
+def bootstrap(model, params, splits):
+    return Network(model, params).bootstrap(FRAMES, 1, splits)
+
+
 @pytest.fixture(scope="module")
 def latents(net):
-    return jax.jit(net.bootstrap)(FRAMES, 1, draws(net).splits)
+    return bootstrap(net.model, net.params, draws(net).splits)
 
 
 def test_a_splits_camera_never_sees_the_other_split(net):
@@ -89,3 +95,10 @@ def test_nothing_moves_at_its_own_time_or_outside_the_mask(net, latents):
     moves = np.asarray(deform(latents.features[::2], latents._replace(mask_logits=logits), 2))
     assert not moves[0, 0].any() and not moves[2, 1].any() and not moves[..., :8, :].any()
     assert moves[1, ..., 8:, :].all()
+
+
+def test_times_stay_apart_whatever_all_the_views_share(net, latents):
+    head = dict(kernel=net.params["time_out"]["kernel"], bias=np.float32([20]))
+    times = bootstrap(net.model, net.params | dict(time_out=head), draws(net).splits).times
+    np.testing.assert_allclose(times, latents.times, atol=1e-3)
+    assert times.std() == pytest.approx(1, abs=0.02)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from scipy.spatial.transform import Rotation
 
-from sdm_jax.scr4tch import dense, rasteriser
+from sdm_jax.scr4tch import rasteriser
 from sdm_jax.scr4tch.geometry import Camera
 from sdm_jax.scr4tch.rasteriser import Gaussians, Rasteriser
 
@@ -61,7 +61,7 @@ def test_it_equals_a_renderer_of_all_pairs(kind, monkeypatch):
         monkeypatch.setattr(rasteriser, "KEYS", 0)
         render = Rasteriser(HEIGHT, WIDTH, tile=5, capacity=COUNT + 1)
     elif kind == "dense":
-        render = functools.partial(dense.render, height=HEIGHT, width=WIDTH)
+        render = functools.partial(rasteriser.render_densely, height=HEIGHT, width=WIDTH)
     render = jax.jit(render)
     for scene in map(random_scene, range(10)):
         view = render(*scene)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from sdm_jax.evaluation.scr4tch import metrics
-from sdm_jax.evaluation.scr4tch.results import Comparison
+from sdm_jax.evaluation.scr4tch.metrics import Comparison
 from sdm_jax.scr4tch.matching.cameras import USUAL_FOCAL
 from sdm_jax.scr4tch.model import FOCAL
 from sdm_jax.scr4tch.trained import Trained

@@ -15,7 +15,7 @@ from PIL import Image
 from tqdm import tqdm
 
 from sdm_jax.evaluation.scr4tch import metrics
-from sdm_jax.evaluation.scr4tch.results import Comparison
+from sdm_jax.evaluation.scr4tch.metrics import Comparison
 from sdm_jax.scr4tch import patches
 from sdm_jax.scr4tch.reconstruction import windows
 from sdm_jax.scr4tch.trained import Trained

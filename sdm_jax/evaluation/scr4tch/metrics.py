@@ -1,15 +1,39 @@
-"""Computes the metrics of cameras, views and masks, in NumPy.
+"""Computes the metrics of cameras, views and masks in NumPy, and holds a test's results.
 
 Poses are camera-to-world matrices [..., 4, 4]. Axes: M pairs of adjacent frames, T frames, H and W
 pixels.
 """
 
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
 import numpy as np
 import scipy.ndimage
+import scipy.stats
 from scipy.spatial.transform import Rotation
 
 THRESHOLDS = (5, 15, 30)  # Accuracy is reported at each of these errors, in degrees.
 DIRECTIONS = 2000  # The constant baseline tries this many directions, about 4 degrees apart.
+
+
+class Comparison(NamedTuple):
+    """The model's value of one metric, beside the values of its baselines."""
+
+    metric: str
+    value: float
+    baselines: Mapping[str, float]  # each baseline's value, by its name
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    """The scores of one test on one set of data, with a note that says how to read them."""
+
+    data: str
+    test: str
+    note: str
+    scores: Sequence[Comparison]
+    pictures: Mapping[str, bytes] = dataclasses.field(default_factory=dict)  # PNGs, by caption
 
 
 def steps(poses: np.ndarray) -> np.ndarray:
@@ -102,6 +126,16 @@ def mask_scores(predicted: np.ndarray, true: np.ndarray) -> dict[str, float]:
     both = (predicted & true).sum()
     counts = {"IoU": (predicted | true).sum(), "precision": predicted.sum(), "recall": true.sum()}
     return {name: float(both / max(count, 1)) for name, count in counts.items()}
+
+
+def order(times: np.ndarray) -> float:
+    """Returns the mean absolute rank correlation of clips' times [B, T] with its frames' order.
+
+    A clip whose times are all equal scores 0.
+    """
+    frames = np.arange(times.shape[1])
+    found = [scipy.stats.spearmanr(x, frames).statistic if np.ptp(x) else 0 for x in times]
+    return float(np.abs(found).mean())
 
 
 def leak(styled_render: np.ndarray, clean_render: np.ndarray, styling: np.ndarray) -> float:

@@ -1,18 +1,42 @@
-"""Renders a run's test clips: natural scenes if it has `matching` or trained on them, or ray-cast.
+"""Runs every test on rendered clips that training never saw. Axes: N views, H and W pixels.
 
-Axes: N views, H and W pixels.
+They are natural scenes if the model has `matching` or trained on them, and otherwise ray-cast ones.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 from ml_collections import ConfigDict
+from tqdm import tqdm
 
 from sdm_jax.data.shares import shares
+from sdm_jax.evaluation.scr4tch import cameras, masks, metrics, views
+from sdm_jax.evaluation.scr4tch.metrics import Comparison, Result
+from sdm_jax.reporting import maps
 from sdm_jax.scenes.synthetic import raycast, recipe
-from sdm_jax.scr4tch import synthetic, world
+from sdm_jax.scr4tch import poses, synthetic
+from sdm_jax.scr4tch.augmentation import rotate_hue
+from sdm_jax.scr4tch.reconstruction import pictures
+from sdm_jax.scr4tch.trained import Trained
+
+SLOW_CLIPS = 64  # The last three tests use at most this many clips, in which something moves.
+STYLE = 1 / 3  # The leak test rotates hue by this fraction of a full circle.
+TIMES_NOTE = (
+    "Spearman's correlation between a clip's predicted times and the order of its frames, without "
+    "its sign: the network is not told the order, so time may run either way."
+)
+GRID_NOTE = (
+    "Rows take one view's time and columns one view's camera. Cells off the diagonal were never "
+    "filmed, and are scored against the ray caster. Change is the RMS deviation down a column. "
+    "Undeformed renders keep no motion token. The bootstrap saw every frame."
+)
+LEAK_NOTE = (
+    "Latent renders with l motion tokens; the bootstrap saw the targets. For the leak it sees them "
+    "with another hue, and the figure is the share of that change that reaches the render."
+)
 
 NATURAL, RAY_CAST = "natural scenes", "ray-cast scenes"
 MATCHED_SIZE = 256  # A model that takes frames of any size is tested at this one.
@@ -29,7 +53,158 @@ class Clip(NamedTuple):
     frozen: Callable[[int], tuple[np.ndarray, np.ndarray]]
 
 
-def name(config: ConfigDict) -> str:
+def evaluate(
+    model: Trained, count: int, probe_steps: int, split: str = "test", lpips: bool = False
+) -> Iterator[Result]:
+    """Yields the results on cameras, withheld views, masks, times, camera by time, and leak.
+
+    Args:
+        model: The model to test.
+        count: The number of clips. The mask probe is fitted to as many other clips.
+        probe_steps: The number of steps for which that probe is trained.
+        split: The split of the clips, "test" or "validation".
+        lpips: Whether withheld views are also scored by LPIPS.
+    """
+    data = _name(model.config) + ("" if split == "test" else f", {split}")
+    test = _render_split(model, split, count)
+    found = [model.infer(x.frames).cameras for x in tqdm(test, "Finding cameras", mininterval=1)]
+    predicted = np.array([poses.matrices(x) for x in found])
+    focals = np.array([x.focal for x in found])
+    true, true_focals = np.array([x.poses for x in test]), np.array([x.focals for x in test])
+    scores = cameras.scores(
+        predicted, true, focals, true_focals, cameras.first_guess(model, test[0].frames[0])
+    )
+    yield Result(data, "cameras", f"{count} clips. {cameras.NOTE}", scores)
+
+    scores = views.scores(model, ((x.frames, x.poses) for x in test), lpips)
+    yield Result(data, "withheld views", views.NOTE, scores, _view_pictures(model, test[:4]))
+
+    if model.model.matching:
+        note, scores = masks.THRESHOLD_NOTE, masks.whole_video_scores(model, _labelled(test))
+    else:
+        train = _labelled(_render_split(model, "probe", count))
+        note, scores = masks.NOTE, masks.scores(model, train, _labelled(test), probe_steps)
+    yield Result(data, "masks", note, scores, _mask_pictures(model, test[:4]))
+
+    if movers := [x for x in test if x.masks.any()][:SLOW_CLIPS]:
+        if not model.model.matching:
+            yield Result(data, "times", TIMES_NOTE, _times(model, movers))
+        yield Result(data, "camera by time", GRID_NOTE, *camera_by_time(model, movers))
+        yield Result(data, "leak", LEAK_NOTE, list(_leak(model, movers)))
+
+
+def _render_split(model: Trained, split: str, count: int) -> list[Clip]:
+    numbers = tqdm(range(count), f"Rendering {split}", mininterval=1)
+    return [clip(model.config, split, i) for i in numbers]
+
+
+def _labelled(clips: Sequence[Clip]) -> list[masks.Labelled]:
+    return [masks.Labelled(x.frames, x.masks.view("i1")) for x in clips]
+
+
+def _times(model: Trained, clips: Sequence[Clip]) -> list[Comparison]:
+    """Tests that a clip's times are in the order of its frames, and have not collapsed."""
+    ours, untrained = (
+        np.array([net.latents(x.frames).times for x in clips]) for net in (model, model.untrained())
+    )
+    measures = {"rank correlation": metrics.order, "range": lambda x: np.ptp(x, axis=1).mean()}
+    return [
+        Comparison(f"{name} of times", float(f(ours)), {"untrained": float(f(untrained))})
+        for name, f in measures.items()
+    ]
+
+
+def camera_by_time(
+    model: Trained, clips: Sequence[Clip]
+) -> tuple[list[Comparison], dict[str, bytes]]:
+    """Tests that camera and time are separate, by rendering every camera at every time.
+
+    Returns:
+        The scores, and a picture of the first clip's renders.
+    """
+    count, rows = len(clips[0].frames), []
+    shown: dict[str, bytes] = {}
+    times, viewpoints = np.indices((count, count))
+    unfilmed = times != viewpoints
+    for x in tqdm(clips, "Rendering camera by time", mininterval=1):
+        estimate = model.estimate(x.frames)
+        cells = pictures.camera_by_time(model, model.infer(x.frames, None, estimate))
+        still = model.infer(x.frames, 0, estimate)
+        undeformed = np.array(
+            [model.draw(still, 0, pose) for pose in poses.matrices(still.cameras)]
+        )
+        frames, moving = map(np.array, zip(*map(x.frozen, range(count)), strict=True))
+        true, images = np.array([model.images(row) for row in frames]), model.images(x.frames)
+        moving = np.array([model.images(255 * row.view("u1")) > 0.5 for row in moving])
+        ever_moving, movers = moving.any(axis=0), moving & unfilmed[..., None, None]
+
+        # A clip's row holds three PSNRs, two more on the movers, and then four variances over time:
+        # ours and the true one on static pixels, and the same on moving pixels.
+        guesses = cells, images[viewpoints], images[times]
+        values = [metrics.psnr(guess, true)[unfilmed].mean() for guess in guesses]
+        for guess in (cells, undeformed[viewpoints]):
+            values.append(
+                metrics.psnr(guess[movers][None], true[movers][None]) if movers.any() else np.nan
+            )
+        variances = [renders.var(axis=0).mean(axis=-1) for renders in (cells, true)]
+        for region in (~ever_moving, ever_moving):
+            values += [(variance * region).sum() / max(region.sum(), 1) for variance in variances]
+        rows.append(values)
+        shown = shown or {"The first clip": maps.encoded(pictures.grid(x.frames, cells), "PNG")}
+    means = np.nanmean(rows, axis=0)
+    ours, column, row, deformed, rigid = means[:5].tolist()
+    scores = [
+        Comparison("PSNR", ours, {"the column's frame": column, "the row's frame": row}),
+        Comparison("PSNR of movers", deformed, {"undeformed": rigid}),
+    ]
+    changes = np.sqrt(means[5:]).reshape(2, 2).tolist()
+    for name, (change, truth) in zip(("static", "moving"), changes, strict=True):
+        scores.append(Comparison(f"change of {name} pixels", change, {"truth": truth}))
+    return scores, shown
+
+
+def _leak(model: Trained, clips: Sequence[Clip]) -> Iterator[Comparison]:
+    """Tests how much of the targets' appearance reaches the latent render through the tokens."""
+    contexts, targets = model.model.views(len(clips[0].frames))
+    clean = np.array([model.images(x.frames) for x in clips])
+    styled = np.asarray(rotate_hue(jnp.asarray(clean), STYLE))
+    mean_context = clean[:, contexts].mean(1, keepdims=True)
+    baseline = float(metrics.psnr(mean_context, clean[:, targets]).mean())
+
+    def render(kept: int, seen: np.ndarray) -> np.ndarray:
+        pairs = zip(clips, seen, strict=True)
+        return np.array([model.latent_render(x.frames, kept, images) for x, images in pairs])
+
+    for kept in tqdm(sorted({0, 1, model.model.motion_tokens}), "Testing the leak", mininterval=1):
+        plain, changed = render(kept, clean), render(kept, styled)
+        psnr = float(metrics.psnr(plain, clean[:, targets]).mean())
+        yield Comparison(f"PSNR, l = {kept}", psnr, {views.MEAN: baseline})
+        leak = metrics.leak(changed, plain, (styled - clean)[:, targets])
+        yield Comparison(f"leak, l = {kept}", leak, {"copying the input": 1.0})
+
+
+def _view_pictures(model: Trained, clips: Sequence[Clip]) -> dict[str, bytes]:
+    """Draws each clip's first target beside our render of it and the baselines' guesses."""
+    _, (target, *_) = model.model.views(len(clips[0].frames))
+    rows = {}
+    for i, x in enumerate(clips):
+        guesses = views.withheld(model, x.frames, x.poses)
+        rows[f"clip {i}"] = [x.frames[target], *(pictures.to_bytes(y[0]) for y in guesses.values())]
+    return {"The first clips": maps.encoded(maps.grid("", ["target", *guesses], rows), "PNG")}
+
+
+def _mask_pictures(model: Trained, clips: Sequence[Clip]) -> dict[str, bytes]:
+    """Draws each clip's first frame above its predicted mask and its true one."""
+    rows = {
+        "frame": [x.frames[0] for x in clips],
+        "predicted": [pictures.to_bytes(model.infer(x.frames).masks[0]) for x in clips],
+        "true": [pictures.to_bytes(x.masks[0]) for x in clips],
+    }
+    columns = [f"clip {i}" for i in range(len(clips))]
+    return {"The first clips": maps.encoded(maps.grid("", columns, rows), "PNG")}
+
+
+def _name(config: ConfigDict) -> str:
     return NATURAL if _is_natural(config) else RAY_CAST
 
 
@@ -37,11 +212,11 @@ def clip(config: ConfigDict, split: str, index: int) -> Clip:
     """Renders a split's clip number `index`, with as many frames as the run's clips have."""
     size = MATCHED_SIZE if config.model.matching else config.features.image_size
     if _is_natural(config):
-        return _natural(world.Filmed(split, index, config.data.frames, size))
-    return _ray_cast(ray_cast_scene(config, split, index), size)
+        return _natural(synthetic.Filmed(split, index, config.data.frames, size))
+    return _ray_cast(_ray_cast_scene(config, split, index), size)
 
 
-def ray_cast_scene(config: ConfigDict, split: str, index: int) -> recipe.RayCastScene:
+def _ray_cast_scene(config: ConfigDict, split: str, index: int) -> recipe.RayCastScene:
     """Cuts a clip from the middle of a scene as long as the stored ones.
 
     The clips cycle through the frame spacings that training used.
@@ -52,7 +227,7 @@ def ray_cast_scene(config: ConfigDict, split: str, index: int) -> recipe.RayCast
     times = (1 + index // 4 % widest) * np.arange(count)
     times += (length - 1 - times[-1]) // 2
     return synthetic.with_cameras_and_times(
-        synthetic.draw_scene(split, index, length), times, times
+        synthetic.draw_scene(split, index, length, config.data.simple_scenes), times, times
     )
 
 
@@ -60,7 +235,7 @@ def _is_natural(config: ConfigDict) -> bool:
     return config.model.matching or "world" in shares(config)
 
 
-def _natural(scene: world.Filmed) -> Clip:
+def _natural(scene: synthetic.Filmed) -> Clip:
     def frozen(time: int) -> tuple[np.ndarray, np.ndarray]:
         still = scene.render(time)
         return still.frames, still.mask

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from sdm_jax.errors import printable
-from sdm_jax.evaluation.scr4tch.results import Comparison, Result
+from sdm_jax.evaluation.scr4tch.metrics import Comparison, Result
 from sdm_jax.reporting import figures, page
 from sdm_jax.reporting.terminal import columns
 from sdm_jax.scr4tch.trained import Trained

@@ -7,7 +7,7 @@ from pathlib import Path
 from ml_collections import ConfigDict
 
 from sdm_jax.data.sources import leakage
-from sdm_jax.evaluation.scr4tch import footage, lpips, real, report, synthetic
+from sdm_jax.evaluation.scr4tch import lpips, real, rendered, report
 from sdm_jax.files import absolute, as_path, named_errors, write_atomically
 from sdm_jax.reporting.heartbeat import stage
 from sdm_jax.reporting.page import REPORT
@@ -34,7 +34,7 @@ def run(config: ConfigDict, workdir: Sequence[Path], extract: bool) -> int:
         sequences = posed.find(root) if options.posed else []
         masked = sources.read_davis(config)
         labelled = (
-            footage.read(as_path(options.footage), options.footage_frames)
+            real.read_footage(as_path(options.footage), options.footage_frames)
             if options.footage
             else []
         )
@@ -50,10 +50,10 @@ def run(config: ConfigDict, workdir: Sequence[Path], extract: bool) -> int:
             }
         # These are generators, so that each test runs only when the loop below reaches it.
         tests = itertools.chain(
-            synthetic.evaluate(
+            rendered.evaluate(
                 model, options.clips, options.probe_steps, options.split, options.lpips
             ),
-            footage.evaluate(model, labelled, options.lpips) if labelled else (),
+            real.footage(model, labelled, options.lpips) if labelled else (),
             (real.davis(model, x, options.probe_steps) for x in [masked] if x),
             *(real.sequence(model, name, x, config) for name, x in loaded.items()),
         )

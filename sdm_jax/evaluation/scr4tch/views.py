@@ -7,7 +7,7 @@ from tqdm import tqdm
 
 from sdm_jax.evaluation.scr4tch import metrics
 from sdm_jax.evaluation.scr4tch.lpips import lpips as perceptual_distance
-from sdm_jax.evaluation.scr4tch.results import Comparison
+from sdm_jax.evaluation.scr4tch.metrics import Comparison
 from sdm_jax.scr4tch import poses
 from sdm_jax.scr4tch.trained import Trained
 

@@ -1,22 +1,31 @@
 """Writes a reconstruction's folder, one window at a time. docs/scr4tch.md lists the files."""
 
 import itertools
+import json
 import logging
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
+import scipy.special
+from numpy.typing import ArrayLike
 from PIL import Image
 from tqdm import tqdm
 
 from sdm_jax.reporting.movie import movie
 from sdm_jax.scr4tch import poses
 from sdm_jax.scr4tch.framing import Framing
-from sdm_jax.scr4tch.rasteriser import Rendered
-from sdm_jax.scr4tch.reconstruction import formats, pictures, viewer, windows
+from sdm_jax.scr4tch.rasteriser import Gaussians, Rendered
+from sdm_jax.scr4tch.reconstruction import pictures, viewer, windows
 from sdm_jax.scr4tch.reconstruction.windows import Window
 from sdm_jax.scr4tch.trained import Trained
+
+FORMAT_VERSION = 1  # of transforms.json
+HARMONIC = 0.5 / np.sqrt(np.pi)  # This is the value of the spherical harmonic of degree 0.
+PROPERTIES = (
+    "x y z nx ny nz f_dc_0 f_dc_1 f_dc_2 opacity scale_0 scale_1 scale_2 rot_0 rot_1 rot_2 rot_3"
+)
 
 IMAGES, GAUSSIANS, MASKS, DEPTH = "images", "gaussians", "masks", "depth"
 PAGE = "scene.html"
@@ -27,16 +36,13 @@ PLOTTED_SHOTS = 8  # The plot of the cameras' paths shows this many of the longe
 log = logging.getLogger(__name__)
 
 
-def write_images(
-    folder: Path, frames: Iterable[np.ndarray], size: int, whole: bool = False
-) -> np.ndarray:
-    """Saves as a JPEG each frame's central square or, if `whole`, all of it.
+def write_images(folder: Path, frames: Iterable[np.ndarray], framing: Framing) -> np.ndarray:
+    """Saves as a JPEG the part of each frame that a model sees.
 
     Returns:
         The frames as `Framing` gives them to a model, in a uint8 array [T, H, W, 3] on the disk.
     """
     (folder / IMAGES).mkdir()
-    framing = Framing(size, whole)
     with tempfile.TemporaryFile(dir=folder) as file:
         for t, frame in enumerate(tqdm(frames, "Reading", unit="frame", mininterval=1)):
             Image.fromarray(framing.crop(frame)).save(folder / _image_name(t), quality=95)
@@ -48,7 +54,7 @@ def write_images(
 def size(model: Trained, video: np.ndarray) -> int:
     """Returns roughly how many bytes `write_scene` writes. Nearly all are in the Gaussians."""
     pixels = len(video) * model.images(video[:1])[..., 0].size
-    return 4 * pixels * (model.model.contexts * len(formats.PROPERTIES.split()) + 2)
+    return 4 * pixels * (model.model.contexts * len(PROPERTIES.split()) + 2)
 
 
 def write_scene(
@@ -123,7 +129,7 @@ def _write_view(
 ) -> None:
     """Writes one view's Gaussians, its motion mask, and the depth of its render."""
     gaussians = window.widened(view) if model.model.matching else window.gaussians(view)
-    (folder / GAUSSIANS / f"{name}.ply").write_bytes(formats.ply(gaussians))
+    (folder / GAUSSIANS / f"{name}.ply").write_bytes(_ply(gaussians))
     Image.fromarray(pictures.to_bytes(window.scene.masks[view])).save(
         folder / MASKS / f"{name}.png"
     )
@@ -133,7 +139,7 @@ def _write_view(
 def _write_cameras(
     folder: Path, path: np.ndarray, focals: np.ndarray, shots: list[range], fps: float
 ) -> None:
-    """Writes every frame's camera, a plot of the paths, and a file for each of several shots."""
+    """Plots the paths, and writes nerfstudio's cameras: of all frames, and of each shot if many."""
     longest = sorted(sorted(range(len(shots)), key=lambda i: -len(shots[i]))[:PLOTTED_SHOTS])
     plot = pictures.trajectory({f"shot {i}": path[shots[i], :3, 3] for i in longest})
     (folder / "trajectory.png").write_bytes(plot)
@@ -143,13 +149,46 @@ def _write_cameras(
         if np.ptp(path[shot, :3, 3], axis=0).max() < DRIFT:
             path[shot, 0, 3] += np.linspace(0, DRIFT, len(shot))
     numbers = np.repeat(np.arange(len(shots)), list(map(len, shots)))
-    files = {f"shot_{i:03d}.json": shot for i, shot in enumerate(shots) if len(shots) > 1}
-    for name, frames in (files | {"transforms.json": range(len(path))}).items():
-        images = [_image_name(t) for t in frames]
-        cameras = formats.transforms(
-            images, path[frames], focals[frames], width, fps, height, frames.start, numbers[frames]
+    frames = [
+        dict(
+            file_path=_image_name(t),
+            time=t / fps,
+            shot=int(number),
+            fl_x=float(focal) * width,
+            fl_y=float(focal) * width,
+            transform_matrix=(pose @ poses.OPENGL).tolist(),
         )
-        (folder / name).write_bytes(cameras)
+        for t, (number, pose, focal) in enumerate(zip(numbers, path, focals, strict=True))
+    ]
+    camera = dict(camera_model="OPENCV", w=width, h=height, cx=width / 2, cy=height / 2)
+    files = {f"shot_{i:03d}.json": shot for i, shot in enumerate(shots) if len(shots) > 1}
+    for name, shown in (files | {"transforms.json": range(len(path))}).items():
+        content = dict(format=FORMAT_VERSION, **camera, frames=[frames[t] for t in shown])
+        (folder / name).write_text(json.dumps(content, indent=1))
+
+
+def _ply(gaussians: Gaussians) -> bytes:
+    """Encodes Gaussians as the binary PLY file of 3D Gaussian Splatting.
+
+    Colours are stored as spherical harmonics of degree 0, opacities as logits, scales as logarithms
+    and rotations as wxyz quaternions.
+    """
+    columns: list[ArrayLike] = [
+        gaussians.means,
+        np.zeros_like(gaussians.means),
+        (gaussians.colours - 0.5) / HARMONIC,
+        scipy.special.logit(np.clip(gaussians.opacities, 1e-6, 1 - 1e-6)),
+        np.log(gaussians.scales),
+        gaussians.quaternions,
+    ]
+    header = [
+        "ply",
+        "format binary_little_endian 1.0",
+        f"element vertex {len(gaussians.means)}",
+        *(f"property float {name}" for name in PROPERTIES.split()),
+        "end_header\n",
+    ]
+    return "\n".join(header).encode() + np.column_stack(columns).astype("<f4").tobytes()
 
 
 def _image_name(t: int) -> str:

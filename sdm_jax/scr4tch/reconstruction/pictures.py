@@ -37,24 +37,17 @@ def grid(frames: np.ndarray, cells: np.ndarray, start: int = 0) -> Image.Image:
 
 
 def page(
-    model: Trained,
-    frame: np.ndarray,
-    scene: Scene,
-    view: int,
-    seconds: float,
-    own: Rendered | None = None,
+    model: Trained, frame: np.ndarray, scene: Scene, view: int, seconds: float, own: Rendered
 ) -> Image.Image:
     """Draws one frame of the movie, for the view that is `seconds` into the video.
 
-    It shows the input, its render, a render from a camera that circles it, its mask and its depth.
-    `own` is that first render, if it has been made already.
+    It shows the input, its `own` render, one from a camera that circles it, its mask and its depth.
     """
     pose = poses.matrices(scene.cameras)[view]
     angle = 2 * np.pi * seconds / ORBIT_SECONDS
     right, down = ORBIT * np.cos(angle), ORBIT * np.sin(angle)
     inwards = Rotation.from_rotvec([down, -right, 0]).as_matrix()
     circling = poses.compose(inwards, np.median(scene.depth) * np.array([right, down, 0]))
-    own = own or model.render(scene, view, pose)
     nearest = np.percentile(scene.depth, 1)
     nearness = np.where(own.alpha > 0.5, nearest / np.maximum(own.depth, 1e-6), 0)
     cells = {

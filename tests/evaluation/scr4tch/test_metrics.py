@@ -56,3 +56,8 @@ def test_image_scores_follow_their_definitions():
     assert metrics.leak(a + 0.25 * b, a, b) == pytest.approx(0.25)
     found = metrics.mask_scores(np.arange(8) < 2, (np.arange(8) > 0) & (np.arange(8) < 5))
     assert found == dict(IoU=0.2, precision=0.5, recall=0.25)
+
+
+def test_time_may_run_either_way_but_must_pass():
+    times = np.array([[0, 1, 5, 6], [3, 2, 1, 0], [1, 0, 2, 3], [1, 1, 1, 1]])
+    assert [metrics.order(x[None]) for x in times] == pytest.approx([1, 1, 0.8, 0])
