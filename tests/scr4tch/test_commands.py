@@ -22,6 +22,7 @@ from sdm_jax.scr4tch import poses, rasteriser, trained
 from sdm_jax.scr4tch.learner import Learner
 from sdm_jax.scr4tch.rasteriser import Rasteriser, front_to_back
 from sdm_jax.scr4tch.reconstruction import folder as reconstruction
+from sdm_jax.scr4tch.reconstruction import windows
 from sdm_jax.scr4tch.schedule import Phase
 from sdm_jax.scr4tch.sources import iter_squares
 from sdm_jax.training.metrics import Metrics
@@ -119,13 +120,15 @@ def test_the_files_of_a_reconstruction_render_what_the_model_does(run, tmp_path,
 
     gaussians, camera = read_ply(out / "gaussians" / "000004.ply"), read_camera(cameras, 4)
     model = trained.load(run)
-    scene = model.infer(np.array(list(iter_squares(video, 2, 16)))[2:])
+    frames = np.array(list(iter_squares(video, 2, 16)))
+    scene, (_, window) = model.infer(frames[2:]), windows.join(model, frames)
     pose = poses.matrices(scene.cameras)[2]
     expected = model.render(scene, 2, pose)
     project = jax.jit(lambda *x: rasteriser.project(*x, 16, 16))
     own = jax.tree.map(lambda x: x[2], scene.gaussians)
     splats = project(own, poses.camera(pose, float(scene.cameras.focal[0])))
-    chex.assert_trees_all_close(project(gaussians, camera), splats, rtol=1e-5, atol=2e-5)
+    in_world = splats._replace(values=splats.values.at[:, 4].multiply(window.scale))
+    chex.assert_trees_all_close(project(gaussians, camera), in_world, rtol=1e-5, atol=2e-5)
     # The files are in the world's axes, where two depths that all but tie may round the other way.
     with mock.patch.object(rasteriser, "front_to_back") as order:
         order.return_value = front_to_back(splats)
