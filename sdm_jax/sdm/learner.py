@@ -66,11 +66,10 @@ class Learner:
 
     def first_frames(self, batch: AnyBatch, frozen: Any = None) -> jax.Array:
         """Returns the float32 features [B, N, C] of each clip's first frame."""
-        first = batch._make([x[:, :1] for x in batch[:-1]] + [batch.labels])
-        if isinstance(first, Batch):
-            return first.features(jnp.float32)[:, 0]
+        if isinstance(batch, Batch):
+            return batch.features(jnp.float32)[:, 0]
         vit = self.vit.clone(flash=False).bind({"params": frozen})
-        return vit(first.frames[:, 0])[0].astype(jnp.float32)
+        return vit(batch.frames[:, 0])[0].astype(jnp.float32)
 
     def loss(self, params: Params, batch: AnyBatch, frozen: Any = None) -> jax.Array:
         features = _features(batch, self.vit, frozen, self.model.dtype)

@@ -41,6 +41,8 @@ def test_a_run_starts_from_the_model_learns_and_resumes_without_it(arguments, tm
     assert 0 < max(jax.tree.leaves(moves)) < 20 * 3e-3
     assert child.projection.digest == parent.projection.digest
     assert child.probes.keys() == {"camera", "object"}
+    assert all(x.about["task"].startswith("world_") for x in child.probes.values())
+    assert not child.probes["camera"].about["epipolar"]  # Its tokens are no fields.
     assert not np.array_equal(child.probes["camera"].weight, parent.probes["camera"].weight)
     card = (exported(child, tmp_path / "export") / "README.md").read_text()
     assert card.index("on ray-cast scenes") < card.index("Then fine-tuned for 20 steps")

@@ -61,8 +61,9 @@ def test_untrained_the_primary_token_holds_the_flow_and_its_predictor_follows_it
         return tokens.primary[:, 0], sdm.features(once), sdm.features(swapped)
 
     token, own, swapped = run(first_weights())
-    for channel in range(6):  # x and y of each block's window, and of the gathered field
-        assert np.corrcoef(token[:, channel], -shifts[:, channel % 2])[0, 1] > 0.5
+    flows = token[:, :6].reshape(-1, 3, 2).sum(axis=1)  # of each block, and of the gathered field
+    for axis in range(2):
+        assert np.corrcoef(flows[:, axis], -shifts[:, axis])[0, 1] > 0.6
     errors = [np.square(x - features[:, 1:]).mean() for x in (own, swapped)]
     assert errors[0] < 0.95 * errors[1]
 
