@@ -1,11 +1,12 @@
 """Opens a video file with FFmpeg, and chooses its main video track.
 
 PyAV exposes neither a track's crop nor where a file should end, so those two are read here from the
-headers of MP4 and Matroska.
+containers' own headers.
 """
 
 import collections
 import itertools
+import os
 import struct
 from collections.abc import Iterator
 from pathlib import Path
@@ -37,9 +38,14 @@ _PIXEL_CROPS = (0x54CC, 0x54BB, 0x54DD, 0x54AA)  # These are in the order of `Ma
 _CLUSTER, _BLOCK_GROUP, _SIMPLE_BLOCK = 0x1F43B675, 0xA0, 0xA3
 # A file counts as cut only if an element of one of these kinds runs past its end, because cameras
 # append bytes that are not an element at all.
-_MEDIA = (b"mdat", b"moof", _SEGMENT, _CLUSTER, _BLOCK_GROUP, _SIMPLE_BLOCK)
+_MEDIA = (
+    *(b"mdat", b"moof", b"AVI ", b"AVIX", b"tag", b"data"),
+    *(_SEGMENT, _CLUSTER, _BLOCK_GROUP, _SIMPLE_BLOCK),
+)
 _FIRST_BOXES = (b"ftyp", b"moov", b"mdat", b"wide", b"free", b"styp")
+_ASF_HEADER, _ASF_DATA = bytes.fromhex("3026b2758e66cf11"), bytes.fromhex("3626b2758e66cf11")
 _SAMPLE_ENTRY_BYTES = 78  # These come before the boxes of an MP4 video sample entry.
+_LARGEST_OGG_PAGE = 65307
 
 Margins = tuple[int, int, int, int]  # the pixels to remove at the left, top, right and bottom
 NO_MARGINS: Margins = (0, 0, 0, 0)
@@ -145,23 +151,21 @@ class _Element(NamedTuple):
 
 
 def has_container(path: Path) -> bool:
-    """Returns whether the file starts as MP4 or Matroska, which both store times."""
+    """Returns whether the file starts as MP4, Matroska, RIFF, FLV or ASF, which all store times."""
     with path.open("rb") as file:
         return next(_top_level(file, 12), None) is not None
 
 
 def joined_files(path: Path) -> tuple[list[int], bool]:
-    """Returns the offsets of the files concatenated in this one, and whether the last is cut.
-
-    Any other format counts as one whole file, and its damage shows only when it is decoded.
-    """
+    """Returns the offsets of the files concatenated in this one, and whether the last is cut."""
     size, starts, end = path.stat().st_size, [0], 0
     with path.open("rb") as file:
         for element in _top_level(file, size):
             end = element.end if element.kind in _MEDIA or element.end <= size else size
-            if element.start and element.kind in (b"ftyp", _EBML):
+            if element.start and element.kind in (b"ftyp", b"AVI ", b"FLV", b"ASF", _EBML):
                 starts.append(element.start)
-    return starts, end > size
+        is_cut = end > size if end else _stream_is_cut(file, size)
+        return starts, is_cut
 
 
 def track_margins(
@@ -234,11 +238,35 @@ def _pixel_crop(file: BinaryIO, start: int, size: int, nth: int) -> Margins:
     return left, top, right, bottom
 
 
+def _stream_is_cut(file: BinaryIO, size: int) -> bool:
+    """Returns whether a file is cut short, in formats with no single element around the frames."""
+    head = _bytes_at(file, 0, 1024)
+    if head.startswith(b"OggS"):  # The last page is marked as such.
+        tail = _bytes_at(file, max(size - _LARGEST_OGG_PAGE, 0), _LARGEST_OGG_PAGE)
+        page = tail[tail.rfind(b"OggS\0") :]
+        if len(page) < 27 or not page[5] & 4:
+            return True
+        return len(page) < 27 + page[26] + sum(page[27 : 27 + page[26]])
+    for opening, closing in ((b"GIF8", b"\0;"), (b"\xff\xd8", b"\xff\xd9")):  # GIF and raw MJPEG
+        if head.startswith(opening):
+            return closing not in _bytes_at(file, max(size - 64, 0), 64)
+    for first, packet in ((0, 188), (4, 192)):  # MPEG-TS is made of packets of one size.
+        if head[first::packet][:4] == b"GGGG":
+            return size % packet != 0
+    return False
+
+
 def _top_level(file: BinaryIO, size: int) -> Iterator[_Element]:
     """Iterates over the file's outermost elements. An unknown format has none."""
     head = _bytes_at(file, 0, 8)
     if head[4:] in _FIRST_BOXES:
         return _boxes(file, 0, size)
+    if head.startswith(b"RIFF"):
+        return _riffs(file)
+    if head.startswith(b"FLV"):
+        return _flv_tags(file)
+    if head == _ASF_HEADER:
+        return _asf_objects(file, size)
     return _ebml(file, 0, size) if int.from_bytes(head[:4], "big") == _EBML else iter(())
 
 
@@ -251,6 +279,36 @@ def _boxes(file: BinaryIO, at: int, end: int) -> Iterator[_Element]:
         if length < 8:
             return
         yield _Element(head[4:8], at, body, at + length)
+        at += length
+
+
+def _riffs(file: BinaryIO) -> Iterator[_Element]:
+    at = 0
+    while (head := _bytes_at(file, at, 12)).startswith(b"RIFF"):
+        length = int.from_bytes(head[4:8], "little")
+        if length == 0xFFFFFFFF:  # It was written to a pipe.
+            length = max(file.seek(0, os.SEEK_END) - at - 8, 0)
+        yield _Element(head[8:], at, at + 12, at + 8 + length)
+        at += 8 + length + length % 2
+
+
+def _flv_tags(file: BinaryIO) -> Iterator[_Element]:
+    at = 0
+    while head := _bytes_at(file, at, 4):
+        if head.startswith(b"FLV"):
+            kind, length = b"FLV", 13
+        elif head[0] in (8, 9, 18):  # These are sound, video and metadata.
+            kind, length = b"tag", 15 + int.from_bytes(head[1:], "big")
+        else:
+            return
+        yield _Element(kind, at, at, at + length)
+        at += length
+
+
+def _asf_objects(file: BinaryIO, size: int) -> Iterator[_Element]:
+    at, kinds = 0, {_ASF_HEADER: b"ASF", _ASF_DATA: b"data"}
+    while at < size and (length := int.from_bytes(_bytes_at(file, at + 16, 8), "little")) >= 24:
+        yield _Element(kinds.get(_bytes_at(file, at, 8), b""), at, at + 24, at + length)
         at += length
 
 

@@ -37,7 +37,6 @@ CONTAINERS = {
     "a.mpg": dict(codec="mpeg2video", gop_size=1, qmax=3),
     "a.gif": dict(codec="gif", pix_fmt="rgb8"),
 }
-UNNOTICED = ("a.m2ts", "a.ogv", "a.gif")  # FFmpeg ends these at a cut, and reports no damage.
 
 
 def noisy(count, start=0):
@@ -87,20 +86,22 @@ def test_a_raw_stream_that_states_its_rate_keeps_it(tmp_path, caplog, name, code
 
 
 @pytest.mark.parametrize("name", CONTAINERS)
-def test_a_cut_recording_is_a_shorter_video_with_a_notice(tmp_path, caplog, name):
+def test_a_cut_recording_is_a_shorter_video_with_one_notice(tmp_path, caplog, name):
     path = write(tmp_path / name, noisy(40), **CONTAINERS[name])
     assert shown(path, fps=10) == list(range(40)) and not caplog.messages
     path.write_bytes(path.read_bytes()[: path.stat().st_size * 2 // 3 + 1])
     kept = shown(path, fps=10)
     assert 10 < len(kept) < 35 and kept[:-1] == list(range(len(kept) - 1))
-    assert len(caplog.messages) == (name not in UNNOTICED)
-    assert all(x.startswith(f"{path}: is cut short or damaged after") for x in caplog.messages)
+    (notice,) = caplog.messages
+    assert notice.startswith(f"{path}: is cut short or damaged after")
 
 
-def test_raw_mjpeg_that_stops_inside_a_frame_keeps_the_others(tmp_path):
+def test_raw_mjpeg_that_stops_inside_a_frame_gets_a_notice(tmp_path, caplog):
     path = write(tmp_path / "a.mjpeg", noisy(10), **JPEG)
     path.write_bytes(path.read_bytes()[:-100])
     assert numbers(read_video(path, 5, None, source_fps=10)[0]) == [0, 2, 4, 6, 8]
+    (notice,) = caplog.messages
+    assert "is cut short" in notice
 
 
 def test_damage_holds_the_frame_before_it_and_keeps_the_rest(tmp_path, caplog):
@@ -114,11 +115,11 @@ def test_damage_holds_the_frame_before_it_and_keeps_the_rest(tmp_path, caplog):
     assert "damaged after 2.50 s" in notice
 
 
-@pytest.mark.parametrize("name", [x for x in CONTAINERS if x not in ("a.gif", "a.flv", "a.wmv")])
+@pytest.mark.parametrize("name", [x for x in CONTAINERS if x != "a.gif"])
 def test_joined_files_play_one_after_the_other(tmp_path, caplog, name):
     parts = [write(tmp_path / f"{i}{name}", noisy(20, i), **CONTAINERS[name]) for i in (0, 20, 40)]
     assert shown(join(tmp_path / name, *parts), fps=10) == list(range(60))
-    assert len(caplog.messages) == (name != "a.avi")  # AVI's frames are counted, and have no clock.
+    assert len(caplog.messages) == 1
 
 
 @pytest.mark.parametrize("first", [20, 400])
