@@ -20,12 +20,13 @@ from sdm_jax.backbones.vit import param_shapes
 from sdm_jax.backbones.weights import Weights
 from sdm_jax.errors import UserError
 
-CONFIG, WEIGHTS = "config.json", "model.safetensors"
+CONFIG, WEIGHTS, PIXELS = "config.json", "model.safetensors", "preprocessor_config.json"
 # A family is a module with three functions. `architecture` builds the ViT from a config.json, and
 # `embeddings` and `block` convert the weights to its parameters.
 FAMILIES = {name: family for family in (dinov2, dinov3, mae, siglip) for name in family.MODEL_TYPES}
 
 _ADVICE_IF_MISSING = {
+    PIXELS: "download the model to a folder, and give that",
     CONFIG: f"give a Hugging Face model, or a folder with {CONFIG} and {WEIGHTS}",
     WEIGHTS: "pickled weights such as pytorch_model.bin are never read, so download that file, "
     "or write it with save_pretrained in transformers",
@@ -57,6 +58,8 @@ def load_backbone(name: str | Path, blocks: Sequence[int] | None = None) -> Back
     try:
         whole = family.architecture(config)
         vit = with_blocks(name, whole, blocks)
+        if family is dinov3:  # Its satellite models differ from the others only in these.
+            vit = vit.clone(**_pixel_statistics(name))
         with _open_weights(name) as file:
             weights = Weights(file, family.PREFIXES)
             params = family.embeddings(vit, weights)
@@ -103,6 +106,14 @@ def _read_config(name: str) -> dict[str, Any]:
             f"choose a model of one of the types {', '.join(FAMILIES)}."
         )
     return config
+
+
+def _pixel_statistics(name: str) -> dict[str, Any]:
+    """Returns the mean and deviation of the pixels, unless the model is a folder without them."""
+    if Path(name).is_dir() and not Path(name, PIXELS).is_file():
+        return {}
+    stated = json.loads(_find(name, PIXELS).read_bytes())
+    return dict(pixel_mean=tuple(stated["image_mean"]), pixel_std=tuple(stated["image_std"]))
 
 
 def _open_weights(name: str) -> Any:

@@ -69,7 +69,7 @@ class Learner:
         if isinstance(batch, Batch):
             return batch.features(jnp.float32)[:, 0]
         vit = self.vit.clone(flash=False).bind({"params": frozen})
-        return vit(batch.frames[:, 0])[0].astype(jnp.float32)
+        return vit(jnp.asarray(batch.frames)[:, 0])[0].astype(jnp.float32)
 
     def loss(self, params: Params, batch: AnyBatch, frozen: Any = None) -> jax.Array:
         features = _features(batch, self.vit, frozen, self.model.dtype)

@@ -77,7 +77,7 @@ def _details(frame: np.ndarray) -> list[np.ndarray]:
 
 def _is_bare(detail: np.ndarray, bar: float) -> bool:
     """Whether a third of each bar's lines lack detail. The others may hold subtitles or a logo."""
-    bare = (detail < _BAR_DETAIL).all(axis=0)
+    bare = detail.max(axis=0) < _BAR_DETAIL
     lines = round(bar * len(bare)) - 1
     return lines < 1 or min(bare[:lines].sum(), bare[-lines:].sum()) > lines / 3
 

@@ -1,5 +1,7 @@
 """DINOv3 gives the features that transformers gives. Its weights are gated, so these are random."""
 
+import json
+
 import pytest
 
 from sdm_jax.backbones.backbone import Backbone
@@ -20,3 +22,17 @@ def test_a_folder_matches_and_survives_saving(tmp_path, variant, size):
     model.save_pretrained(tmp_path)
     load_backbone(tmp_path).save(tmp_path / "saved")
     assert_matches(Backbone.restore(tmp_path / "saved"), model, picture(*size))
+
+
+def test_a_satellite_model_gets_its_own_pixel_statistics(tmp_path):
+    tiny_model("dinov3_vit", intermediate_size=24, **VARIANTS["base"]).save_pretrained(tmp_path)
+    usual = load_backbone(tmp_path)
+
+    def stating(mean, std):
+        text = json.dumps(dict(image_mean=mean, image_std=std))
+        (tmp_path / "preprocessor_config.json").write_text(text)
+        return load_backbone(tmp_path)
+
+    assert stating([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]).digest == usual.digest
+    vit = stating([0.43, 0.411, 0.296], [0.213, 0.156, 0.143]).vit
+    assert (vit.pixel_mean, vit.pixel_std) == ((0.43, 0.411, 0.296), (0.213, 0.156, 0.143))
