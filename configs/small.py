@@ -1,8 +1,8 @@
 """The paper's architecture at a small size, trained on natural scenes with the paper's loss alone.
 
-    make small
+    sdm train --config small && sdm evaluate FOLDER --model runs/small
 
-It has no matching, warping or pair mixing. docs/results.md gives its scores on real footage.
+It has no matching, warping or pair mixing. It reads real footage poorly: see docs/results.md.
 """
 
 from ml_collections import ConfigDict

@@ -157,7 +157,8 @@ class Scr4tch(nn.Module):
 
         features, cameras = views[:, :length], views[:, length:-1].swapaxes(0, 1)
         raw = self.time_out(views[:, -1])[:, 0]
-        times = nn.standardize(raw, variance=raw.var(-1, keepdims=True)) if self.relative_time else jnp.tanh(raw)
+        standard = nn.standardize(raw, variance=raw.var(-1, keepdims=True))
+        times = standard if self.relative_time else jnp.tanh(raw)
         coarse = self._image(self.mask_out(features), frames)
         if estimate:
             logits = estimate.mask_logits + self.mask_refiner(coarse, frames, estimate.cues)[..., 0]

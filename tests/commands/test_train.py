@@ -72,7 +72,9 @@ def test_a_run_learns_and_logs(unbroken):
     assert [row["step"] for row in held_out] == [1, 16, 32, 36]
     assert held_out[-1]["held_out_loss"] < held_out[0]["held_out_loss"] / 2
     assert len({row["held_out_no_change"] for row in held_out}) == 1
-    assert all(sum(name.startswith("probe_") for name in row) == 4 for row in held_out)
+    for row in held_out:  # Of the two sources, only one knows its motion.
+        probes = [name for name in row if name.startswith("probe_") and "/" not in name]
+        assert len(probes) == 4 and all(row[x] == row[f"{x}/synthetic"] for x in probes)
 
 
 def test_a_stopped_run_goes_on_as_if_unbroken(unbroken, arguments, tmp_path):
