@@ -121,6 +121,7 @@ SCHEMA = Schema(
     record_fields=("features.backbone", "features.projection"),
     released_values={
         "initialisation": dict(head_gain=1.0, priors=False),
+        "readouts": dict(fit=False, clips=160, test_clips=96, simulated=2_000, steps=400),
         "data.stream": False,
         "data.skip_cuts": False,
         "data.skip_repeats": False,
