@@ -22,7 +22,7 @@ def test_targets_belong_to_the_frames_that_the_source_gives(tmp_path, units):
     speeds = {scene_name(i): i + 1 for i in range(10)}
     for held_out, split in enumerate(task.problems[0][1:3]):
         assert split
-        for _, name, last, target in split:
+        for _, name, last, target, _ in split:
             shown = [int(frame[-1, -1, 0]) for frame in videos[name].frames(2.0, 8)]
             scale = speeds[name] if units == "raw" else 1 / np.std(np.arange(1, 21) ** 2)
             right = scale * (shown[last] ** 2 - shown[last - 1] ** 2)
