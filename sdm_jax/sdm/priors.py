@@ -56,7 +56,8 @@ def principal_axes(features: np.ndarray, width: int, columns: int) -> dict[str, 
     for _ in range(2):  # Subspace iteration finds the top components at a cost linear in C.
         basis = np.linalg.qr(x.T @ (x @ basis))[0]
     x = x @ basis
-    variances, vectors = np.linalg.eigh(x.T @ x / len(x))
+    covariance = x.T @ x / len(x)
+    variances, vectors = np.linalg.eigh(covariance)
     count = min(width + FIELD.start, channels)
     deviations = np.sqrt(np.maximum(variances[::-1][:count], 1e-6 * variances[-1]))
     axes = basis @ vectors[:, ::-1][:, :count]
@@ -67,7 +68,7 @@ def principal_axes(features: np.ndarray, width: int, columns: int) -> dict[str, 
     encoder, decoder = np.zeros((channels, width)), np.zeros((width, channels))
     encoder[:, :count], decoder[:count] = axes * gains, (axes / gains).T
     ridge = np.diag(np.full(len(vectors), 1e-4 * variances[-1]))
-    encoder[:, PLACE] = basis @ np.linalg.solve(x.T @ x / len(x) + ridge, x.T @ places / len(x))
+    encoder[:, PLACE] = basis @ np.linalg.solve(covariance + ridge, x.T @ places / len(x))
     return dict(mean=mean, encoder=np.float32(encoder), decoder=np.float32(decoder))
 
 
@@ -232,10 +233,8 @@ class Priors:
         lengths = slow * np.sqrt(2.4 / side * size**0.5 / (slow * rates).sum(1, keepdims=True))
         head = np.arange(heads)
         q, k = self._frame(head % 2 > 0)
-        q, k = (
-            q + 1j * lengths[head // 2 % 2] * (-1) ** (head // 4)[:, None],
-            k + lengths[head // 2 % 2],
-        )
+        ramps = lengths[head // 2 % 2]
+        q, k = q + 1j * ramps * (-1) ** (head // 4)[:, None], k + ramps
         for name, bias in dict(q=q, k=k).items():
             shared = attention[name]["kernel"].reshape(width, heads // 2, 2, 2, -1)[:, :, [0, 0]]
             shared[..., 0] = 0

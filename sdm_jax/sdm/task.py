@@ -32,7 +32,7 @@ from sdm_jax.training.step import op_by_op
 PRIOR_CLIPS = 64  # The priors' principal components are those of so many frames.
 PLATEAU_OVER = 20_000  # steps; several times the plateau of the runs in docs/results.md
 LEAST_LEAD = 0.01  # Tokens that hold motion lower the loss of shuffled ones by more than this.
-NEAR_CHANCE = 0.9  # for the probe's errors, where 1 is chance
+UNLEARNED_ERROR = 0.9  # for the probe's errors, where 1 is chance
 NOT_LEARNING = (
     "Step %d: the run does not seem to learn, as its tokens are no better than shuffled ones. "
     "docs/results.md gives the errors to expect. Check that the clips move at config.features.fps, "
@@ -113,7 +113,7 @@ class SdmTask:
             return
         lead = 1 - metrics["held_out_loss"] / max(metrics["held_out_shuffled"], 1e-12)
         errors = [x for name, x in metrics.items() if name.startswith("probe_")]
-        if lead < LEAST_LEAD or min(errors, default=0) > NEAR_CHANCE:
+        if lead < LEAST_LEAD or min(errors, default=0) > UNLEARNED_ERROR:
             self._warned = True
             log.warning(NOT_LEARNING, step)
 
