@@ -13,8 +13,8 @@ from sdm_jax.backbones.vit import param_shapes
 from sdm_jax.config import load_config
 from sdm_jax.data.projection import Projection
 from sdm_jax.export import folder
-from sdm_jax.sdm.probes import linear
-from sdm_jax.sdm.probes.results import Score, TaskResult
+from sdm_jax.sdm import run_readouts
+from sdm_jax.sdm.probe_results import Score, TaskResult
 from sdm_jax.sdm.trained import Encoder, untrained
 
 
@@ -51,7 +51,9 @@ def random_model(overrides=None, vit=KNOWN["random"], name="smoke", seed=0):
     ]
     history = dict(data=dict(synthetic="1"), held_out={}, scores=[], parent=None)
     params = random_tree(shapes, rng)
-    return Encoder(config, 0, backbone, projection, model, params, linear.choose(results), history)
+    return Encoder(
+        config, 0, backbone, projection, model, params, run_readouts.choose(results), history
+    )
 
 
 @functools.cache

@@ -13,17 +13,13 @@ import safetensors
 from flax import traverse_util
 from huggingface_hub.errors import GatedRepoError, RemoteEntryNotFoundError
 
-from sdm_jax.backbones import dinov2, dinov3, mae, siglip
 from sdm_jax.backbones.architectures import KNOWN, with_blocks
 from sdm_jax.backbones.backbone import Backbone
+from sdm_jax.backbones.families import FAMILIES, Dinov3
 from sdm_jax.backbones.vit import param_shapes
-from sdm_jax.backbones.weights import Weights
 from sdm_jax.errors import UserError
 
 CONFIG, WEIGHTS, PIXELS = "config.json", "model.safetensors", "preprocessor_config.json"
-# A family is a module with three functions. `architecture` builds the ViT from a config.json, and
-# `embeddings` and `block` convert the weights to its parameters.
-FAMILIES = {name: family for family in (dinov2, dinov3, mae, siglip) for name in family.MODEL_TYPES}
 
 _ADVICE_IF_MISSING = {
     PIXELS: "download the model to a folder, and give that",
@@ -58,13 +54,13 @@ def load_backbone(name: str | Path, blocks: Sequence[int] | None = None) -> Back
     try:
         whole = family.architecture(config)
         vit = with_blocks(name, whole, blocks)
-        if family is dinov3:  # Its satellite models differ from the others only in these.
+        if family is Dinov3:  # Its satellite models differ from the others only in these.
             vit = vit.clone(**_pixel_statistics(name))
         with _open_weights(name) as file:
-            weights = Weights(file, family.PREFIXES)
-            params = family.embeddings(vit, weights)
+            weights = family(file)
+            params = weights.embeddings(vit)
             for i in range(vit.blocks[-1] + 1):
-                params[f"block{i}"] = family.block(vit, weights, i)
+                params[f"block{i}"] = weights.block(vit, i)
         if jax.tree.map(np.shape, params) != jax.tree.map(np.shape, param_shapes(vit)):
             raise ValueError("their shapes differ")
     except UserError:

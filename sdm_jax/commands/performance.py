@@ -24,7 +24,7 @@ from sdm_jax.performance import plan as planning
 from sdm_jax.performance.agreement import PLAIN
 from sdm_jax.reporting.heartbeat import stage
 from sdm_jax.reporting.terminal import columns, with_si_prefix
-from sdm_jax.training import tracing
+from sdm_jax.training import watching
 from sdm_jax.training.workload import RunningStep, Workload, workload_class, workload_of
 
 MAX_DEVICES = 1024
@@ -151,7 +151,7 @@ def bench(
 def profile(config: ConfigDict, workdir: Path, json: bool) -> int:
     """Reads the run's newest trace or, if there is none, traces the config's step on noise."""
     with named_errors(workdir, "--workdir"):
-        folder = workdir / tracing.PROFILE
+        folder = workdir / watching.PROFILE
         if traced := bool(trace.newest_trace(folder)):
             workload = _as_run(config, workdir)
         else:

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from sdm_jax.sdm.probes.linear import KUBRIC, RAY_CAST, WORLD
 from sdm_jax.sdm.readout import NEAR_CHANCE
+from sdm_jax.sdm.run_readouts import KUBRIC, RAY_CAST, WORLD
 
 SOURCES = dict(
     synthetic=RAY_CAST,

@@ -9,8 +9,9 @@ import safetensors.numpy
 from sdm_jax.errors import UserError
 from sdm_jax.export import bundle, card
 from sdm_jax.files import write_atomically
-from sdm_jax.sdm.exported import tensors
-from sdm_jax.sdm.exported.hub import (
+from sdm_jax.sdm import exports
+from sdm_jax.sdm.exports import describe
+from sdm_jax.sdm.hub import (
     AUTO_MAP,
     CARD,
     CONFIG,
@@ -21,7 +22,6 @@ from sdm_jax.sdm.exported.hub import (
     checksum,
     is_hub_name,
 )
-from sdm_jax.sdm.exported.provenance import describe
 from sdm_jax.sdm.trained import Encoder
 from sdm_jax.sdm.variants import refuse_variant
 
@@ -67,7 +67,7 @@ def write(model: Encoder, folder: Path, with_backbone: bool = True) -> None:
         raise UserError(f"--without-backbone: {name} is not a Hugging Face name. Leave that out.")
     if model.projection:
         tree["projection"] = dataclasses.asdict(model.projection)
-    weights = safetensors.numpy.save(tensors.to_torch(tree), dict(format="pt"))
+    weights = safetensors.numpy.save(exports.to_torch(tree), dict(format="pt"))
     # The weights are written first and moved into place last. So a full disk leaves an earlier
     # export whole, and a killed process never leaves weights beside another export's files.
     new_weights = folder / f"{WEIGHTS}.new"

@@ -12,7 +12,6 @@ from types import SimpleNamespace
 import torch
 from torch import Tensor, nn
 
-from sdm_jax.export.torch_fitting import Displacement, PrimaryFit, ResidualFit
 from sdm_jax.export.torch_layers import (
     FeedForward,
     Precise,
@@ -21,7 +20,7 @@ from sdm_jax.export.torch_layers import (
     rope_angles,
     without_autocast,
 )
-from sdm_jax.export.torch_matching import Matcher, Warp
+from sdm_jax.export.torch_matching import Displacement, Matcher, PrimaryFit, ResidualFit, Warp
 
 ROPE_BASE = 100.0
 

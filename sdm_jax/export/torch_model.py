@@ -17,13 +17,12 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from sdm_jax.errors import MALFORMED, UserError
+from sdm_jax.errors import MALFORMED, UserError, first_line
 from sdm_jax.export.torch_data import VideoDataset, VideoInput, check_count, collate, model_frames
 from sdm_jax.export.torch_dynamics import Dynamics
 from sdm_jax.export.torch_layers import Precise, without_autocast
-from sdm_jax.export.torch_placement import chosen_device, chosen_dtype
 from sdm_jax.export.torch_vit import ViT
-from sdm_jax.sdm.exported.hub import (
+from sdm_jax.sdm.hub import (
     AUTO_MAP,
     CARD,
     CONFIG,
@@ -43,6 +42,8 @@ from sdm_jax.video.reading import listed_clips, named_clip
 STATIC_SCENE, STATIC_CAMERA, UNLABELLED = range(3)
 FRAMES_PER_BATCH = 8
 DISTANCES = dict(mse=torch.square, l1=torch.abs)
+
+DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
 class Motion(NamedTuple):
@@ -431,3 +432,33 @@ class SDM(nn.Module):
         """Yields each frame at the model's rate and size, on its device."""
         for frame in model_frames(clip, self.fps, self.image_size, source_fps):
             yield frame.to(self.device)
+
+
+def chosen_dtype(dtype: torch.dtype | str | None) -> torch.dtype:
+    """Returns a floating-point dtype, given it or its name. None and "auto" mean float32."""
+    if dtype in (None, "auto"):
+        return torch.float32
+    found = getattr(torch, dtype.removeprefix("torch."), None) if isinstance(dtype, str) else dtype
+    if found not in DTYPES:
+        raise UserError(f"dtype is {dtype!r}. Give one of {', '.join(map(str, DTYPES))}.")
+    return found
+
+
+def chosen_device(device: Any) -> torch.device:
+    """Returns a device that works, given it, its name, its index or a `device_map` of one device.
+
+    None means the CPU, and "auto" means the accelerator if there is one.
+    """
+    if isinstance(device, dict):
+        if len(set(device.values())) != 1:
+            raise UserError(f"device_map is {device}. The model is not split, so give one device.")
+        device = next(iter(device.values()))
+    if device == "auto":
+        device = torch.accelerator.current_accelerator(check_available=True)
+    try:
+        return torch.empty(0, device="cpu" if device is None else device).device
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:  # It varies by backend.
+        raise UserError(
+            f"The device {device!r} cannot be used ({first_line(error)}). Give one that this "
+            'machine has, or "auto".'
+        ) from error

@@ -12,7 +12,7 @@ from torch import nn
 
 from sdm_jax.errors import UserError
 from sdm_jax.export.torch_model import SDM
-from sdm_jax.sdm.exported.hub import CONFIG, WEIGHTS, read_config
+from sdm_jax.sdm.hub import CONFIG, WEIGHTS, read_config
 
 # These arguments of `from_pretrained` say where the files are.
 HUB_OPTIONS = {"cache_dir", "force_download", "local_files_only", "proxies", "revision"}

@@ -9,7 +9,7 @@ import jax
 from sdm_jax.performance import counting, trace
 from sdm_jax.performance.stages import STAGES
 from sdm_jax.reporting.terminal import columns, with_si_prefix
-from sdm_jax.training import tracing
+from sdm_jax.training import watching
 from sdm_jax.training.workload import RunningStep, Workload
 
 STEPS = 3
@@ -19,9 +19,9 @@ def trace_step(step: RunningStep, folder: Path) -> None:
     """Warms a step up, and then traces it STEPS times into `folder`."""
     step()
     step.wait()
-    with tracing.tracing(folder, step.program):
+    with watching.tracing(folder, step.program):
         for i in range(STEPS):
-            with jax.profiler.StepTraceAnnotation(tracing.STEP, step_num=i):
+            with jax.profiler.StepTraceAnnotation(watching.STEP, step_num=i):
                 step()
                 step.wait()
 

@@ -11,7 +11,7 @@ from jax.profiler import ProfileData
 
 from sdm_jax.errors import UserError, first_line
 from sdm_jax.performance.stages import OTHER, stage_of
-from sdm_jax.training import tracing
+from sdm_jax.training import watching
 
 MODULE, UNATTRIBUTED = "jit_step", "unattributed"
 
@@ -46,7 +46,7 @@ def read_times(path: Path) -> Times:
     Raises:
         UserError: If the trace is damaged or holds no training step.
     """
-    stages = stages_by_instruction((path.parent / tracing.PROGRAM).read_text())
+    stages = stages_by_instruction((path.parent / watching.PROGRAM).read_text())
     try:
         planes = list(ProfileData.from_serialized_xspace(path.read_bytes()).planes)
     except (RuntimeError, ValueError) as error:
@@ -55,10 +55,10 @@ def read_times(path: Path) -> Times:
     for plane in planes:
         for line in plane.lines:
             for event in line.events:
-                if event.name in (tracing.STEP, tracing.DATA_WAIT):
+                if event.name in (watching.STEP, watching.DATA_WAIT):
                     durations[event.name].append(event.duration_ns / 1e9)
     devices = spans_by_device(planes)
-    steps = len(durations[tracing.STEP])
+    steps = len(durations[watching.STEP])
     if not steps or not devices:
         raise UserError(f"{path}: holds no training step. Trace again.")
     seconds: dict[str, float] = collections.defaultdict(float)
@@ -68,7 +68,7 @@ def read_times(path: Path) -> Times:
     extents = [max(x.end for x in own) - min(x.start for x in own) for own in devices.values()]
     idle = max(statistics.fmean(extents) / 1e9 / steps - sum(seconds.values()), 0)
     unattributed = seconds.pop(UNATTRIBUTED, 0.0)
-    wait = statistics.fmean(durations[tracing.DATA_WAIT] or [0])
+    wait = statistics.fmean(durations[watching.DATA_WAIT] or [0])
     return Times(steps, dict(seconds), wait, unattributed, idle)
 
 

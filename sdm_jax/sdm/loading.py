@@ -10,10 +10,8 @@ from sdm_jax.backbones.backbone import Backbone
 from sdm_jax.data.projection import Projection
 from sdm_jax.errors import UserError
 from sdm_jax.files import as_path, in_bucket
-from sdm_jax.sdm.exported import reading as exports
-from sdm_jax.sdm.exported.hub import CONFIG, fetch
-from sdm_jax.sdm.probes import linear, saved
-from sdm_jax.sdm.probes import networks as saved_readouts
+from sdm_jax.sdm import exports, probe_results, run_readouts
+from sdm_jax.sdm.hub import CONFIG, fetch
 from sdm_jax.sdm.trained import Encoder, untrained
 from sdm_jax.training import workdir
 from sdm_jax.training.checkpoints import restore_params
@@ -72,7 +70,7 @@ def load_run(folder: Path) -> Encoder:
     params = restore_params(folder / workdir.CHECKPOINTS, step, shapes)
 
     run = Encoder(config, step, backbone, projection, model, params, probes={}, history={})
-    results = saved.restore_all(folder, step, run.digest)
+    results = probe_results.restore_all(folder, step, run.digest)
     rows = [row for row in read_metrics(folder) if row["step"] == step]
     held_out: dict[str, Any] = {}
     for row in rows:
@@ -86,8 +84,8 @@ def load_run(folder: Path) -> Encoder:
         scores=scores,
         parent=record.get("parent"),
     )
-    fitted_to, networks = saved_readouts.restore(folder)
-    probes = networks if networks and fitted_to == run.digest else linear.choose(results)
+    fitted_to, networks = run_readouts.restore(folder)
+    probes = networks if networks and fitted_to == run.digest else run_readouts.choose(results)
     return dataclasses.replace(run, probes=probes, history=history)
 
 

@@ -9,7 +9,7 @@ from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
 from sdm_jax.backbones.backbone import Backbone
-from sdm_jax.config import chosen_keys
+from sdm_jax.config import chosen_keys, flatten
 from sdm_jax.data import feeds, prepare
 from sdm_jax.data.mix import Stream
 from sdm_jax.data.projection import Projection
@@ -18,10 +18,10 @@ from sdm_jax.data.sources import registry
 from sdm_jax.data.sources.source import Source
 from sdm_jax.data.store import Store
 from sdm_jax.errors import UserError
-from sdm_jax.sdm import finetuning, loading, priors, rendering, substitute
-from sdm_jax.sdm.exported.provenance import describe
-from sdm_jax.sdm.probes import networks, saved
+from sdm_jax.sdm import loading, priors, probe_results, rendering, run_readouts, substitute
+from sdm_jax.sdm.exports import describe
 from sdm_jax.sdm.task import SdmTask
+from sdm_jax.sdm.trained import Encoder
 from sdm_jax.training import hosts
 from sdm_jax.training.run import Record, Run, Start
 from sdm_jax.training.workdir import ANOTHER, saved_step
@@ -43,6 +43,7 @@ FIXED = (
     "data.skip_cuts",
 )
 
+
 log = logging.getLogger(__name__)
 
 
@@ -57,7 +58,7 @@ class SdmRun(Run):
 
     def __init__(self, config: ConfigDict, workdir: Path | None = None) -> None:
         super().__init__(config, workdir)
-        self._parent = finetuning.inherit(config, workdir)
+        self._parent = inherit(config, workdir)
 
     def sources(self) -> list[Source]:
         """Opens the sources, after settling the mix and before settling the feed."""
@@ -107,7 +108,7 @@ class SdmRun(Run):
             if store and store.projection:
                 store.projection.save(workdir / loading.PROJECTION)
         if hosts.is_first() and step < self.config.steps:
-            saved.mark_stale_after(workdir, step)
+            probe_results.mark_stale_after(workdir, step)
 
         if earlier and step:  # Once a run has a checkpoint, `parent` is the run itself.
             return Start(task, {key: earlier.get(key) for key in ("parent", "had_readouts")})
@@ -117,7 +118,7 @@ class SdmRun(Run):
         self.config.initialisation.priors = False
         if hosts.is_first():  # The new readouts will start from these.
             readouts = {of: x for of, x in parent.probes.items() if x.network}
-            networks.save(workdir, parent.digest, readouts)
+            run_readouts.save(workdir, parent.digest, readouts)
         record = dict(parent=describe(parent), had_readouts=bool(parent.probes))
         return Start(task, record, jax.device_get(parent.params))
 
@@ -138,3 +139,39 @@ class SdmRun(Run):
 
 
 RUN = SdmRun
+
+
+def inherit(config: ConfigDict, workdir: Path | None = None) -> Encoder | None:
+    """Loads the model to start from, if any, and copies its shape and features into the config.
+
+    Once the run in `workdir` has a checkpoint, that is loaded in place of the original model, which
+    may since have moved.
+
+    Raises:
+        UserError: If the model cannot be loaded, or the user chose a setting that differs from it.
+    """
+    if not config.init_from:
+        return None
+    try:
+        resumed = workdir if workdir and saved_step(workdir) else None
+        parent = loading.load_run(resumed) if resumed else loading.load(config.init_from)
+    except UserError as error:
+        raise UserError(f"config.init_from: {error}") from error
+    given, chosen = flatten(config), chosen_keys(config)
+    inherited = {}
+    for key, value in flatten(parent.config).items():
+        if key.startswith(("model.", "features.")) and not key.endswith(".dtype"):
+            value = tuple(value) if isinstance(value, list) else value
+            if key in chosen and given[key] != value:
+                raise UserError(
+                    f"config.{key}: is {given[key]!r}, but the model in config.init_from has "
+                    f"{value!r}. Leave it out, and the model's is used."
+                )
+            if given[key] != value:
+                inherited[key] = value
+    config.update_from_flattened_dict(inherited)
+    if inherited:
+        log.info(
+            "config.init_from sets %s", ", ".join(f"{key}={x}" for key, x in inherited.items())
+        )
+    return parent

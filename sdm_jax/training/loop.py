@@ -15,14 +15,13 @@ from tqdm import tqdm
 from sdm_jax.config import compile_cache
 from sdm_jax.errors import UserError, named_exhaustion
 from sdm_jax.files import optional_upload
-from sdm_jax.training import hosts, sharding, tracing
+from sdm_jax.training import hosts, sharding, watching
 from sdm_jax.training.checkpoints import Checkpoints
-from sdm_jax.training.meter import Meter
 from sdm_jax.training.metrics import Metrics
 from sdm_jax.training.optimizer import Optimizer
-from sdm_jax.training.skips import SkipWatch
 from sdm_jax.training.step import State, Trainer
 from sdm_jax.training.wandb_log import WandbLog
+from sdm_jax.training.watching import Meter, SkipWatch
 from sdm_jax.training.workdir import CHECKPOINTS
 
 LESS_MEMORY = (
@@ -97,7 +96,7 @@ def train(task: Task, config: ConfigDict, mesh: Mesh, workdir: Path, initial: An
         previous, skips = None, SkipWatch()
 
         for step in range(start + 1, config.steps + 1):
-            with jax.profiler.StepTraceAnnotation(tracing.STEP, step_num=step):
+            with jax.profiler.StepTraceAnnotation(watching.STEP, step_num=step):
                 batch = meter.wait_for(batches)
                 with compile_cache.current_scopes(bool(traced)):
                     state, outputs = trainer.step(state, batch, *task.constants, **schedule)
@@ -139,7 +138,7 @@ def train(task: Task, config: ConfigDict, mesh: Mesh, workdir: Path, initial: An
             if step + 1 in traced[:1]:
                 program = trainer.step.lower(state, batch, *task.constants, **schedule).compile()
                 jax.block_until_ready(state)
-                trace.enter_context(tracing.tracing(workdir / tracing.PROFILE, program))
+                trace.enter_context(watching.tracing(workdir / watching.PROFILE, program))
     if step < config.steps:  # Only now is the checkpoint whole and the progress bar closed.
         log.warning(
             "Stopped by SIGTERM at step %d of %d, which is saved in %s. The run is not finished: "

@@ -6,8 +6,8 @@ import pytest
 import torch
 import transformers
 
-from sdm_jax.backbones import siglip
 from sdm_jax.backbones.backbone import Backbone
+from sdm_jax.backbones.families import Siglip
 from sdm_jax.backbones.loading import load_backbone
 from tests.backbones.reference import SIZES, TINY, assert_matches, large_model, picture, tiny_model
 
@@ -46,7 +46,7 @@ def test_the_gelu_is_the_tanh_one(tmp_path):
 
 
 def test_the_defaults_are_those_of_transformers():
-    assert siglip.DEFAULTS.items() <= transformers.SiglipVisionConfig().to_dict().items()
+    assert Siglip.DEFAULTS.items() <= transformers.SiglipVisionConfig().to_dict().items()
 
 
 def test_pretrained_features_match():

@@ -11,7 +11,7 @@ from sdm_jax.config import load_config
 from sdm_jax.data.store import Store
 from sdm_jax.evaluation.probemotion.tasks import registry, rendered
 from sdm_jax.main import main
-from sdm_jax.sdm.probes import saved
+from sdm_jax.sdm import probe_results
 from tests.helpers import flags
 
 
@@ -58,7 +58,10 @@ def test_every_descriptor_is_scored_and_absent_tasks_are_listed(folder, printed)
 
 
 def test_the_fitted_probes_travel_with_the_model(folder, printed):
-    model, result = sdm_jax.load(folder / "a"), saved.restore(folder / "a", 2, "synthetic_object")
+    model, result = (
+        sdm_jax.load(folder / "a"),
+        probe_results.restore(folder / "a", 2, "synthetic_object"),
+    )
     assert model.probes["camera"].about["task"] == "synthetic_camera"
     for sample in result.samples:
         motion = model.probes["object"](model.encode(sample.frames).residual)[-1]
@@ -134,7 +137,7 @@ def test_probing_one_task_keeps_the_others_and_says_how_it_differed(
     pages = [(run / "report.html").read_text() for run in (folder / "a", copy)]
     assert ["in the world" in page for page in pages] == [False, True]
     assert pages[0].count("<img") == pages[1].count("<img") > 10
-    assert saved.restore(copy, 2, "synthetic_camera") and not saved.restore(
+    assert probe_results.restore(copy, 2, "synthetic_camera") and not probe_results.restore(
         copy, 3, "synthetic_camera"
     )
 
@@ -186,12 +189,12 @@ def test_a_newer_format_of_results_is_refused_and_a_damaged_one_is_named(
 ):
     work = shutil.copytree(folder / "a", tmp_path / "a")
     export = ["export", f"--model={work}", f"--out={tmp_path / 'export'}"]
-    result = saved.restore(work, 2, "synthetic_camera")
+    result = probe_results.restore(work, 2, "synthetic_camera")
     with monkeypatch.context() as patch:
-        patch.setattr(saved, "FORMAT_VERSION", saved.FORMAT_VERSION + 1)
-        saved.save(work, 2, result)
+        patch.setattr(probe_results, "FORMAT_VERSION", probe_results.FORMAT_VERSION + 1)
+        probe_results.save(work, 2, result)
     assert "synthetic_camera.npz: format 2 is newer" in refusal(*export)
-    (work / saved.FOLDER / "synthetic_camera.npz").write_bytes(b"cut")
+    (work / probe_results.FOLDER / "synthetic_camera.npz").write_bytes(b"cut")
     assert main(export) == 0 and "synthetic_camera.npz: is damaged" in capsys.readouterr().err
 
 

@@ -7,9 +7,8 @@ import pytest
 from sdm_jax.commands.arguments import split_overrides
 from sdm_jax.config import load_config
 from sdm_jax.main import main
-from sdm_jax.sdm import loading
-from sdm_jax.sdm.probes import saved
-from sdm_jax.sdm.probes.results import Score, TaskResult
+from sdm_jax.sdm import loading, probe_results
+from sdm_jax.sdm.probe_results import Score, TaskResult
 from sdm_jax.training import workdir
 
 BALANCED = ["Balancing by class kept 2 and 2 of 3 training and 3 test clips."]
@@ -35,7 +34,7 @@ def write_run(tmp_path, monkeypatch):
                 for token in ("primary", "residual")
                 for frames in (2, 4)
             ]
-            saved.save(
+            probe_results.save(
                 run,
                 probed,
                 TaskResult(task, "primary", (), notes, 1, 1, scores, None, None, ()),

@@ -7,7 +7,7 @@ import pytest
 from sdm_jax.embedding import motion
 from sdm_jax.scenes import targets
 from sdm_jax.scenes.synthetic import raycast, recipe
-from sdm_jax.sdm.probes import linear
+from sdm_jax.sdm import run_readouts
 from tests.models import probed
 
 
@@ -26,7 +26,7 @@ def test_right_is_positive_in_the_table(moving, step):
         camera=targets.camera_motion(*cameras),
         object=targets.object_motion(positions[1] - positions[0], cameras[1]),
     )
-    probes = linear.choose(
+    probes = run_readouts.choose(
         [probed(f"synthetic_{of}", np.eye(len(x) + 1, len(x)), x[None]) for of, x in truth.items()]
     )
     motions = {of: probe(truth[of][None]) for of, probe in probes.items()}

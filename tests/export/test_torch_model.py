@@ -12,7 +12,7 @@ import torch
 
 import sdm_jax
 from sdm_jax.backbones.architectures import KNOWN
-from sdm_jax.sdm.exported.tensors import to_torch
+from sdm_jax.sdm.exports import to_torch
 from sdm_jax.sdm.loss import Objective
 from tests.helpers import write_video
 from tests.models import exported, in_pytorch, random_model, small_model

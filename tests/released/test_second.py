@@ -27,7 +27,7 @@ from sdm_jax.evaluation.scr4tch.metrics import Comparison
 from sdm_jax.main import main
 from sdm_jax.scenes.folders import WorldClips
 from sdm_jax.scr4tch import posed, trained
-from sdm_jax.sdm.probes import saved
+from sdm_jax.sdm import probe_results
 from sdm_jax.sdm.tagging import shots
 from tests.models import in_pytorch
 from tests.scenes.kubric import fakes
@@ -54,7 +54,9 @@ def test_the_run_and_its_export_are_the_same_model_with_its_readouts(expected):
     for model in (run, export, in_torch):
         camera = model.probes["camera"](np.float32(expected["tokens"][0]))
         np.testing.assert_allclose(camera, expected["camera"], atol=1e-4)
-    assert [x.name for x in saved.restore_all(Path("run"), 6, run.digest)] == ["world_camera"]
+    assert [x.name for x in probe_results.restore_all(Path("run"), 6, run.digest)] == [
+        "world_camera"
+    ]
 
 
 def test_an_export_without_its_backbone_fetches_that(expected):

@@ -12,7 +12,7 @@ import sdm_jax
 from sdm_jax.config import load_config
 from sdm_jax.errors import UserError
 from sdm_jax.main import main
-from sdm_jax.sdm.exported.provenance import EXPORTED_KEYS
+from sdm_jax.sdm.exports import EXPORTED_KEYS
 from sdm_jax.sdm.loading import BUILTIN_FOLDER
 from sdm_jax.sdm.matching.grid import UNIT
 from sdm_jax.sdm.tagging import shots

@@ -10,7 +10,7 @@ import torch
 
 from sdm_jax.labels import Label
 from sdm_jax.performance import oracle
-from sdm_jax.sdm.exported.tensors import to_torch
+from sdm_jax.sdm.exports import to_torch
 from sdm_jax.sdm.loss import Objective
 from sdm_jax.sdm.model import SDM, init_params
 from sdm_jax.sdm.rules import OPTIONS

@@ -3,7 +3,7 @@ import pytest
 from scipy.spatial.transform import Rotation
 
 from sdm_jax.scenes.targets import camera_motion
-from sdm_jax.sdm.probes import linear
+from sdm_jax.sdm import run_readouts
 from sdm_jax.sdm.readout import own_motion
 from tests.models import probed
 
@@ -30,13 +30,15 @@ def test_each_turn_is_named_for_its_direction(column, axis, towards):
     """The camera's own `axis` tips `towards` a side of its picture: x is right and y is down."""
     tip = Rotation.from_rotvec(np.radians(5) * np.cross(np.eye(3)[axis], towards))
     target = camera_motion(np.eye(4), pose(tip, np.zeros(3)))
-    (probe,) = linear.choose([probed("dl3dv", np.eye(7, 6), np.eye(6))]).values()
+    (probe,) = run_readouts.choose([probed("dl3dv", np.eye(7, 6), np.eye(6))]).values()
     found = dict(zip((x["name"] for x in probe.about["columns"]), *probe([target]), strict=True))
     assert found == pytest.approx(dict.fromkeys(found, 0) | {f"camera_{column}_deg": 5})
 
 
 def test_real_data_is_preferred_and_world_axes_are_not_called_right_and_down():
     cameras = [probed(task, np.eye(7, 6), np.eye(6)) for task in ("synthetic_camera", "dl3dv")]
-    chosen = linear.choose([*cameras, probed("kubric_object", np.eye(4, 3), np.eye(3), "world")])
+    chosen = run_readouts.choose(
+        [*cameras, probed("kubric_object", np.eye(4, 3), np.eye(3), "world")]
+    )
     assert chosen["camera"].about["task"] == "dl3dv"
     assert chosen["object"].about["columns"][0]["name"] == "object_x"

@@ -14,10 +14,9 @@ from sdm_jax.data.shares import shares
 from sdm_jax.data.sources import world
 from sdm_jax.evaluation.calibration import examples, network, simulated
 from sdm_jax.evaluation.calibration.examples import Examples
-from sdm_jax.sdm import loading
-from sdm_jax.sdm.probes import networks
-from sdm_jax.sdm.probes.linear import ROTATIONS, TRANSLATIONS, WORLD, describe_columns
+from sdm_jax.sdm import loading, run_readouts
 from sdm_jax.sdm.readout import Network, Readout
+from sdm_jax.sdm.run_readouts import ROTATIONS, TRANSLATIONS, WORLD, describe_columns
 from sdm_jax.sdm.trained import Encoder
 from sdm_jax.training import hosts
 
@@ -62,8 +61,8 @@ def calibrate(config: ConfigDict, workdir: Path) -> None:
     if any(readout.network for readout in run.probes.values()):
         return
     log.info("Fitting the readouts of step %d", run.step)
-    _, earlier = networks.restore(workdir)
-    networks.save(workdir, run.digest, _fit_networks(config, run, earlier))
+    _, earlier = run_readouts.restore(workdir)
+    run_readouts.save(workdir, run.digest, _fit_networks(config, run, earlier))
 
 
 def _scenes(config: ConfigDict, run: Encoder) -> list[dict[str, Examples]]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from sdm_jax.data.tables import folded, is_missing, named, read_sheet
 from sdm_jax.errors import UserError
-from sdm_jax.sdm.probes.linear import ROTATIONS, TRANSLATIONS
+from sdm_jax.sdm.run_readouts import ROTATIONS, TRANSLATIONS
 
 COLUMNS = dict(camera=(*TRANSLATIONS, *ROTATIONS), object=TRANSLATIONS[:2])
 MAX_FRAMES = 5_000  # One video may have at most this many frames.

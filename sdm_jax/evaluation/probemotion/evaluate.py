@@ -28,7 +28,7 @@ from sdm_jax.files import as_path, write_atomically
 from sdm_jax.scenes.targets import OBJECT
 from sdm_jax.scr4tch import trained
 from sdm_jax.sdm.model import init_params
-from sdm_jax.sdm.probes.results import HEADLINE_BASELINES, Sample, TaskResult
+from sdm_jax.sdm.probe_results import HEADLINE_BASELINES, Sample, TaskResult
 from sdm_jax.sdm.trained import Encoder
 from sdm_jax.training.step import op_by_op
 

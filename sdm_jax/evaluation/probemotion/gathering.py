@@ -12,9 +12,8 @@ from sdm_jax.evaluation.probemotion.ablations import COLUMNS, VARIANTS
 from sdm_jax.evaluation.probemotion.evaluate import BALANCED
 from sdm_jax.evaluation.probemotion.run import differing_keys
 from sdm_jax.evaluation.probemotion.tasks.camerabench import BY_FILM
-from sdm_jax.sdm import loading, substitute
-from sdm_jax.sdm.probes import saved
-from sdm_jax.sdm.probes.results import Score
+from sdm_jax.sdm import loading, probe_results, substitute
+from sdm_jax.sdm.probe_results import Score
 from sdm_jax.training import workdir
 
 # The paper's columns, and then those of our own rendered tasks.
@@ -61,7 +60,7 @@ def _read(run: Path) -> tuple[dict[str, Any], list[Score]]:
         raise UserError(f"{run}: was not trained on the paper's mix, whose data was absent.")
     if step < config["steps"]:
         raise UserError(f"{run}: is at step {step} of {config['steps']}. Finish it, and probe it.")
-    if not (results := saved.restore_all(run, step, loading.load_run(run).digest)):
+    if not (results := probe_results.restore_all(run, step, loading.load_run(run).digest)):
         raise UserError(f"{run}: has no scores for its last weights. Run `sdm probe` on it.")
     for result in results:
         note, fault = PROTOCOL.get(result.name, ("", ""))

@@ -25,7 +25,7 @@ from sdm_jax.reporting.figures import (
     styled,
     to_svg,
 )
-from sdm_jax.sdm.probes.results import Results, Score, Summary, TaskResult
+from sdm_jax.sdm.probe_results import Results, Score, Summary, TaskResult
 
 TEMPLATE = Path(__file__).with_name("templates") / "sdm.html"
 SCENES = ("synthetic", "world", "kubric")  # Each has the tasks X_camera and X_object.

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
-from sdm_jax.sdm.probes.results import HEADLINE_BASELINES, Score, Summary, TaskResult
+from sdm_jax.sdm.probe_results import HEADLINE_BASELINES, Score, Summary, TaskResult
 
 Row = TypeVar("Row", Score, Summary)
 

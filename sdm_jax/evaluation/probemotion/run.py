@@ -20,9 +20,8 @@ from sdm_jax.files import absolute, named_errors, write_atomically
 from sdm_jax.reporting import maps
 from sdm_jax.reporting.heartbeat import stage
 from sdm_jax.reporting.page import REPORT
-from sdm_jax.sdm import loading, views
-from sdm_jax.sdm.probes import saved
-from sdm_jax.sdm.probes.results import Results, Score, Summary, summarise
+from sdm_jax.sdm import loading, probe_results, views
+from sdm_jax.sdm.probe_results import Results, Score, Summary, summarise
 from sdm_jax.sdm.trained import Encoder
 from sdm_jax.training.metrics import read_metrics
 
@@ -132,7 +131,9 @@ def _probe(evaluate: Evaluator, names: Sequence[str]) -> tuple[Results, list[str
     for i, name in enumerate(names, 1):
         try:
             with stage(f"Task {i} of {len(names)}: {name}"):
-                saved.save(folder, step, evaluate(registry.build(name, evaluate.config)), digest)
+                probe_results.save(
+                    folder, step, evaluate(registry.build(name, evaluate.config)), digest
+                )
         except UserError as error:
             skipped[name] = str(error)
             if not isinstance(error, AbsentError):
@@ -140,7 +141,7 @@ def _probe(evaluate: Evaluator, names: Sequence[str]) -> tuple[Results, list[str
     if len(skipped) == len(names):
         name = (failed or names)[0]
         raise UserError(f"No task could run. {name}: {skipped[name]}")
-    restored = [saved.restore(folder, step, name, digest) for name in registry.TASKS]
+    restored = [probe_results.restore(folder, step, name, digest) for name in registry.TASKS]
     tasks = [task for task in restored if task]
     for name in skipped.keys() & {task.name for task in tasks}:
         skipped[name] += " Its scores are from an earlier probe of these weights."

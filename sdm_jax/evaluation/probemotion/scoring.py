@@ -10,7 +10,7 @@ from sdm_jax.errors import UserError
 from sdm_jax.evaluation.probemotion.descriptors import ClipKey, clip_of
 from sdm_jax.evaluation.probemotion.fit import Fit, Split, fit
 from sdm_jax.evaluation.probemotion.task import Example, Problem, Task
-from sdm_jax.sdm.probes.results import Score
+from sdm_jax.sdm.probe_results import Score
 
 VALIDATION_FRACTION = 0.2
 RESAMPLES = 1_000

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from sdm_jax.sdm.probes.results import HEADLINE_BASELINES, Results, Score, Summary
+from sdm_jax.sdm.probe_results import HEADLINE_BASELINES, Results, Score, Summary
 
 OURS = ("primary", "residual", "both")
 

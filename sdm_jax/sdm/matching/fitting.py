@@ -16,7 +16,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from sdm_jax.layers.recurrence import scan_over_time
 from sdm_jax.layers.transformer import Dense, Mlp
 from sdm_jax.sdm.matching import fields
 from sdm_jax.sdm.matching.grid import (
@@ -156,8 +155,13 @@ class FittingExtractor(nn.Module):
 
     def scan(self, last: jax.Array, matches: Matches, gap: jax.Array) -> jax.Array:
         """Runs `fit` on each transition in order, passing each token on to the next."""
-        over_time = scan_over_time(
-            lambda extractor, *inputs: (extractor.fit(*inputs),) * 2, self.unroll
+        over_time = nn.scan(
+            lambda extractor, *inputs: (extractor.fit(*inputs),) * 2,
+            variable_broadcast="params",
+            split_rngs={"params": False},
+            in_axes=1,
+            out_axes=1,
+            unroll=self.unroll,
         )
         return over_time(self, last, matches, gap)[1]
 

@@ -8,7 +8,7 @@ import pytest
 import sdm_jax
 from sdm_jax.errors import UserError
 from sdm_jax.main import main
-from sdm_jax.sdm.probes import networks
+from sdm_jax.sdm import run_readouts
 from tests.helpers import figures, flags, on_one_device, write_video, write_videos
 from tests.pictures import filmed
 
@@ -78,7 +78,7 @@ def test_a_resumed_run_equals_an_unbroken_one_and_readouts_fit_only_their_weight
     assert not sdm_jax.load(copy).probes
     assert figures(train(root, copy)) == figures(run)
     assert sdm_jax.load(copy).digest == sdm_jax.load(run).digest and sdm_jax.load(copy).probes
-    (copy / networks.READOUTS).write_bytes(b"cut")
+    (copy / run_readouts.READOUTS).write_bytes(b"cut")
     with pytest.raises(UserError, match="readouts.safetensors: is damaged"):
         sdm_jax.load(copy)
 

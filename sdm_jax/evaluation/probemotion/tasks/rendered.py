@@ -21,7 +21,7 @@ from sdm_jax.scenes.folders import Clips, WorldClips
 from sdm_jax.scenes.kubric import output
 from sdm_jax.scenes.synthetic import recipe
 from sdm_jax.scenes.world import truth
-from sdm_jax.sdm.probes.linear import ROTATIONS, TRANSLATIONS
+from sdm_jax.sdm.run_readouts import ROTATIONS, TRANSLATIONS
 
 KUBRIC_SOURCE, SYNTHETIC_SOURCE, WORLD_SOURCE = "kubric_probe", "synthetic_probes", "world_probes"
 KUBRIC_FRAMES = 4

@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 
-from sdm_jax.sdm.probes.results import Sample, Score, TaskResult
+from sdm_jax.sdm.probe_results import Sample, Score, TaskResult
 
 OURS = ["primary", "residual", "both"]
 FROZEN = [

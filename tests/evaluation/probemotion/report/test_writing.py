@@ -14,7 +14,7 @@ import pytest
 
 from sdm_jax.config import load_config
 from sdm_jax.evaluation.probemotion.report import write_report
-from sdm_jax.sdm.probes.results import Results, summarise
+from sdm_jax.sdm.probe_results import Results, summarise
 from tests.evaluation.probemotion.report import invented
 
 CAMERA = ("vx", "vy", "vz", "yaw", "pitch", "roll")

@@ -1,12 +1,16 @@
-"""Reads an export back as a trained model."""
+"""What an export holds, and how JAX reads one back. `sdm_jax.export` writes them."""
 
 import dataclasses
+import json
+import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 import safetensors.numpy
+from flax import traverse_util
 from ml_collections import ConfigDict
 
 from sdm_jax.backbones.backbone import Backbone, vit_of
@@ -16,15 +20,24 @@ from sdm_jax.config import add_later_keys
 from sdm_jax.data.projection import Projection
 from sdm_jax.errors import MALFORMED, UserError
 from sdm_jax.files import on_disk
-from sdm_jax.sdm.exported import tensors
-from sdm_jax.sdm.exported.hub import (
-    WEIGHTS,
-    check_weights,
-    damaged_weights,
-    read_config,
-)
+from sdm_jax.sdm.hub import WEIGHTS, check_weights, damaged_weights, is_hub_name, read_config
 from sdm_jax.sdm.readout import Readout
 from sdm_jax.sdm.trained import Encoder, untrained
+
+# An export is made to be shared, so it holds none of the config's paths.
+EXPORTED_KEYS = (
+    "seed",
+    "steps",
+    "batch_size",
+    "learning_rate",
+    "optimizer",
+    "model",
+    "initialisation",
+    "loss",
+    "features",
+)
+
+Tensors = dict[str, np.ndarray]
 
 
 def read(folder: Path) -> Encoder:
@@ -43,7 +56,7 @@ def read(folder: Path) -> Encoder:
             stored = safetensors.numpy.load_file(path)
         if not all(np.isfinite(x).all() for x in stored.values()):
             raise ValueError("a weight is not finite")
-        tree = tensors.from_torch(stored, _shapes(about, config, backbone, shapes))
+        tree = from_torch(stored, _shapes(about, config, backbone, shapes))
     except (OSError, *MALFORMED, safetensors.SafetensorError) as error:
         raise damaged_weights(folder) from error
     if "backbone_digest" in about:
@@ -110,3 +123,47 @@ def _shapes(
         channels = backbone.channels
         shapes["projection"] = dict(mean=shape(channels), matrix=shape(channels, kept))
     return shapes
+
+
+def describe(model: Encoder) -> dict[str, Any]:
+    """Returns the model's step, shareable settings and history, as values that JSON can hold."""
+    config = json.loads(model.config.to_json())
+    shared = {key: config[key] for key in EXPORTED_KEYS if key in config}
+    shared["data"] = dict(frames=config["data"]["frames"])
+    if not is_hub_name(name := shared["features"]["backbone"]):
+        shared["features"]["backbone"] = Path(name).name
+    return dict(step=model.step, config=shared, **model.history)
+
+
+def to_torch(tree: Mapping[str, Any]) -> Tensors:
+    """Flattens a tree of Flax parameters into arrays with PyTorch's names and layout."""
+    return {
+        _name(path): np.ascontiguousarray(_transposed(path, np.asarray(leaf)))
+        for path, leaf in traverse_util.flatten_dict(dict(tree)).items()
+    }
+
+
+def from_torch(tensors: Tensors, shapes: Mapping[str, Any]) -> dict[str, Any]:
+    """Rebuilds the tree that `shapes` describes from PyTorch's tensors, in float32.
+
+    Raises:
+        KeyError: If a tensor is missing.
+        ValueError: If a tensor has the wrong shape, or has no place in the tree.
+    """
+    flat = {}
+    for path, shape in traverse_util.flatten_dict(dict(shapes)).items():
+        flat[path] = _transposed(path, tensors[_name(path)]).astype(np.float32, order="C")
+        if flat[path].shape != shape.shape:
+            raise ValueError(f"{_name(path)} has another shape")
+    if len(flat) != len(tensors):
+        raise ValueError("some tensors have no place")
+    return traverse_util.unflatten_dict(flat)
+
+
+def _name(path: tuple[str, ...]) -> str:
+    leaf = "weight" if path[-1] in ("kernel", "scale") else path[-1]
+    return re.sub(r"blocks?_?(\d+)", r"blocks.\1", ".".join([*path[:-1], leaf]))
+
+
+def _transposed(path: tuple[str, ...], array: np.ndarray) -> np.ndarray:
+    return array.T if path[-1] == "kernel" else array

@@ -3,7 +3,7 @@ import pytest
 from sdm_jax.config import load_config
 from sdm_jax.errors import UserError
 from sdm_jax.training import loop, sharding
-from sdm_jax.training.skips import SkipWatch
+from sdm_jax.training.watching import SkipWatch
 from tests.training.regression import Regression, saved
 
 

@@ -1,11 +1,20 @@
-"""Chooses the linear probes that are kept with a model, and describes their outputs."""
+"""A run's readouts: the networks in its work directory, or else the best of its linear probes.
 
-from collections.abc import Sequence
+A readout is valid only for the weights that it was fitted to, so the file holds their digest.
+"""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import safetensors.numpy
+import xxhash
 
-from sdm_jax.sdm.probes.results import TaskResult
+from sdm_jax.errors import check_format, named_damage
+from sdm_jax.files import on_disk, write_atomically
+from sdm_jax.sdm.probe_results import TaskResult
 from sdm_jax.sdm.readout import Readout, own_motion
 
 KUBRIC, RAY_CAST = "Kubric scenes", "ray-cast scenes of one solid on a patterned ground"
@@ -21,6 +30,9 @@ SOURCES = dict(
 )
 TRANSLATIONS = ("right", "down", "forward")
 ROTATIONS = ("yaw_right_deg", "pitch_up_deg", "roll_clockwise_deg")
+
+FORMAT_VERSION = 1
+READOUTS = "readouts.safetensors"
 
 
 def choose(results: Sequence[TaskResult]) -> dict[str, Readout]:
@@ -67,3 +79,36 @@ def _readout(result: TaskResult, of: str, fitted_on: str) -> Readout:
     )
     probe = result.probe.astype(np.float32)
     return Readout(probe[:-1], probe[-1], about)
+
+
+def save(workdir: Path, model: str, readouts: Mapping[str, Readout]) -> None:
+    """Saves the readouts that were fitted to the model whose digest is `model`."""
+    tensors = {}
+    for of, readout in readouts.items():
+        for name, tensor in readout.tensors.items():
+            tensors[f"{of}.{name}"] = tensor
+    about = json.dumps({of: readout.about for of, readout in readouts.items()})
+    metadata = dict(readouts_format=str(FORMAT_VERSION), model=model, about=about)
+    metadata["checksum"] = _checksum(tensors)
+    write_atomically(workdir / READOUTS, safetensors.numpy.save(tensors, metadata))
+
+
+def restore(workdir: Path) -> tuple[str | None, dict[str, Readout]]:
+    """Returns the digest of the readouts' model and the readouts, or (None, {}) without a file."""
+    if not (path := workdir / READOUTS).exists():
+        return None, {}
+    damaged = f"{path}: is damaged. Delete it, and run `sdm train` again to fit the readouts anew."
+    with named_damage(damaged, safetensors.SafetensorError):
+        with on_disk(path) as local, safetensors.safe_open(local, framework="numpy") as file:
+            metadata, tensors = file.metadata() or {}, safetensors.numpy.load_file(local)
+        check_format(path, int(metadata["readouts_format"]), FORMAT_VERSION)
+        if metadata["checksum"] != _checksum(tensors):
+            raise safetensors.SafetensorError("the tensors fail their checksum")
+        abouts = json.loads(metadata["about"])
+        return metadata["model"], {
+            of: Readout.take(tensors, f"{of}.", x) for of, x in abouts.items()
+        }
+
+
+def _checksum(tensors: Mapping[str, np.ndarray]) -> str:
+    return xxhash.xxh3_64_hexdigest(b"".join(tensors[name].tobytes() for name in sorted(tensors)))
