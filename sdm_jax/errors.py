@@ -74,3 +74,12 @@ def named_exhaustion(advice: str = ANY_COMMAND) -> Iterator[None]:
         if not any(x in str(error) for x in ("RESOURCE_EXHAUSTED", "CUDA out of memory")):
             raise
         raise UserError(f"A device is out of memory ({first_line(error)}). {advice}") from error
+
+
+@contextlib.contextmanager
+def named(culprit: object) -> Iterator[None]:
+    """Starts the message of any UserError with what caused it, such as a path or "Clip 3"."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(printable(f"{culprit}: {error}")) from error

@@ -12,18 +12,16 @@ import numpy as np
 from sdm_jax.data.sources import source
 from sdm_jax.embedding import content, folder, index, library, motion
 from sdm_jax.embedding.folder import Entry
-from sdm_jax.embedding.inputs import Input, list_inputs
+from sdm_jax.embedding.inputs import Input, Progress, list_inputs
 from sdm_jax.errors import UserError, printable
 from sdm_jax.files import write_atomically
-from sdm_jax.reporting import heartbeat
-from sdm_jax.reporting.progress import Progress
+from sdm_jax.reporting import terminal
 from sdm_jax.sdm.loading import load, location
 from sdm_jax.sdm.readout import NEAR_CHANCE, Readout
-from sdm_jax.sdm.tagging.shots import Video, motions, read_videos
 from sdm_jax.sdm.trained import Encoder
-from sdm_jax.sdm.windows import check_window
+from sdm_jax.tagging.shots import Video, read_videos
 from sdm_jax.training.workdir import writing
-from sdm_jax.video.reading import applied_rate
+from sdm_jax.video.reading import applied_rate, check_window
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +55,7 @@ def run(
             for video in read_videos(encoder, todo, source_fps, None, progress.add_frame, window):
                 job.finish(video)
         if not (out / index.INDEX).exists():
-            with heartbeat.stage("Writing the index"):
+            with terminal.stage("Writing the index"):
                 write_atomically(out / index.INDEX, folder.index_of(out))
     done = len(inputs) - job.failed
     log.info("%d videos are in %s; %d were there already.", done, out, job.skipped)
@@ -181,7 +179,7 @@ class _Job:
         self._outdate_index()
         probes = {of: x.about for of, x in self._encoder.probes.items()}
         arrays = {name: x for name, x in tokens.items() if name != "object"}
-        arrays |= motions(self._encoder.probes, tokens)
+        arrays |= self._encoder.motions(tokens)
         if probes:
             entry.spare_edits(table := motion.table(name, arrays, probes))
             write_atomically(entry.table, table)

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from sdm_jax.embedding.inputs import list_inputs
 from sdm_jax.errors import UserError
-from sdm_jax.evaluation.labels import cache, predictions
+from sdm_jax.evaluation.labels import descriptors
 from sdm_jax.evaluation.labels.descriptors import by_tokens
-from sdm_jax.evaluation.labels.probe import Probe
+from sdm_jax.evaluation.labels.probe import Probe, check_replaceable, write_predictions
 from sdm_jax.files import named_errors
-from sdm_jax.reporting.heartbeat import stage
+from sdm_jax.reporting.terminal import stage
 from sdm_jax.sdm.loading import load
 
 log = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ def run(
     fitted = Probe.restore(probe)
     inputs, problems = list_inputs(videos)
     with named_errors(out, "--out"):
-        predictions.check_replaceable(out)
+        check_replaceable(out)
     with stage("Loading the model"):
         encoder = load(model or fitted.model)
     fitted.check(encoder, probe)
@@ -39,10 +39,10 @@ def run(
         out.parent.mkdir(parents=True, exist_ok=True)
         unfinished = out.with_name(f".{out.name}.sqlite")  # An interrupted run resumes from it.
         paths = [video.path for video in inputs]
-        described = cache.described(unfinished, by_tokens, encoder, paths, source_fps)
+        described = descriptors.described(unfinished, by_tokens, encoder, paths, source_fps)
         rows = [[video, *fitted.cells(found)] for video, found in described]
         if rows:
-            predictions.write(out, ["video", *fitted.columns], rows)
+            write_predictions(out, ["video", *fitted.columns], rows)
         unfinished.unlink(missing_ok=True)
     if not rows:
         raise UserError(f"No video could be read, so {out} was not written.")

@@ -22,8 +22,7 @@ from sdm_jax.files import named_errors, write_atomically
 from sdm_jax.performance import h100, profiling, trace
 from sdm_jax.performance import plan as planning
 from sdm_jax.performance.agreement import PLAIN
-from sdm_jax.reporting.heartbeat import stage
-from sdm_jax.reporting.terminal import columns, with_si_prefix
+from sdm_jax.reporting.terminal import columns, stage, with_si_prefix
 from sdm_jax.training import watching
 from sdm_jax.training.workload import RunningStep, Workload, workload_class, workload_of
 

@@ -17,7 +17,6 @@ from sdm_jax.embedding import content, folder, index, library
 from sdm_jax.embedding.index import Index, IndexedVideo
 from sdm_jax.errors import UserError, printable
 from sdm_jax.files import is_there
-from sdm_jax.sdm.tagging import similarity
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +34,7 @@ def run(
 ) -> int:
     """Prints the nearest shots, leaving out videos that have changed or, unless asked, are gone."""
     manifest, shots = _open(among, by)
-    compared = similarity.compared_arrays(manifest)[by]
+    compared = index.compared_arrays(manifest)[by]
     own = _find(video, shots, among)
     rows = np.flatnonzero(shots.shots[:, 0] == own) if own is not None else np.empty(0, int)
     if own is None:
@@ -52,7 +51,7 @@ def run(
         wanted = shots.outlines[rows[0]]
 
     matching = manifest.get("matching", False)
-    distances = similarity.direction_distances(shots.outlines, wanted, compared, matching)
+    distances = index.direction_distances(shots.outlines, wanted, compared, matching)
     ranked = (i for i in np.argsort(distances, kind="stable") if i not in rows)
     notes = Notes(str(among))
     nearest = list(itertools.islice(_current(ranked, shots, keep_missing, notes), top))

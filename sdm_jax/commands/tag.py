@@ -7,17 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from sdm_jax.data.sources.source import fingerprint
-from sdm_jax.embedding import content, gallery, library, records, tables
+from sdm_jax.embedding import content, gallery, library, records
 from sdm_jax.embedding.index import IndexedVideo
-from sdm_jax.embedding.inputs import Input, list_inputs
+from sdm_jax.embedding.inputs import Input, Progress, list_inputs
 from sdm_jax.embedding.library import Line, Record
 from sdm_jax.errors import printable
 from sdm_jax.files import named_errors, shown_name
-from sdm_jax.reporting import heartbeat
-from sdm_jax.reporting.progress import Progress
+from sdm_jax.reporting import terminal
 from sdm_jax.sdm.loading import load, location
-from sdm_jax.sdm.tagging.shots import Video, check_can_tag, read_videos
 from sdm_jax.sdm.trained import Encoder
+from sdm_jax.tagging.shots import Video, check_can_tag, read_videos
 from sdm_jax.video.cuts import Picture
 from sdm_jax.video.reading import applied_rate
 
@@ -56,15 +55,15 @@ def run(
     )
     with named_errors(out, "--out"):
         library.claim(out, manifest)
-        tables.check_replaceable(out)
+        gallery.check_replaceable(out)
         progress = Progress(share, "Tagging")
         with library.journal(out) as append, contextlib.closing(progress):
             job = _Job(encoder, out, manifest, append, source_fps, pictures=not no_pictures)
             todo = job.unfinished(progress)
             for video in read_videos(encoder, todo, source_fps, job.draw, progress.add_frame):
                 job.finish(video)
-        with heartbeat.stage("Writing the tables"):
-            count, shots = tables.gather(out)
+        with terminal.stage("Writing the tables"):
+            count, shots = gallery.gather(out)
     log.info(
         "%s has %d shots of %d videos; %d were there already. The gallery is %s",
         *(out / library.CSV, shots, count, job.skipped, out / library.GALLERY),

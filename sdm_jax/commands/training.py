@@ -79,7 +79,7 @@ def probe(config: ConfigDict | None, workdir: Sequence[Path], extract: bool, **o
     Without a config, it fits a probe to a user's labels, with the options in `own`.
     """
     if config is None:
-        return pkgutil.resolve_name("sdm_jax.evaluation.labels.run:run")(**own)
+        return pkgutil.resolve_name("sdm_jax.evaluation.labels.scoring:run")(**own)
     if not (evaluation := model_of(config).probe):
         raise UserError(f"`sdm probe`: the model {model_name(config)} has no evaluation.")
     return pkgutil.resolve_name(evaluation)(config, workdir, extract)

@@ -6,13 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
+from sdm_jax.embedding.motion_video import has_flow, motion_video
 from sdm_jax.errors import UserError
+from sdm_jax.evaluation import views
 from sdm_jax.files import named_errors, write_atomically
 from sdm_jax.reporting import maps
-from sdm_jax.sdm import views
-from sdm_jax.sdm.flow import has_flow
 from sdm_jax.sdm.loading import load
-from sdm_jax.sdm.motion_video import motion_video
 from sdm_jax.video.cuts import MarkedVideo
 
 MAX_FRAMES = 120  # at the paper's size, about 7 GB of maps

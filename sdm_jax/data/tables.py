@@ -3,7 +3,6 @@
 Its errors name the line but not the file. Wrap the calls in `named` to add that.
 """
 
-import contextlib
 import csv
 import io
 import itertools
@@ -11,13 +10,13 @@ import math
 import os
 import re
 import unicodedata
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 import charset_normalizer
 
-from sdm_jax.errors import UserError, printable
+from sdm_jax.errors import UserError, named
 from sdm_jax.files import is_there
 
 MAX_BYTES = 50_000_000
@@ -97,15 +96,6 @@ class Sheet(NamedTuple):
                     "percentage too. Write % in all of the column's cells, or in none."
                 )
         return numbers
-
-
-@contextlib.contextmanager
-def named(path: Path) -> Iterator[None]:
-    """Starts the message of any UserError with `path`."""
-    try:
-        yield
-    except UserError as error:
-        raise UserError(printable(f"{path}: {error}")) from error
 
 
 def read_text(path: Path) -> str:

@@ -1,22 +1,32 @@
-"""Writes the gallery of a tagged folder: one HTML page that needs no server, and its pictures."""
+"""Gathers a tagged folder's journals into its tables, its gallery and its index."""
 
+import collections
+import contextlib
+import csv
 import io
+import json
+import logging
 import os
 import re
 import urllib.parse
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import jinja2
 import numpy as np
 from PIL import Image
 
-from sdm_jax.embedding.library import GALLERY, Record
-from sdm_jax.errors import printable
-from sdm_jax.files import write_atomically, write_output
-from sdm_jax.sdm.tagging.shots import KEPT_FRAMES
-from sdm_jax.sdm.tagging.tags import MOVES, STATIC
+from sdm_jax.data.sources.notes import Notes
+from sdm_jax.embedding import content, index, library, records
+from sdm_jax.embedding.library import GALLERY, Line, Record
+from sdm_jax.errors import MALFORMED, printable
+from sdm_jax.files import check_unedited, is_there, write_atomically, write_output
+from sdm_jax.tagging.shots import COLUMNS, KEPT_FRAMES
+from sdm_jax.tagging.tags import MOVES, STATIC
 from sdm_jax.video.cuts import Picture
+
+log = logging.getLogger(__name__)
 
 PICTURES = "pictures"
 CELL = (256, 144)  # pixels, for each frame of a strip
@@ -25,6 +35,81 @@ FIELDS = (
     *("shot", "start_s", "end_s", "camera", "objects", "moves", "steadiness", "tracking"),
     *("camera_speed", "object_speed", "shake", "confidence"),
 )
+
+
+def check_replaceable(folder: Path) -> None:
+    """Raises UserError if one of a tagged folder's outputs is not as it was written."""
+
+    def recorded(rows: Iterable[Mapping[str, Any]]) -> bool:
+        """Whether a table from before there were receipts holds only the journals' rows."""
+        known = (row for _, record in library.all_records(folder) for row in record["rows"])
+        with contextlib.suppress(*MALFORMED, csv.Error):
+            return set(map(_cells, rows)) <= set(map(_cells, known))
+        return False
+
+    def lines(data: bytes) -> io.StringIO:
+        return io.StringIO(data.decode(errors="replace"))
+
+    check_unedited(folder / library.CSV, lambda x: recorded(csv.DictReader(lines(x))))
+    check_unedited(folder / library.JSON_LINES, lambda x: recorded(map(json.loads, lines(x))))
+    for name in (library.GALLERY, index.INDEX):
+        check_unedited(folder / name, lambda _: True)
+
+
+def gather(folder: Path) -> tuple[int, int]:
+    """Writes every output from all workers' journals, and counts their videos and shots."""
+    finished = None
+    drawn = {name for line, _ in library.all_records(folder) for name in line.pictures}
+    # If another worker finishes meanwhile, these outputs may have replaced its more complete ones.
+    while finished != (finished := library.finished_journals(folder)):
+        lines = _current_lines(folder)
+        shots = _write_tables(folder, lines)
+        write_page(folder, (line.read() for line in lines))
+        outlines = ((line.video, records.shots_of(line.read())) for line in lines)
+        write_output(folder / index.INDEX, index.encode(outlines))
+    remove_strips(folder, drawn.difference(*(line.pictures for line in lines)))
+    return len(lines), shots
+
+
+def _cells(row: Mapping[str, Any]) -> tuple[tuple[str, str], ...]:
+    """Returns a row as text, without the video's name, which can change."""
+    return tuple((key, "" if x is None else str(x)) for key, x in row.items() if key != "video")
+
+
+def _current_lines(folder: Path) -> list[Line]:
+    """Returns the record of each video that is still as it was tagged, in the order of names."""
+    lines, notes = [], Notes(str(folder))
+    for line in library.scan(folder).values():
+        if content.has_changed(line.video):
+            notes.add("videos left out because they have changed since they were tagged", line.name)
+        elif not is_there(line.video.source):
+            notes.add("videos left out because they are gone", line.name)
+        else:
+            lines.append(line)
+    for note in notes.lines():
+        log.warning("%s", printable(note))
+    # Runs from different folders can give two videos one relative name.
+    uses = collections.Counter(line.name for line in lines)
+    lines = [x._replace(name=x.video.source) if uses[x.name] > 1 else x for x in lines]
+    return sorted(lines, key=lambda line: (line.name, line.video.source))
+
+
+def _write_tables(folder: Path, lines: Sequence[Line]) -> int:
+    table, json_lines = io.StringIO(), io.StringIO()
+    # Records of an earlier release lack some columns.
+    known = {key for line in lines for key in line.read()["rows"][0]}
+    columns = [x for x in COLUMNS if x in known or not lines]
+    writer = csv.DictWriter(table, columns, lineterminator="\n")
+    writer.writeheader()
+    shots = 0
+    for line in lines:
+        for row in line.read()["rows"]:
+            writer.writerow(row | dict(video=printable(row["video"])))
+            print(json.dumps(row), file=json_lines)
+            shots += 1
+    write_output(folder / library.CSV, table.getvalue().encode())
+    write_output(folder / library.JSON_LINES, json_lines.getvalue().encode())
+    return shots
 
 
 def write_strip(folder: Path, checksum: str, shot: int, pictures: Sequence[Picture]) -> str:
@@ -57,7 +142,7 @@ def holds_strips(folder: Path, path: Path) -> bool:
     return path.parent == (folder / PICTURES).resolve() and len(path.name) == 2
 
 
-def write(folder: Path, records: Iterable[Record]) -> None:
+def write_page(folder: Path, records: Iterable[Record]) -> None:
     """Writes the page. Its script draws only the shots that are scrolled to."""
     videos: list[list[str]] = []
     shots = []

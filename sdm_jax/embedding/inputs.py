@@ -3,17 +3,27 @@
 import dataclasses
 import logging
 import os
-from collections.abc import Iterator, Sequence
+import sys
+import time
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
+from typing import Generic, TypeVar
+
+from tqdm import tqdm
 
 from sdm_jax.data.sources.folder import VIDEO_SUFFIXES, find_videos, walk
-from sdm_jax.data.tables import named, read_shots, read_text
-from sdm_jax.errors import UserError, printable
-from sdm_jax.reporting import heartbeat
+from sdm_jax.data.tables import read_shots, read_text
+from sdm_jax.errors import UserError, named, printable
+from sdm_jax.reporting import terminal
 from sdm_jax.video.images import IMAGE_SUFFIXES
 
 SOUND_SUFFIXES = (".aac", ".aif", ".aiff", ".flac", ".m4a", ".mp3", ".ogg", ".opus", ".wav", ".wma")
 NEVER_VIDEOS = (*IMAGE_SUFFIXES, ".csv", ".json", ".md", ".npz", ".srt", ".txt")
+
+
+LOG_SECONDS = 15  # between the lines of a log
+
+Item = TypeVar("Item")
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +54,7 @@ def list_inputs(
         raise UserError("Give some videos or folders, or a file of their paths as --list.")
     found: dict[str, Input] = {}
     empty, starts = 0, _read_cuts(cuts) if cuts else {}
-    with heartbeat.stage("Listing the videos"):
+    with terminal.stage("Listing the videos"):
         for path in [*given, *(_read_list(listed) if listed else ())]:
             is_folder = os.path.isdir(path)  # noqa: PTH112, as `Path.is_dir` raises on some paths.
             videos = list(_under(path)) if is_folder else [Input(path, [path], Path(path.stem))]
@@ -90,3 +100,34 @@ def _under(root: Path) -> Iterator[Input]:
             yield Input(path, files, relative.with_suffix(""))
         else:
             yield Input(path, files, relative if relative.name else Path(root.resolve().name))
+
+
+class Progress(Generic[Item]):
+    """Counts the videos that are taken from it, and their frames, so one long video shows too."""
+
+    def __init__(self, videos: Collection[Item], title: str) -> None:
+        self._videos, self._title, self._taken, self._frames = videos, title, 0, 0
+        self._bar = tqdm(None, title, len(videos), unit="video", miniters=0, disable=None)
+        self._logged = time.monotonic()
+
+    def __iter__(self) -> Iterator[Item]:
+        for video in self._videos:
+            self._taken += 1
+            self._show(videos=1)
+            yield video
+
+    def add_frame(self) -> None:
+        self._frames += 1
+        self._show(videos=0)
+
+    def close(self) -> None:
+        self._bar.close()
+
+    def _show(self, videos: int) -> None:
+        if sys.stderr.isatty():
+            self._bar.set_postfix_str(f"{self._frames:,} frames", refresh=False)
+            self._bar.update(videos)
+        elif time.monotonic() >= self._logged + LOG_SECONDS:
+            self._logged = time.monotonic()
+            frames = f", {self._frames:,} frames" if self._frames else ""
+            log.info("%s: video %d of %d%s", self._title, self._taken, len(self._videos), frames)

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 from sdm_jax.errors import printable
 from sdm_jax.files import shown_name
-from sdm_jax.reporting.figures import BLUE, GREEN, GREY, ORANGE
+from sdm_jax.reporting.page import BLUE, GREEN, GREY, ORANGE
 from sdm_jax.sdm.readout import NEAR_CHANCE
 
 Arrays = Mapping[str, np.ndarray]  # as `sdm embed` saves them

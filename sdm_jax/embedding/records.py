@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from sdm_jax.embedding import index
 from sdm_jax.embedding.index import IndexedShot, outlined
 from sdm_jax.embedding.library import Record
 from sdm_jax.errors import UserError
 from sdm_jax.sdm.loading import load
-from sdm_jax.sdm.tagging import similarity
-from sdm_jax.sdm.tagging.shots import Video, motions, read_videos, rows_of
 from sdm_jax.sdm.trained import Encoder
+from sdm_jax.tagging.shots import Video, read_videos, rows_of
 
 
 def record_of(model: Encoder, video: Video, manifest: Mapping[str, Any]) -> Record:
@@ -46,7 +46,7 @@ def query_shots(
     """
     encoder = load(model or manifest.get("model_path"))
     same = manifest["model"] in (encoder.digest, encoder.weights_digest)
-    if similarity.compared_arrays(manifest)["object"] == "object":
+    if index.compared_arrays(manifest)["object"] == "object":
         readout = encoder.probes.get("object")
         same &= bool(readout and readout.bias.tolist() == manifest["probes"]["object"]["bias"])
     if not same:
@@ -61,7 +61,7 @@ def query_shots(
 
 
 def _outlined(model: Encoder, video: Video, manifest: Mapping[str, Any]) -> list[IndexedShot]:
-    return outlined(video.arrays | motions(model.probes, video.arrays), video.bounds, manifest)
+    return outlined(video.arrays | model.motions(video.arrays), video.bounds, manifest)
 
 
 def _to_text(outline: np.ndarray) -> str:
@@ -69,4 +69,4 @@ def _to_text(outline: np.ndarray) -> str:
 
 
 def _from_text(text: str) -> np.ndarray:
-    return np.frombuffer(base64.b64decode(text), "<f4").reshape(similarity.PARTS, -1)
+    return np.frombuffer(base64.b64decode(text), "<f4").reshape(index.PARTS, -1)

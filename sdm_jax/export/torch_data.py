@@ -15,10 +15,10 @@ import torch
 import torch.utils.data
 from torch import Tensor
 
-from sdm_jax.errors import UserError
+from sdm_jax.errors import UserError, named
 from sdm_jax.video.bars import without_bars
 from sdm_jax.video.images import checked_frames, resize
-from sdm_jax.video.reading import at_rate, iter_frames, listed_clips, named_clip
+from sdm_jax.video.reading import at_rate, iter_frames, listed_clips
 
 # A video is a file, a folder of images, or uint8 RGB frames [H, W, 3] of any size.
 VideoInput = str | os.PathLike[str] | Iterable[np.ndarray] | Iterable[Tensor]
@@ -85,7 +85,7 @@ class VideoDataset(torch.utils.data.Dataset):
 
     def __getitem__(self, index: int) -> Example:
         stream = model_frames(self.videos[index], self.fps, self.image_size, self.source_fps)
-        with named_clip(index), contextlib.closing(stream):
+        with named(f"Clip {index}"), contextlib.closing(stream):
             if not (frames := list(itertools.islice(stream, self.max_frames))):
                 raise UserError("It has no frames. Give an array or a path, and not an iterator.")
         return Example(torch.stack(frames), self.labels[index])

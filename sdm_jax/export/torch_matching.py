@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from sdm_jax.export.torch_layers import FeedForward, Tables, layer_norm
-from sdm_jax.sdm.matching.grid import (
+from sdm_jax.layers.grid import (
     AFFINE,
     AFFINE_STIFFNESS,
     COARSE_WINDOW,

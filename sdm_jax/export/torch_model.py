@@ -17,7 +17,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from sdm_jax.errors import MALFORMED, UserError, first_line
+from sdm_jax.errors import MALFORMED, UserError, first_line, named
 from sdm_jax.export.torch_data import VideoDataset, VideoInput, check_count, collate, model_frames
 from sdm_jax.export.torch_dynamics import Dynamics
 from sdm_jax.export.torch_layers import Precise, without_autocast
@@ -36,8 +36,7 @@ from sdm_jax.sdm.hub import (
     read_config,
 )
 from sdm_jax.sdm.readout import Readout, check_finite
-from sdm_jax.sdm.windows import check_window, restarts_at
-from sdm_jax.video.reading import listed_clips, named_clip
+from sdm_jax.video.reading import check_window, listed_clips, restarts_at
 
 STATIC_SCENE, STATIC_CAMERA, UNLABELLED = range(3)
 FRAMES_PER_BATCH = 8
@@ -256,7 +255,7 @@ class SDM(nn.Module):
         while True:
             candidates, frames = itertools.chain(frames, waiting), {}
             for video in candidates:
-                with named_clip(video.index):
+                with named(f"Clip {video.index}"):
                     frame = next(video.frames, None)
                 if frame is None:
                     video.source = None

@@ -11,7 +11,7 @@ from sdm_jax.data.batch import count_bytes
 from sdm_jax.data.feeds import planned_frames
 from sdm_jax.files import named_errors, write_atomically
 from sdm_jax.performance import counting, durations, h100
-from sdm_jax.reporting.heartbeat import stage
+from sdm_jax.reporting.terminal import stage
 from sdm_jax.training.sharding import microbatch_size
 from sdm_jax.training.workload import Workload, device_bytes
 

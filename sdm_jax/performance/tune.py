@@ -15,8 +15,7 @@ from sdm_jax.performance.agreement import CUDNN, check_agreement
 from sdm_jax.performance.bench_inference import bench_backbone, torch_device
 from sdm_jax.performance.remote import has_pytorch
 from sdm_jax.performance.trials import Outcome, Trial
-from sdm_jax.reporting.heartbeat import stage
-from sdm_jax.reporting.terminal import columns, with_si_prefix
+from sdm_jax.reporting.terminal import columns, stage, with_si_prefix
 from sdm_jax.sdm.workload import SdmWorkload
 from sdm_jax.training.sharding import microbatch_size
 from sdm_jax.training.workload import RunningStep, device_bytes

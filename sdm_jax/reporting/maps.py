@@ -1,12 +1,17 @@
-"""Draws feature maps as pictures, and lays pictures out in labelled grids.
+"""Draws feature maps as pictures, lays pictures out in grids, and saves them as images or video.
 
 Axes: M maps, N patches, C channels.
 """
 
+import contextlib
 import io
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from fractions import Fraction
+from pathlib import Path
+from typing import BinaryIO
 
+import av
 import matplotlib
 import numpy as np
 import scipy.sparse.linalg
@@ -89,3 +94,21 @@ def _picture(patches: np.ndarray) -> np.ndarray:
     side = math.isqrt(len(patches))
     pixels = np.round(255 * patches.clip(0, 1)).astype(np.uint8).reshape(side, side, 3)
     return np.asarray(Image.fromarray(pixels).resize((CELL, CELL), Image.Resampling.BILINEAR))
+
+
+@contextlib.contextmanager
+def movie(target: Path | BinaryIO, fps: float) -> Iterator[Callable[[Image.Image], None]]:
+    """Opens an MP4 file for writing, and yields a function that appends one picture to it.
+
+    All pictures must have the same size, with an even width and height.
+    """
+    with av.open(target, "w", "mp4") as container:
+        stream = container.add_stream("h264", Fraction(fps).limit_denominator(1000))
+
+        def add(page: Image.Image) -> None:
+            if not stream.codec_context.is_open:
+                stream.width, stream.height = page.size
+            container.mux(stream.encode(av.VideoFrame.from_image(page)))
+
+        yield add
+        container.mux(stream.encode())

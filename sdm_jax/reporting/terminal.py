@@ -1,7 +1,15 @@
-"""Formats numbers and tables for a terminal."""
+"""Formats numbers and tables for a terminal, and shows long stages there. It needs no library."""
 
-from collections.abc import Sequence
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Iterator, Sequence
 from typing import Any
+
+EVERY = 20.0  # seconds
+
+log = logging.getLogger(__name__)
 
 
 def with_si_prefix(number: float, unit: str = "") -> str:
@@ -23,3 +31,22 @@ def rate(row: dict[str, Any], unit: str) -> str:
     """Formats a benchmark row's median rate, in `unit` per second, followed by its range."""
     median, low, high = map(with_si_prefix, [row[f"{unit}_per_s"], *row["spread"]])
     return f"{median} ({low} to {high})"
+
+
+@contextlib.contextmanager
+def stage(doing: str) -> Iterator[None]:
+    """Logs `doing`, such as "Compiling the step", and repeats it with the time until it ends."""
+    start, ended = time.monotonic(), threading.Event()
+
+    def repeat() -> None:
+        while not ended.wait(EVERY):
+            log.info("%s (%d s so far)", doing, time.monotonic() - start)
+
+    log.info("%s", doing)
+    thread = threading.Thread(target=repeat, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join()

@@ -23,17 +23,22 @@ from sdm_jax.backbones.backbone import Backbone
 from sdm_jax.backbones.vit import DTYPES
 from sdm_jax.data.extract import frames_per_call
 from sdm_jax.data.projection import Projection
-from sdm_jax.errors import UserError
+from sdm_jax.errors import UserError, named
 from sdm_jax.sdm.matching.matches import Matches, match_frames
 from sdm_jax.sdm.model import SDM, Params, Tokens, init_params
-from sdm_jax.sdm.readout import Readout, check_finite
-from sdm_jax.sdm.tagging import shots
-from sdm_jax.sdm.tagging.shots import Row
+from sdm_jax.sdm.readout import PROBED_TOKENS, Readout, check_finite
 from sdm_jax.sdm.variants import build_model
-from sdm_jax.sdm.windows import check_window, restarts_at
+from sdm_jax.tagging import shots
+from sdm_jax.tagging.shots import Arrays, Row
 from sdm_jax.video.bars import without_bars
 from sdm_jax.video.images import checked_frames, resize
-from sdm_jax.video.reading import at_rate, iter_frames, listed_clips, named_clip
+from sdm_jax.video.reading import (
+    at_rate,
+    check_window,
+    iter_frames,
+    listed_clips,
+    restarts_at,
+)
 
 Key = TypeVar("Key")
 # The recurrence carries the last frame's features [N, C], and the tokens that led to that frame.
@@ -112,7 +117,7 @@ class Encoder:
         """
 
         def frames(index: int, clip: Any) -> Iterator[np.ndarray]:
-            with named_clip(index):
+            with named(f"Clip {index}"):
                 yield from self._at_rate(clip, source_fps)
 
         videos = [(i, frames(i, clip)) for i, clip in enumerate(listed_clips(clips))]
@@ -211,6 +216,21 @@ class Encoder:
             carry, outputs = self._advance(
                 self.weights, carry, np.array(frames), np.array(restarts)
             )
+
+    def motions(self, arrays: Arrays, refined: bool = True) -> Arrays:
+        """Returns each readout's motion [S, any], which is NaN where a transition is unreadable.
+
+        Args:
+            arrays: A video's tokens and `steps`, as `sdm embed` saves them.
+            refined: Whether geometry may refine the camera's motion, if its readout asks for that.
+        """
+        steps, motions = np.reshape(arrays.get("steps", 1), (-1, 1)), {}  # 0.2.0 saved no steps.
+        for of, readout in self.probes.items():
+            if not refined:
+                readout = dataclasses.replace(readout, about=readout.about | dict(epipolar=False))
+            check_finite(values := readout(arrays[PROBED_TOKENS[of]]))
+            motions[of] = np.where(steps > 0, steps, np.nan) * values
+        return motions
 
     def with_dtype(self, dtype: str) -> "Encoder":
         """Returns the same model with the backbone's matmuls in "float32" or "bfloat16".

@@ -313,10 +313,12 @@ def listed_clips(clips: Iterable[Any]) -> list[Any]:
     return clips
 
 
-@contextlib.contextmanager
-def named_clip(index: int) -> Iterator[None]:
-    """Starts the message of a UserError with the index of the clip that caused it."""
-    try:
-        yield
-    except UserError as error:
-        raise UserError(f"Clip {index}: {error}") from error
+def check_window(window: int) -> None:
+    """Raises UserError unless the window is 0 or a whole number of 2 or more frames."""
+    if not (isinstance(window, numbers.Integral) and (window == 0 or window >= 2)):
+        raise UserError(f"The window is {window!r}. Give 2 or more frames, or 0 for no restarts.")
+
+
+def restarts_at(frame: int, window: int) -> bool:
+    """Returns whether the transition that ends at `frame` is the first of a window."""
+    return (frame - 1) % (window - 1) == 0 if window else frame == 1

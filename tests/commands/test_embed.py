@@ -15,7 +15,7 @@ import sdm_jax
 from sdm_jax.commands import embed
 from sdm_jax.embedding import records
 from sdm_jax.main import main
-from sdm_jax.sdm.tagging import shots
+from sdm_jax.tagging import shots
 from tests.helpers import snapshot, write_video
 from tests.models import exported, random_model, small_model
 

@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 import pytest
 
-from sdm_jax.evaluation.labels import cache
+from sdm_jax.evaluation.labels import descriptors
 from sdm_jax.main import main
 from tests import videos
 from tests.helpers import write_frames
@@ -69,7 +69,7 @@ def test_the_probe_labels_new_videos_and_resumes(home, tmp_path, monkeypatch, ca
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(cache, "tqdm", stopped_after_one)
+        patch.setattr(descriptors, "tqdm", stopped_after_one)
         assert main(command) == 130
     assert main(command) == 0 and "1/1" in capsys.readouterr().err
     found = rows(tmp_path / "new/out.csv")

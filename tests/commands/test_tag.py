@@ -13,12 +13,11 @@ import numpy as np
 import pytest
 
 from sdm_jax.commands import embed, tag
-from sdm_jax.embedding import gallery, records
+from sdm_jax.embedding import gallery, inputs, records
 from sdm_jax.main import main
-from sdm_jax.reporting import progress
-from sdm_jax.sdm.tagging import shots
-from sdm_jax.sdm.tagging.tags import Tags
 from sdm_jax.sdm.trained import Motion
+from sdm_jax.tagging import shots
+from sdm_jax.tagging.tags import Tags
 from tests.evaluation.probemotion.report.test_writing import CHROMIUM_FLAGS
 from tests.helpers import write_frames, write_video
 from tests.models import random_model, small_model
@@ -59,7 +58,7 @@ def test_a_joined_video_has_the_rows_of_its_parts_everywhere(run, capsys, monkey
         write_frames(Path(f"in/{i}.mkv"), x, 2) for i, x in enumerate([frames[:6], frames[6:]])
     ]
     joined = write_frames(Path("in/joined.mkv"), frames, 2)
-    monkeypatch.setattr(progress, "LOG_SECONDS", 0)
+    monkeypatch.setattr(inputs, "LOG_SECONDS", 0)
     assert run("in")[0] == 0 and "Tagging: video 3 of 3" in capsys.readouterr().err
     first, second, *both = rows()
     assert [(x["shot"], x["start_s"], x["end_s"]) for x in both] == [(0, 0, 3), (1, 3, 7)]
@@ -260,7 +259,7 @@ def test_a_browser_filters_5000_shots_and_keeps_names_as_text(tmp_path):
         tags = Tags(moves="pan_left+roll_left" if i % 5 == 2 else "static")
         row = dict(video=name, shot=0, start_s=0, end_s=1 + (i < 30), **tags._asdict())
         tagged.append(dict(content=[str(tmp_path / name)], rows=[row], pictures=[]))
-    gallery.write(tmp_path / "out", tagged)
+    gallery.write_page(tmp_path / "out", tagged)
     (tmp_path / "driver.html").write_text(DRIVER)
     flags = [
         *CHROMIUM_FLAGS.split(),

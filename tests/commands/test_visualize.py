@@ -4,9 +4,10 @@ import pytest
 
 import sdm_jax
 from sdm_jax.commands import visualize
+from sdm_jax.evaluation import views
 from sdm_jax.main import main
 from sdm_jax.reporting import maps
-from sdm_jax.sdm import rollouts, views
+from sdm_jax.sdm import rollouts
 from tests.helpers import write_video
 from tests.models import small_model
 

@@ -17,7 +17,7 @@ import sdm_jax
 from sdm_jax.errors import UserError
 from sdm_jax.main import main
 from sdm_jax.scr4tch import trained
-from sdm_jax.sdm.tagging import shots
+from sdm_jax.tagging import shots
 from sdm_jax.training.workdir import read_record
 from tests.helpers import figures, snapshot
 from tests.models import in_pytorch

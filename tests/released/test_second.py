@@ -20,15 +20,14 @@ from sdm_jax.config import load_config
 from sdm_jax.data import stored_cuts
 from sdm_jax.data.sources import registry
 from sdm_jax.data.store import Store
-from sdm_jax.evaluation.labels import predictions
-from sdm_jax.evaluation.labels.probe import Probe
+from sdm_jax.evaluation.labels.probe import Probe, check_replaceable
 from sdm_jax.evaluation.scr4tch import report
 from sdm_jax.evaluation.scr4tch.metrics import Comparison
 from sdm_jax.main import main
 from sdm_jax.scenes.folders import WorldClips
 from sdm_jax.scr4tch import posed, trained
 from sdm_jax.sdm import probe_results
-from sdm_jax.sdm.tagging import shots
+from sdm_jax.tagging import shots
 from tests.models import in_pytorch
 from tests.scenes.kubric import fakes
 
@@ -114,8 +113,8 @@ def test_the_probe_of_labels_predicts_what_it_did(expected):
     with Path("probe/split.csv").open(encoding="utf-8-sig") as file:
         listed = [[x["predicted"], float(x["confidence"])] for x in csv.DictReader(file)]
     assert [probe.cells(x) for x in described if "both" in x] == listed and len(listed) == 12
-    predictions.check_replaceable(Path("predicted.csv"))
-    predictions.check_replaceable(Path("probe/split.csv"))
+    check_replaceable(Path("predicted.csv"))
+    check_replaceable(Path("probe/split.csv"))
 
 
 def test_scr4tchs_run_export_and_cameras_open(expected):

@@ -11,11 +11,11 @@ import pytest
 import sdm_jax
 from sdm_jax.config import load_config
 from sdm_jax.errors import UserError
+from sdm_jax.layers.grid import UNIT
 from sdm_jax.main import main
 from sdm_jax.sdm.exports import EXPORTED_KEYS
 from sdm_jax.sdm.loading import BUILTIN_FOLDER
-from sdm_jax.sdm.matching.grid import UNIT
-from sdm_jax.sdm.tagging import shots
+from sdm_jax.tagging import shots
 from tests.helpers import write_frames, write_video
 from tests.models import exported, in_pytorch
 from tests.pictures import clouds, filmed, with_mover

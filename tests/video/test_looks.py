@@ -1,6 +1,6 @@
 import numpy as np
 
-from sdm_jax.evaluation.labels import splits
+from sdm_jax.evaluation.labels import fitting
 from sdm_jax.video import looks
 from tests.helpers import write_frames
 from tests.pictures import pan
@@ -8,7 +8,7 @@ from tests.pictures import pan
 
 def units(folder, videos):
     paths = [write_frames(folder / f"{i}.mkv", x, rate=10) for i, x in enumerate(videos)]
-    return splits.related(list(map(looks.of_video, paths)), [""] * len(paths)).tolist()
+    return fitting.related(list(map(looks.of_video, paths)), [""] * len(paths)).tolist()
 
 
 def test_videos_that_share_footage_are_joined(tmp_path):

@@ -19,8 +19,8 @@ from sdm_jax.data.sources.footage import Footage, image_number, numbered_images
 from sdm_jax.data.sources.notes import Notes
 from sdm_jax.data.sources.source import Source, Video, fingerprint
 from sdm_jax.data.sources.split import in_test
-from sdm_jax.data.tables import folded, is_missing, named, read_sheet
-from sdm_jax.errors import UserError
+from sdm_jax.data.tables import folded, is_missing, read_sheet
+from sdm_jax.errors import UserError, named
 
 DURATIONS, POSES = "DL3DV-valid.csv", "transforms.json"
 DOWNLOAD = Download(

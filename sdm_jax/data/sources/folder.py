@@ -15,10 +15,9 @@ import av
 from sdm_jax.data.sources.notes import Notes
 from sdm_jax.data.sources.source import Source, Video, fingerprint, fingerprint_files
 from sdm_jax.errors import UserError, printable
-from sdm_jax.video.animations import animation_kind
 from sdm_jax.video.containers import open_container
 from sdm_jax.video.cuts import MarkedVideo
-from sdm_jax.video.images import list_images
+from sdm_jax.video.images import animation_kind, list_images
 from sdm_jax.video.reading import applied_rate, iter_frames
 
 VIDEO_SUFFIXES = (

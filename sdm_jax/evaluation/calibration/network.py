@@ -12,7 +12,7 @@ import optax
 from tqdm import tqdm
 
 from sdm_jax.evaluation.calibration.examples import Examples
-from sdm_jax.sdm.matching import grid
+from sdm_jax.layers import grid
 from sdm_jax.sdm.readout import Network, outputs
 
 # These are H and L. Only the camera's fields have simulated examples enough for the larger.

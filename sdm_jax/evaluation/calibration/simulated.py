@@ -17,10 +17,11 @@ from tqdm import tqdm
 
 from sdm_jax.evaluation.calibration.examples import Examples
 from sdm_jax.labels import Label
+from sdm_jax.layers import grid
+from sdm_jax.layers.grid import places
 from sdm_jax.scenes.world import layout, raycast, truth
 from sdm_jax.scenes.world.cameras import ASPECTS, FOCAL_LENGTH
-from sdm_jax.sdm.matching import fitting, grid
-from sdm_jax.sdm.matching.grid import places
+from sdm_jax.sdm.matching import fitting
 
 FRAMES = 4
 CHUNK = 100  # The tokens of this many scenes are fitted at once.

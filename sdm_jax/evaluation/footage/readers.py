@@ -14,7 +14,7 @@ from scipy.spatial.transform import Rotation
 
 from sdm_jax.backbones.backbone import CHUNK
 from sdm_jax.evaluation.footage.scores import Motion
-from sdm_jax.sdm.matching.grid import places
+from sdm_jax.layers.grid import places
 from sdm_jax.sdm.matching.matches import match_pair
 from sdm_jax.sdm.readout import PROBED_TOKENS
 from sdm_jax.sdm.trained import Encoder

@@ -15,9 +15,9 @@ from tqdm import tqdm
 
 from sdm_jax.data.tables import is_number, read_shots
 from sdm_jax.errors import UserError
-from sdm_jax.sdm.tagging.shots import Row, Video, check_can_tag, read_videos, rows_of
-from sdm_jax.sdm.tagging.tags import Measures, tags_of
 from sdm_jax.sdm.trained import Encoder
+from sdm_jax.tagging.shots import Row, Video, check_can_tag, read_videos, rows_of
+from sdm_jax.tagging.tags import Measures, tags_of
 from sdm_jax.video.reading import iter_frames
 
 TOLERANCE = 0.25  # An edit may be found this many seconds from where it is labelled.

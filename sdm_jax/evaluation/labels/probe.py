@@ -1,20 +1,27 @@
 """A probe that was fitted to a user's labels, and its file."""
 
+import csv
 import dataclasses
+import io
 import json
+import re
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
 from scipy.special import softmax
 
-from sdm_jax.errors import UserError, check_format, named_damage
+from sdm_jax.errors import UserError, check_format, named_damage, printable
 from sdm_jax.evaluation.labels import fitting
 from sdm_jax.evaluation.labels.descriptors import TOKENS, Described
-from sdm_jax.files import write_atomically
+from sdm_jax.files import check_unedited, shown_name, write_atomically, write_output
 from sdm_jax.sdm.trained import Encoder
 
 FORMAT_VERSION = 1
 FILE = "probe.json"
+
+_HEADER = re.compile(rb"(\xef\xbb\xbf)?video,(label,split,group,)?predicted(,confidence)?\r?\n")
+_FORMULA = re.compile(r"[=@]|[+-](?![\d.]*$)")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -86,3 +93,24 @@ class Probe:
 
 def _damaged(folder: Path) -> UserError:
     return UserError(f"{folder / FILE}: is damaged. Fit it again with `sdm probe --labels`.")
+
+
+def write_predictions(
+    path: Path, columns: Sequence[str], rows: Iterable[Sequence[Path | str | float]]
+) -> None:
+    """Writes a CSV in which no name or class can be taken for a spreadsheet's formula."""
+    writer = csv.writer(text := io.StringIO())
+    writer.writerow(columns)
+    writer.writerows(map(_cell, row) for row in rows)
+    write_output(path, text.getvalue().encode("utf-8-sig"))  # Excel needs the mark for accents.
+
+
+def check_replaceable(path: Path) -> None:
+    """Raises UserError unless whatever is at `path` is an unedited table of predictions."""
+    check_unedited(path, lambda data: not data or bool(_HEADER.match(data)))
+
+
+def _cell(value: Path | str | float) -> str | float:
+    if isinstance(value, Path):
+        return printable(shown_name(value))
+    return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value

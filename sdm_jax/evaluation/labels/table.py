@@ -1,24 +1,72 @@
-"""Reads a CSV of videos and their labels, as a spreadsheet saves it."""
+"""Finds the video that a cell of a table names."""
 
 import collections
+import functools
 import logging
 import os
 import re
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
+from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
 
-from sdm_jax.data.sources.folder import VIDEO_SUFFIXES
-from sdm_jax.data.tables import Rows, Sheet, folded, named, read_sheet
-from sdm_jax.errors import UserError
-from sdm_jax.evaluation.labels.names import Finder
-from sdm_jax.evaluation.labels.values import read_values
+from sdm_jax.data.sources.folder import VIDEO_SUFFIXES, find_videos
+from sdm_jax.data.tables import Rows, Sheet, folded, is_missing, is_number, read_sheet
+from sdm_jax.errors import UserError, named
+from sdm_jax.video.images import list_images
 
 VIDEO_HEADER = re.compile(r"(video|clip|file|path)s?[ _-]?(file)?[ _-]?(name|path)?")
 LABEL_HEADERS = ("label", "labels", "class", "category", "target", "predicted")
 SAMPLE = 50  # This many rows are searched for the column of videos.
 
 log = logging.getLogger(__name__)
+
+MOST_CODES = 10  # Whole numbers with at most this many different values are taken for classes.
+
+
+class Finder:
+    """Finds videos by their paths from any of `folders`, or by their names under the first."""
+
+    def __init__(self, folders: Sequence[Path]) -> None:
+        self.folders = folders
+
+    def at(self, name: str) -> list[Path]:
+        """Returns the video whose path is `name`, in a list that is empty if there is none."""
+        for folder in self.folders if name else ():
+            for spelling in (name, name.replace("\\", "/")):
+                path = folder / os.path.expanduser(spelling)  # noqa: PTH111, as a Path may raise.
+                try:
+                    if path.is_file() or (path.is_dir() and list_images(path)):
+                        return [path]
+                except (OSError, UserError):
+                    continue
+        return []
+
+    def matching(self, name: str) -> list[Path]:
+        """Returns the video at `name`, or else every video whose path ends with it.
+
+        Case is ignored then, and the suffix may be left out. An absolute path, as from another
+        computer, matches if it ends with a video's whole path below the folder.
+        """
+        if found := self.at(name):
+            return found
+        written = PureWindowsPath(folded(name))  # It takes both kinds of slash.
+        whole, endings = self._index
+        if not written.anchor:
+            return endings.get(written.parts, [])
+        tails = (written.parts[i:] for i in range(len(written.parts)))
+        return next((whole[tail] for tail in tails if tail in whole), [])
+
+    @functools.cached_property
+    def _index(self) -> tuple[dict[tuple[str, ...], list[Path]], ...]:
+        """The videos under the first folder by their whole paths, and by each ending of those."""
+        whole, endings = collections.defaultdict(list), collections.defaultdict(list)
+        for path, files in find_videos(self.folders[0]):
+            parts = tuple(map(folded, path.relative_to(self.folders[0]).parts))
+            whole[parts].append(path)
+            for name in {path.name, path.stem if files == [path] else path.name}:
+                for i in range(len(parts)):
+                    endings[*parts[i:-1], folded(name)].append(path)
+        return whole, endings
 
 
 class Labelled(NamedTuple):
@@ -176,3 +224,44 @@ def _once_each(paths: dict[int, Path], labels: dict[int, float]) -> list[int]:
                     f"lines {first} and {line} give {paths[line]} different labels. Keep one."
                 )
     return [lines[0] for lines in by_video.values()]
+
+
+def read_values(
+    cells: Mapping[int, str], kind: str | None, sheet: Sheet
+) -> tuple[dict[int, float], list[str]]:
+    """Returns each label as a number or a class's index, and the classes' names if there are any.
+
+    Labels that stand for a missing one are left out.
+
+    Args:
+        cells: The labels as they were written, by line.
+        kind: "classes" or "numbers", or None to tell from the labels.
+        sheet: The table that holds them.
+    """
+    signs = "+" in cells.values()  # Beside it, "-" is a class.
+    cells = {line: x for line, x in cells.items() if not is_missing(x) or (signs and x == "-")}
+    present = {line: x for line, x in cells.items() if folded(x) != "none"}  # It is also a class.
+    words = [line for line, x in present.items() if not is_number(x)]
+    if kind == "classes" or (not kind and 2 * len(words) >= len(present)):
+        return _classes(cells)
+    if words:
+        raise UserError(
+            f"line {words[0]}: {cells[words[0]]!r} is not a number. Correct it, or give "
+            "--kind classes."
+        )
+    unit = "%" if all(x.endswith("%") for x in present.values()) else ""
+    read = sheet.numbers({(line, 0): x.removesuffix(unit) for line, x in present.items()})
+    numbers = {line: x for (line, _), x in read.items()}
+    distinct = set(numbers.values())
+    if not kind and len(distinct) <= MOST_CODES and all(x.is_integer() for x in distinct):
+        return _classes({line: str(int(x)) for line, x in numbers.items()})
+    return numbers, []
+
+
+def _classes(cells: Mapping[int, str]) -> tuple[dict[int, float], list[str]]:
+    """Joins spellings that differ only in case or spacing, under the most common of them."""
+    spellings: dict[str, str] = {}
+    for cell, _ in collections.Counter(cells.values()).most_common():
+        spellings.setdefault(folded(cell), " ".join(cell.split()))
+    indices = {key: i for i, key in enumerate(sorted(spellings))}
+    return {line: indices[folded(x)] for line, x in cells.items()}, [spellings[x] for x in indices]

@@ -14,7 +14,7 @@ from PIL import Image
 from sdm_jax.evaluation.probemotion import report_tables
 from sdm_jax.evaluation.probemotion.report_tables import TOKENS
 from sdm_jax.reporting import maps, page
-from sdm_jax.reporting.figures import (
+from sdm_jax.reporting.page import (
     BLUE,
     GREEN,
     GREY,

@@ -11,6 +11,7 @@ from ml_collections import ConfigDict
 from sdm_jax.config import flatten
 from sdm_jax.data.sources import leakage
 from sdm_jax.errors import AbsentError, UserError
+from sdm_jax.evaluation import views
 from sdm_jax.evaluation.calibration.calibrate import calibrate
 from sdm_jax.evaluation.probemotion import external, table
 from sdm_jax.evaluation.probemotion.evaluate import Evaluator
@@ -18,9 +19,9 @@ from sdm_jax.evaluation.probemotion.report import write_report
 from sdm_jax.evaluation.probemotion.tasks import registry
 from sdm_jax.files import absolute, named_errors, write_atomically
 from sdm_jax.reporting import maps
-from sdm_jax.reporting.heartbeat import stage
 from sdm_jax.reporting.page import REPORT
-from sdm_jax.sdm import loading, probe_results, views
+from sdm_jax.reporting.terminal import stage
+from sdm_jax.sdm import loading, probe_results
 from sdm_jax.sdm.probe_results import Results, Score, Summary, summarise
 from sdm_jax.sdm.trained import Encoder
 from sdm_jax.training.metrics import read_metrics

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from sdm_jax.errors import printable
 from sdm_jax.evaluation.scr4tch.metrics import Comparison, Result
-from sdm_jax.reporting import figures, page
+from sdm_jax.reporting import page
 from sdm_jax.reporting.terminal import columns
 from sdm_jax.scr4tch.trained import Trained
 
@@ -16,7 +16,7 @@ TEMPLATE = Path(__file__).with_name("templates") / "scr4tch.html"
 
 
 def write(
-    path: Path, name: str, model: Trained, metrics: figures.Metrics, results: Sequence[Result]
+    path: Path, name: str, model: Trained, metrics: page.Metrics, results: Sequence[Result]
 ) -> None:
     """Writes the report of an evaluated run as one HTML file.
 

@@ -9,8 +9,8 @@ from ml_collections import ConfigDict
 from sdm_jax.data.sources import leakage
 from sdm_jax.evaluation.scr4tch import lpips, real, rendered, report
 from sdm_jax.files import absolute, as_path, named_errors, write_atomically
-from sdm_jax.reporting.heartbeat import stage
 from sdm_jax.reporting.page import REPORT
+from sdm_jax.reporting.terminal import stage
 from sdm_jax.scr4tch import posed, sources, trained
 from sdm_jax.training.metrics import read_metrics
 

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from PIL import Image
 from tqdm import tqdm
 
-from sdm_jax.reporting.movie import movie
+from sdm_jax.reporting.maps import movie
 from sdm_jax.scr4tch import poses
 from sdm_jax.scr4tch.framing import Framing
 from sdm_jax.scr4tch.rasteriser import Gaussians, Rendered

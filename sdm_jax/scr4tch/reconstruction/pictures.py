@@ -11,7 +11,7 @@ from PIL import Image
 from scipy.spatial.transform import Rotation
 
 from sdm_jax.reporting import maps
-from sdm_jax.reporting.figures import BLUE, GREY
+from sdm_jax.reporting.page import BLUE, GREY
 from sdm_jax.scr4tch import poses
 from sdm_jax.scr4tch.rasteriser import Rendered
 from sdm_jax.scr4tch.scene import Scene

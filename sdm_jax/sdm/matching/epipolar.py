@@ -8,7 +8,7 @@ Axes: S transitions, N points, D width.
 
 import numpy as np
 
-from sdm_jax.sdm.matching.grid import UNIT, places, polynomials
+from sdm_jax.layers.grid import UNIT, places, polynomials
 
 POINTS, ROUNDS = 144, 6
 CHUNK = 64  # transitions at a time

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sdm_jax.sdm.matching.grid import AFFINE, LOGIT_UNIT, UNIT, cosines, degrees, polynomials
+from sdm_jax.layers.grid import AFFINE, LOGIT_UNIT, UNIT, cosines, degrees, polynomials
 
 
 def polynomial_field(coefficients: jax.Array, patches: int) -> jax.Array:

@@ -16,9 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from sdm_jax.layers.transformer import Dense, Mlp
-from sdm_jax.sdm.matching import fields
-from sdm_jax.sdm.matching.grid import (
+from sdm_jax.layers.grid import (
     AFFINE,
     AFFINE_STIFFNESS,
     HIDDEN,
@@ -30,6 +28,8 @@ from sdm_jax.sdm.matching.grid import (
     polynomial_counts,
     polynomials,
 )
+from sdm_jax.layers.transformer import Dense, Mlp
+from sdm_jax.sdm.matching import fields
 from sdm_jax.sdm.matching.matches import Matches
 
 

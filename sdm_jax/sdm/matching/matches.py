@@ -18,7 +18,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sdm_jax.sdm.matching.grid import (
+from sdm_jax.layers.grid import (
     COARSE_WINDOW,
     CONTRAST_FLOOR,
     DAMPING,

@@ -11,8 +11,8 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from sdm_jax.layers.grid import COEFFICIENTS, places
 from sdm_jax.layers.transformer import Dense
-from sdm_jax.sdm.matching.grid import COEFFICIENTS, places
 from sdm_jax.sdm.matching.matches import brightness, sample
 
 

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from scipy.spatial.transform import Rotation
 
+from sdm_jax.layers.grid import UNIT, places, polynomials
 from sdm_jax.sdm.matching.epipolar import refined
-from sdm_jax.sdm.matching.grid import UNIT, places, polynomials
 
 
 def token(motion, lens):

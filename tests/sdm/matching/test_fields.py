@@ -1,7 +1,7 @@
 import numpy as np
 
+from sdm_jax.layers.grid import UNIT, places
 from sdm_jax.sdm.matching import fields
-from sdm_jax.sdm.matching.grid import UNIT, places
 
 
 def test_the_signs_of_a_mirror_image_mirror_both_fields():

@@ -1,7 +1,7 @@
 import numpy as np
 
+from sdm_jax.layers.grid import UNIT, polynomials
 from sdm_jax.sdm.matching.fitting import least_squares
-from sdm_jax.sdm.matching.grid import UNIT, polynomials
 
 
 def test_the_fit_is_numpys_weighted_ridge_regression():

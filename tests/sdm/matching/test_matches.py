@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy import ndimage
 
-from sdm_jax.sdm.matching.grid import places
+from sdm_jax.layers.grid import places
 from sdm_jax.sdm.matching.matches import match_pair, sample
 from tests.pictures import clouds
 

@@ -5,14 +5,14 @@ import numpy as np
 import pytest
 
 from sdm_jax.evaluation.probemotion import report
-from sdm_jax.reporting import figures
+from sdm_jax.reporting import page
 from tests.evaluation.probemotion.report import invented
 
 
 @pytest.fixture
 def as_axes(monkeypatch):
     """Makes the plots return their axes."""
-    for module in (figures, report):
+    for module in (page, report):
         monkeypatch.setattr(module, "to_svg", lambda axes: axes)
 
 
@@ -22,19 +22,19 @@ def lines(axes):
 
 def test_a_source_has_its_own_curve(as_axes):
     rows = [dict(step=1, loss=3), {"step": 2, "held_out_loss": 2, "held_out_loss/ssv2": 1}]
-    assert lines(figures.losses(rows)) == {"training": [[1, 3]], "held out": [[2, 2]]}
-    assert lines(figures.losses(rows, "/ssv2")) == {"held out": [[2, 1]]}
+    assert lines(page.losses(rows)) == {"training": [[1, 3]], "held out": [[2, 2]]}
+    assert lines(page.losses(rows, "/ssv2")) == {"held out": [[2, 1]]}
 
 
 def test_a_long_curve_is_averaged(as_axes):
     rows = [dict(step=i, loss=i % 2) for i in range(200_000)]
-    steps, losses = np.transpose(lines(figures.losses(rows))["training"])
-    assert (len(steps), set(losses), steps[0]) == (figures.CURVE_POINTS, {0.5}, 249.5)
+    steps, losses = np.transpose(lines(page.losses(rows))["training"])
+    assert (len(steps), set(losses), steps[0]) == (page.CURVE_POINTS, {0.5}, 249.5)
 
 
 def test_the_first_losses_do_not_flatten_the_rest(as_axes):
     rows = [dict(step=1, loss=4.4), dict(step=500, loss=0.5), dict(step=1000, loss=0.4)]
-    low, high = figures.losses([*rows, dict(step=1100, loss=np.nan)]).get_ylim()
+    low, high = page.losses([*rows, dict(step=1100, loss=np.nan)]).get_ylim()
     assert 0.35 < low < 0.4 and 0.5 < high < 0.55
 
 
@@ -67,6 +67,6 @@ def test_truth_runs_along_x_on_equal_axes(as_axes):
 def test_a_users_settings_change_nothing():
     rows = invented.metrics(300)
     with matplotlib.rc_context({"text.usetex": True, "axes.facecolor": "black"}):
-        styled = figures.losses(rows)
+        styled = page.losses(rows)
         assert matplotlib.rcParams["axes.facecolor"] == "black"
-    assert styled == figures.losses(rows)
+    assert styled == page.losses(rows)

@@ -1,17 +1,17 @@
 import numpy as np
 import pytest
 
-from sdm_jax.evaluation.labels import fitting, splits
+from sdm_jax.evaluation.labels import fitting
 from sdm_jax.evaluation.labels.descriptors import BASELINES, TOKENS
-from sdm_jax.evaluation.labels.run import fit_and_score
+from sdm_jax.evaluation.labels.scoring import fit_and_score
 
 
 def test_a_linear_truth_is_found_and_the_test_labels_choose_nothing():
     rng = np.random.default_rng(0)
     x = {name: rng.normal(3, 1, (200, 4)) for name in (*TOKENS, *BASELINES)}
     truth = x["residual"] @ [2, -1, 0, 0] + 1000
-    parts = splits.assign_parts(groups := np.arange(200), truth, [])
-    test = parts == splits.TEST
+    parts = fitting.assign_parts(groups := np.arange(200), truth, [])
+    test = parts == fitting.TEST
     weights, report = fit_and_score(x, truth, groups, parts, [])
     assert report["chosen"] == "residual" and report["difference"]["high"] < -1
     assert weights[:, 0] == pytest.approx([2, -1, 0, 0, 1000], abs=0.05)

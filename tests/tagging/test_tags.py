@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from sdm_jax.sdm.tagging.tags import Measures, tags_of
+from sdm_jax.tagging.tags import Measures, tags_of
 
 
 def tags(camera, pose=(0,) * 6, objects=(0, 0), moving=0.0, **others):

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from sdm_jax.sdm.matching.grid import UNIT, places, polynomials
+from sdm_jax.layers.grid import UNIT, places, polynomials
 from sdm_jax.sdm.matching.matches import Matches
-from sdm_jax.sdm.tagging.reading import Evidence, read_tags
+from sdm_jax.tagging.evidence import Evidence, read_tags
 
 X, Y = (places(256) - 0.5).T
 ONE = np.ones(256)

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from sdm_jax.reporting import maps
-from sdm_jax.reporting.movie import movie
+from sdm_jax.reporting.maps import movie
 from sdm_jax.sdm.rollouts import Explained, explain, roll_out
 from sdm_jax.sdm.trained import Encoder
 

@@ -17,17 +17,16 @@ from ml_collections import ConfigDict
 from sdm_jax.data.prefetching import prefetched
 from sdm_jax.errors import UserError
 from sdm_jax.files import shown_name
-from sdm_jax.sdm.readout import PROBED_TOKENS, Readout, check_finite
-from sdm_jax.sdm.tagging.reading import Evidence, read_tags
-from sdm_jax.sdm.tagging.similarity import transitions_by_shot
-from sdm_jax.sdm.tagging.tags import Tags
-from sdm_jax.sdm.windows import restarts_at
+from sdm_jax.tagging.evidence import Evidence, read_tags
+from sdm_jax.tagging.tags import Tags
 from sdm_jax.video.cuts import MarkedVideo, Picture
+from sdm_jax.video.reading import restarts_at
 
 COLUMNS = ("video", "shot", "start_s", "end_s", *Tags._fields)
 KEPT_FRAMES = 6  # A shot keeps this many to twice as many of its frames, evenly spaced.
 SETTLED = 16  # Once a frame has been repeated this often, its tokens are repeated too.
 
+Arrays = dict[str, np.ndarray]
 Row = dict[str, Any]  # by the names in COLUMNS
 
 
@@ -38,7 +37,9 @@ class Model(Protocol):
     def config(self) -> ConfigDict: ...
 
     @property
-    def probes(self) -> Mapping[str, Readout]: ...
+    def probes(self) -> Mapping[str, Any]: ...
+
+    def motions(self, arrays: Arrays, refined: bool) -> Arrays: ...
 
     def transitions(self, items: Iterable[tuple[Any, np.ndarray, bool]]) -> Iterator[Any]: ...
 
@@ -190,19 +191,6 @@ def _previewed(
         show(video, start, kept)
 
 
-def motions(
-    probes: Mapping[str, Readout], arrays: Mapping[str, np.ndarray]
-) -> dict[str, np.ndarray]:
-    """Returns each readout's motion [S, any] for a video's arrays. It is NaN where unreadable."""
-    # Earlier releases saved no steps.
-    steps = np.reshape(arrays.get("steps", 1), (-1, 1))
-    scale = np.where(steps > 0, steps, np.nan)
-    read = {of: readout(arrays[PROBED_TOKENS[of]]) for of, readout in probes.items()}
-    for values in read.values():
-        check_finite(values)
-    return {of: scale * values for of, values in read.items()}
-
-
 def check_can_tag(model: Model) -> None:
     """Raises UserError unless the model can turn both of its tokens into motion."""
     if not {"camera", "object"} <= model.probes.keys():
@@ -216,11 +204,7 @@ def rows_of(model: Model, video: Video) -> list[Row]:
     """Returns one row of tags for each of a video's shots."""
     fps, rows = model.config.features.fps, []
     # Geometry sharpens a true arc, but also makes one of a mover or a caption before a pan.
-    probes = {
-        of: dataclasses.replace(x, about=x.about | dict(epipolar=False))
-        for of, x in model.probes.items()
-    }
-    arrays = video.arrays | motions(probes, video.arrays)
+    arrays = video.arrays | model.motions(video.arrays, refined=False)
     shots = transitions_by_shot(video.bounds, arrays.pop("times"), np.isnan(arrays["cuts"]))
     for i, ((start, end), own) in enumerate(
         zip(itertools.pairwise(video.bounds), shots, strict=True)
@@ -230,3 +214,17 @@ def rows_of(model: Model, video: Video) -> list[Row]:
         place = dict(shot=i, start_s=round(start, 3), end_s=round(end, 3))
         rows.append(dict(video=shown_name(video.path), **place, **tags._asdict()))
     return rows
+
+
+def transitions_by_shot(
+    bounds: Sequence[float], times: np.ndarray, wanted: np.ndarray
+) -> list[np.ndarray]:
+    """Returns the indices of each shot's transitions, among those that are `wanted` [S].
+
+    Args:
+        bounds: The times at which the shots start, and at which the last one ends.
+        times: The time of each frame, [S + 1].
+        wanted: Which transitions to keep. None of them may span an edit.
+    """
+    middles = ((times[:-1] + times[1:]) / 2)[wanted]
+    return np.split(np.flatnonzero(wanted), np.searchsorted(middles, bounds[1:-1]))

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sdm_jax.sdm.matching import grid
-from sdm_jax.sdm.tagging.tags import Measures, Tags, tags_of
+from sdm_jax.layers import grid
+from sdm_jax.tagging.tags import Measures, Tags, tags_of
 
 FOCAL_LENGTH = 0.85  # in frames, of a typical lens
 # A transition is readable if this fraction of the patches match, and agree on the camera's motion.

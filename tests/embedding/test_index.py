@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from sdm_jax.sdm.tagging.similarity import direction_distances, outline
+from sdm_jax.embedding.index import direction_distances, outline
 
 
 @pytest.mark.parametrize("length", [1, 3, 4, 9])
