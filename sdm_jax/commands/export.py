@@ -8,7 +8,7 @@ from pathlib import Path
 from sdm_jax.errors import MALFORMED
 from sdm_jax.export import folder
 from sdm_jax.files import as_path, named_errors
-from sdm_jax.scr4tch import exported, trained
+from sdm_jax.scr4tch import trained
 from sdm_jax.scr4tch.rules import SCR4TCH
 from sdm_jax.sdm.loading import load
 from sdm_jax.training import workdir
@@ -20,7 +20,7 @@ def run(model: str | None, out: Path, without_backbone: bool = False) -> int:
     if model and _is_scr4tch(model):
         network = trained.load(trained.find(model))
         with named_errors(out, "--out"):
-            exported.write(out, network.config, network.step, network.params)
+            trained.export(out, network.config, network.step, network.params)
         log.info("The Scr4tch model of step %d is in %s.", network.step, out)
         return 0
     encoder = load(model)

@@ -16,8 +16,8 @@ from sdm_jax.config import process
 from sdm_jax.errors import UserError
 from sdm_jax.files import named_errors
 from sdm_jax.scr4tch import trained
-from sdm_jax.scr4tch.adaptation import adapt
 from sdm_jax.scr4tch.reconstruction import folder
+from sdm_jax.scr4tch.task import adapt
 from sdm_jax.training.workdir import writing
 from sdm_jax.video.bars import inside_bars
 from sdm_jax.video.cuts import MarkedVideo

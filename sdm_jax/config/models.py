@@ -60,7 +60,7 @@ MODELS = dict(
     ),
     scr4tch=Model(
         "sdm_jax.scr4tch",
-        probe="sdm_jax.evaluation.scr4tch.run:run",
+        probe="sdm_jax.evaluation.scr4tch.report:run",
         benchmarks="sdm_jax.performance.bench_scr4tch",
     ),
 )

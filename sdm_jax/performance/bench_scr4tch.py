@@ -19,8 +19,8 @@ from sdm_jax.reporting.terminal import columns, rate, with_si_prefix
 from sdm_jax.scr4tch import geometry, scene
 from sdm_jax.scr4tch.geometry import Camera
 from sdm_jax.scr4tch.model import FOCAL
+from sdm_jax.scr4tch.parts import Phase
 from sdm_jax.scr4tch.rasteriser import Gaussians, Rasteriser, Rendered, render_densely
-from sdm_jax.scr4tch.schedule import Phase
 from sdm_jax.scr4tch.workload import Scr4tchWorkload
 from sdm_jax.training.sharding import microbatch_size
 from sdm_jax.training.workload import device_bytes

@@ -20,9 +20,9 @@ from tqdm import tqdm
 
 from sdm_jax.errors import MALFORMED, UserError
 from sdm_jax.labels import Label
-from sdm_jax.scenes.synthetic import clips as synthetic
+from sdm_jax.scenes.synthetic import raycast as synthetic
 from sdm_jax.scenes.synthetic import recipe
-from sdm_jax.scenes.synthetic.clips import RenderedClip
+from sdm_jax.scenes.synthetic.raycast import RenderedClip
 from sdm_jax.scenes.synthetic.recipe import SPLITS
 from sdm_jax.scenes.world import clips as world
 from sdm_jax.scenes.world import layout

@@ -6,7 +6,7 @@ A vector is held as three separate arrays. On a CPU, XLA vectorises along the la
 axis should hold pixels and not x, y and z.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -90,3 +90,8 @@ def facing(solid: Solid, point: Vector, towards: Vector) -> jax.Array:
         )
         tightest = jnp.maximum(tightest, level * level)
     return cosine
+
+
+def unpacked(pixels: Any) -> Any:
+    """Turns the ray casters' uint32 pixels [...] into RGB, uint8 [..., 3], in NumPy or JAX."""
+    return (pixels[..., None] >> np.array([0, 8, 16], np.uint32)).astype(np.uint8)

@@ -123,11 +123,6 @@ def _textures_on(streamed: Streamed, split: str, device: Any) -> jax.Array:
     return jax.device_put(streamed.textures(split), device)
 
 
-def unpacked(pixels: Any) -> Any:
-    """Turns the ray casters' uint32 pixels [...] into RGB, uint8 [..., 3], in NumPy or JAX."""
-    return (pixels[..., None] >> np.array([0, 8, 16], np.uint32)).astype(np.uint8)
-
-
 @contextlib.contextmanager
 def drawing_pool(processes: int) -> Iterator[Executor]:
     """Gives processes to call `draw` in. Threads would not do, since it holds Python's lock."""

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from PIL import Image
 
-from sdm_jax.scr4tch.estimate import SHRINK
+from sdm_jax.scr4tch.cues import SHRINK
 from sdm_jax.video.images import resize_image
 
 SCENE_PIXELS = 256 * 144  # The scene of a whole frame has at most about this many pixels.

@@ -1,6 +1,7 @@
 """Defines rotations and pinhole cameras.
 
-Axes are OpenCV's, quaternions are ordered wxyz, and pixel centres lie at +0.5.
+Axes are OpenCV's, quaternions are ordered wxyz, and pixel centres lie at +0.5. Outside the network,
+a camera's pose is a 4 x 4 camera-to-world matrix in float64 NumPy.
 """
 
 from typing import Any, NamedTuple, Self
@@ -8,9 +9,13 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+from scipy.spatial.transform import Rotation
 
 NEAR = 0.01  # A point must be deeper than this to count as in front of a camera.
 IDENTITY_QUATERNION = np.array([1, 0, 0, 0], np.float32)
+
+# Multiplying a pose by this converts OpenCV's axes to OpenGL's, and back.
+OPENGL = np.diag([1.0, -1.0, -1.0, 1.0])
 
 
 class Camera(NamedTuple):
@@ -99,3 +104,22 @@ def matrix(q: jax.Array) -> jax.Array:
     middle = [2 * (x * y + w * z), 1 - 2 * (x * x + z * z), 2 * (y * z - w * x)]
     bottom = [2 * (x * z - w * y), 2 * (y * z + w * x), 1 - 2 * (x * x + y * y)]
     return jnp.stack(top + middle + bottom, axis=-1).reshape(*w.shape, 3, 3)
+
+
+def poses_of(cameras: Camera) -> np.ndarray:
+    """Converts cameras to pose matrices [..., 4, 4]."""
+    rotations = Rotation.from_quat(np.asarray(cameras.quaternion, float), scalar_first=True)
+    return compose(rotations.as_matrix(), np.asarray(cameras.centre))
+
+
+def compose(rotations: np.ndarray, centres: np.ndarray) -> np.ndarray:
+    """Builds poses [..., 4, 4] from rotations [..., 3, 3] and camera centres [..., 3]."""
+    poses = np.tile(np.eye(4), (*centres.shape[:-1], 1, 1))
+    poses[..., :3, :3], poses[..., :3, 3] = rotations, centres
+    return poses
+
+
+def camera_of(pose: np.ndarray, focal: float) -> Camera:
+    """Converts a pose [4, 4] and a focal length in image widths to a float32 `Camera`."""
+    quaternion = Rotation.from_matrix(pose[:3, :3]).as_quat(scalar_first=True)
+    return Camera._make(np.asarray(x, np.float32) for x in (quaternion, pose[:3, 3], focal))

@@ -8,7 +8,7 @@ D width.
 """
 
 import dataclasses
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -16,14 +16,13 @@ import numpy as np
 import optax
 from jax.lax import stop_gradient as sg
 
-from sdm_jax.scr4tch import patches, scene, warping
+from sdm_jax.scr4tch import layers, scene, warping
 from sdm_jax.scr4tch.augmentation import Augmentation
-from sdm_jax.scr4tch.estimate import Estimate
+from sdm_jax.scr4tch.cues import SHRINK, Estimate
 from sdm_jax.scr4tch.geometry import Camera
-from sdm_jax.scr4tch.model import Latents, Network, Scr4tch, cameras_of
-from sdm_jax.scr4tch.parts import Parts
+from sdm_jax.scr4tch.model import Latents, Network, Params, Scr4tch, cameras_of, init_params
+from sdm_jax.scr4tch.parts import Parts, Phase
 from sdm_jax.scr4tch.rasteriser import Rasteriser, Rendered
-from sdm_jax.scr4tch.schedule import Phase
 
 NO_MOTION = 0.25  # With this probability, a clip keeps no motion token.
 FADE = 0.05  # Over this first fraction of stage 2, re-encoded cameras replace the camera tokens.
@@ -55,7 +54,7 @@ class Draws(NamedTuple):
         nested = jnp.where(u[0] < NO_MOTION, 0, (model.motion_tokens + 1) ** u[1]).astype(int)
         return cls(
             reference=(views * u[2]).astype(int),
-            splits=patches.split_patches(jnp.argsort(u[6:]), model.side),
+            splits=layers.split_patches(jnp.argsort(u[6:]), model.side),
             kept=nested if nested_dropout else jnp.array(model.motion_tokens),
             geometry_split=(2 * u[3]).astype(int),
             routed=u[4] < 0.5,
@@ -362,3 +361,55 @@ def _local_mean(errors: jax.Array) -> jax.Array:
     x = jnp.pad(sg(errors), ((0, 0), (1, 1), (1, 1)), "edge")
     x = x[:, :-2] + x[:, 1:-1] + x[:, 2:]
     return (x[..., :-2] + x[..., 1:-1] + x[..., 2:]) / 9
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Batch:
+    """A batch of B clips. Training sees nothing of its data but the frames."""
+
+    frames: Any  # uint8 [B, N, H, W, 3]
+    keys: Any  # uint32 [B, 2], from which each clip's random choices come
+    progress: Any  # float32 [B], the fraction of the stage that is done
+    phase: Phase = dataclasses.field(metadata=dict(static=True))
+    estimates: Estimate | None = None  # [B], which matching has made from the frames
+
+
+@dataclasses.dataclass(frozen=True)
+class Learner:
+    """A model and its objective, as the `init` and the `loss` that the training step calls."""
+
+    model: Scr4tch
+    objective: Objective
+
+    @classmethod
+    def of(cls, config: Any) -> Self:
+        size = config.features.image_size // (SHRINK if config.model.matching else 1)
+        objective = Objective(
+            Parts(**config.parts),
+            Augmentation(**config.augment),
+            Rasteriser(size, size, **config.rasteriser),
+            **config.loss,
+        )
+        return cls(Scr4tch(size, **config.model, remat=config.speed.remat), objective)
+
+    def init(self, key: jax.Array) -> Params:
+        return init_params(self.model, key)
+
+    def loss(self, params: Params, batch: Batch) -> tuple[jax.Array, Terms]:
+        """Returns the loss and its terms, averaged over the batch."""
+        return jax.tree.map(jnp.mean, self.losses(params, batch))
+
+    def losses(self, params: Params, batch: Batch) -> tuple[jax.Array, Terms]:
+        """Returns each clip's loss and its terms, all of shape [B]."""
+        net, nested = Network(self.model, params), self.objective.parts.nested_dropout
+
+        def clip_loss(
+            frames: jax.Array, key: jax.Array, progress: jax.Array, estimate: Estimate | None
+        ) -> Any:
+            key = jax.random.wrap_key_data(key, impl="threefry2x32")
+            draws = Draws.of(key, self.model, len(frames), nested)
+            images = estimate.images if estimate else frames / 255
+            return self.objective(net, images, draws, batch.phase, progress, estimate)
+
+        return jax.vmap(clip_loss)(batch.frames, batch.keys, batch.progress, batch.estimates)

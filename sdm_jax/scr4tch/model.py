@@ -21,10 +21,10 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from sdm_jax.layers.transformer import Dense, Mlp
-from sdm_jax.scr4tch import cues, geometry, patches
-from sdm_jax.scr4tch.estimate import CUES, MEDIAN_DEPTH, Estimate, Refiner
+from sdm_jax.scr4tch import cues, geometry, layers
+from sdm_jax.scr4tch.cues import CUES, MEDIAN_DEPTH, Estimate, Refiner
 from sdm_jax.scr4tch.geometry import Camera
-from sdm_jax.scr4tch.transformer import Transformer
+from sdm_jax.scr4tch.layers import Transformer
 
 Params = dict[str, Any]
 
@@ -263,22 +263,22 @@ class Scr4tch(nn.Module):
         visible = self._kept(length, kept) | (is_patch[:, None] & is_patch)
         groups = [features + own + self.wanted_time(to), motion + self.motion_order]
         (moved,), _ = self.deformer([x[None] for x in groups], visible)
-        return patches.unpatchify(self.deformation_out(moved), self.patch_size)
+        return layers.unpatchify(self.deformation_out(moved), self.patch_size)
 
     @property
     def _positions(self) -> np.ndarray:
-        return patches.positions(self.side, self.width)
+        return layers.positions(self.side, self.width)
 
     def _pixels(self, frames: jax.Array) -> jax.Array:
         return self._patches(4 * frames - 2)
 
     def _patches(self, images: jax.Array) -> jax.Array:
-        square = patches.resize(images, self.image_size, self.image_size)
-        return patches.patchify(square, self.patch_size)
+        square = layers.resize(images, self.image_size, self.image_size)
+        return layers.patchify(square, self.patch_size)
 
     def _image(self, outputs: jax.Array, frames: jax.Array) -> jax.Array:
         """Joins a head's outputs for each patch into images of the frames' size."""
-        return patches.resize(patches.unpatchify(outputs, self.patch_size), *frames.shape[1:3])
+        return layers.resize(layers.unpatchify(outputs, self.patch_size), *frames.shape[1:3])
 
     def _clean(self, frames: jax.Array, tokens: jax.Array) -> jax.Array:
         """Embeds the patches of clean frames, and adds each view's token to all of its patches."""
@@ -315,7 +315,7 @@ def init_params(model: Scr4tch, key: jax.Array) -> Params:
     """Returns fresh float32 weights for both stages. They suit any number of frames."""
 
     def every_pass(m: Scr4tch, frames: jax.Array) -> None:
-        splits, zero = patches.split_patches(jnp.asarray(DIAGONAL), m.side), jnp.array(0)
+        splits, zero = layers.split_patches(jnp.asarray(DIAGONAL), m.side), jnp.array(0)
         latents = m.bootstrap(frames, zero, splits)
         cameras = m.encode_cameras(cameras_of(m.decode_cameras(latents.cameras[0], zero)))
         time, *_ = m.time_tokens(latents.times, zero)

@@ -12,7 +12,7 @@ from scipy.spatial.transform import Rotation
 from sdm_jax.data.sources.download import read_json, read_text, walk
 from sdm_jax.errors import UserError, first_line
 from sdm_jax.scr4tch.framing import Framing
-from sdm_jax.scr4tch.poses import OPENGL, compose
+from sdm_jax.scr4tch.geometry import OPENGL, compose
 from sdm_jax.video import images
 
 MAX_LAG = 0.02  # A TUM image and its pose may be this many seconds apart.

@@ -1,19 +1,33 @@
-"""Sets up a run of Scr4tch: its sources, and the step at which stage 2 begins."""
+"""Sets up a run of Scr4tch: its sources, and the step at which stage 2 begins.
 
+The sources give frames alone, cropped to their central square so that pixels stay square.
+"""
+
+import functools
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
+import numpy as np
 from jax.sharding import Mesh
+from ml_collections import ConfigDict
 
 from sdm_jax.data.mix import Stream
-from sdm_jax.data.sources.source import Source
+from sdm_jax.data.sources import davis, leakage, registry
+from sdm_jax.data.sources.folder import Folder, find_videos
+from sdm_jax.data.sources.masked import MaskedVideo
+from sdm_jax.data.sources.source import Source, Video, fingerprint
 from sdm_jax.data.store import Store
 from sdm_jax.errors import UserError
-from sdm_jax.scr4tch.schedule import Schedule
-from sdm_jax.scr4tch.sources import training_sources
+from sdm_jax.scr4tch import posed
+from sdm_jax.scr4tch.framing import square
+from sdm_jax.scr4tch.parts import Schedule
+from sdm_jax.scr4tch.synthetic import SyntheticSource, WorldSource
 from sdm_jax.scr4tch.task import Scr4tchTask
 from sdm_jax.training.run import Record, Run, Start
 from sdm_jax.training.workdir import ANOTHER, saved_step
+from sdm_jax.video.cuts import MarkedVideo
+from sdm_jax.video.reading import iter_frames
 
 # A change to any of these makes another run.
 FIXED = (
@@ -28,6 +42,7 @@ FIXED = (
     "data.frames",
     "data.skip_cuts",
 )
+
 
 log = logging.getLogger(__name__)
 
@@ -65,3 +80,65 @@ class Scr4tchRun(Run):
 
 
 RUN = Scr4tchRun
+
+
+def iter_squares(
+    path: Path, fps: float, size: int, source_fps: float | None = None
+) -> Iterator[np.ndarray]:
+    """Yields a video's frames at `fps`, cropped and resized to uint8 [size, size, 3]."""
+    return (square(x, size) for x in iter_frames(path, fps, None, source_fps=source_fps))
+
+
+class SquareVideos(Folder):
+    """A folder of the user's videos, whose frames are cropped to their central square."""
+
+    def _video(self, path: Path, files: list[Path]) -> Video:
+        video = super()._video(path, files)
+        frames = functools.partial(iter_squares, path, source_fps=self.source_fps)
+
+        def marked(fps: float, size: int) -> Iterator[tuple[np.ndarray, float | None]]:
+            whole = MarkedVideo(path, fps, None, self.source_fps)
+            return ((square(frame, size), cut) for frame, cut in whole)
+
+        return Video(video.name, fingerprint(video.fingerprint, "square"), frames, marked=marked)
+
+
+SOURCES: dict[str, registry.Factory] = dict(
+    synthetic=lambda config: _rendered(SyntheticSource, config, "synthetic"),
+    world=lambda config: _rendered(WorldSource, config, "world"),
+    videos=lambda config: registry.own_videos(config, evaluation_videos(config), SquareVideos),
+)
+
+
+def training_sources(config: ConfigDict) -> list[Source]:
+    """Opens the sources of `config.data.mix`. Copies of the test videos are left out."""
+    return registry.training_sources(config, SOURCES)
+
+
+def evaluation_videos(config: ConfigDict) -> Iterator[list[Path]]:
+    """Yields the files of each video that `sdm probe` tests on. Of DAVIS, those are in `val`."""
+    folders = {
+        x: config.evaluation[x] for x in ("davis", "posed", "footage") if config.evaluation[x]
+    }
+    for key, setting in folders.items():
+        if not (root := Path(setting).expanduser()).is_dir():
+            log.warning("config.evaluation.%s: %s is absent, so copies go unnoticed.", key, root)
+        elif key == "davis":
+            yield from leakage.named_videos(root, {x.name for x in read_davis(config) if x.test})
+        else:
+            for sequence in posed.find(root) if key == "posed" else [root]:
+                yield from (files for _, files in find_videos(sequence))
+
+
+def read_davis(config: ConfigDict) -> list[MaskedVideo]:
+    """Returns the videos of `config.evaluation.davis`, or none if that is not set."""
+    try:
+        return davis.read(config.evaluation.davis) if config.evaluation.davis else []
+    except UserError as error:
+        raise UserError(str(error).replace("config.data.", "config.evaluation.", 1)) from error
+
+
+def _rendered(kind: type[SyntheticSource], config: ConfigDict, name: str) -> Source:
+    options = config.data[name]
+    counts = dict(train=options.clips, validation=options.validation_clips)
+    return kind(counts, options.frames, config.data.simple_scenes)

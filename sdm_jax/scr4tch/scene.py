@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sdm_jax.scr4tch import geometry, patches
-from sdm_jax.scr4tch.estimate import Estimate
+from sdm_jax.scr4tch import geometry, layers
+from sdm_jax.scr4tch.cues import Estimate
 from sdm_jax.scr4tch.geometry import IDENTITY_QUATERNION, Camera
 from sdm_jax.scr4tch.model import DIAGONAL, Latents, Network, cameras_of
 from sdm_jax.scr4tch.parts import Parts
@@ -67,7 +67,7 @@ def infer_latent(
     drawn = latent_images(
         net, frames, jnp.stack([tokens] * 2), latents, kept, _diagonal_splits(net)
     )
-    return patches.resize(drawn, *frames.shape[1:3])
+    return layers.resize(drawn, *frames.shape[1:3])
 
 
 def _read_clip(
@@ -88,7 +88,7 @@ def _read_clip(
 
 
 def _diagonal_splits(net: Network) -> jax.Array:
-    return patches.split_patches(jnp.asarray(DIAGONAL), net.model.side)
+    return layers.split_patches(jnp.asarray(DIAGONAL), net.model.side)
 
 
 def backdrop(contexts: jax.Array) -> jax.Array:
@@ -132,7 +132,7 @@ def latent_images(
         frames[contexts], tokens, latents.motion, kept, splits
     )
     drawn = halves.swapaxes(0, 1).reshape(len(targets), splits.size, -1)
-    return patches.unpatchify(drawn[:, jnp.argsort(splits.ravel())], net.model.patch_size)
+    return layers.unpatchify(drawn[:, jnp.argsort(splits.ravel())], net.model.patch_size)
 
 
 def lift(
@@ -194,7 +194,7 @@ def deform(
         offsets *= elapsed[..., None, None, None]
     else:
         offsets -= offsets[contexts, np.arange(len(contexts))]
-    moves = patches.resize(DEFORMATION_SCALE * offsets, *image_shape)
+    moves = layers.resize(DEFORMATION_SCALE * offsets, *image_shape)
     gate = moving(parts, latents)
     if estimate:
         moves = moves.at[..., :3].add((kept > 0) * estimate.moves)

@@ -6,18 +6,23 @@ mover. Their motion is per frame, whatever the frame rate.
 """
 
 import dataclasses
+import functools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
+from ml_collections import ConfigDict
 from scipy.spatial.transform import Rotation
 
+from sdm_jax.data.sources.source import Source, Video, clip_name, fingerprint
 from sdm_jax.labels import Label
+from sdm_jax.scenes.streaming import Streamed
 from sdm_jax.scenes.synthetic import raycast, recipe
-from sdm_jax.scenes.synthetic.clips import RenderedClip, StreamedSynthetic
+from sdm_jax.scenes.synthetic.raycast import RenderedClip, StreamedSynthetic
 from sdm_jax.scenes.synthetic.recipe import label_of
 from sdm_jax.scenes.world import clips, layout
-from sdm_jax.scenes.world.cameras import Cameras
 from sdm_jax.scenes.world.clips import StreamedWorld, WorldClip
+from sdm_jax.scenes.world.layout import Cameras
 
 VERSION = 1  # Raise it with any change that alters a clip.
 
@@ -182,3 +187,58 @@ def _path(rng: np.random.Generator, frames: int, velocity: np.ndarray) -> np.nda
     velocities = velocity + UNSTEADINESS * np.linalg.norm(velocity) * rng.normal(size=(frames, 3))
     positions = velocities.cumsum(axis=0)
     return positions - positions.mean(axis=0)
+
+
+@dataclasses.dataclass
+class SyntheticSource(Source):
+    """Ray-cast clips that are rendered during extraction. Their true geometry is never stored."""
+
+    counts: dict[str, int]  # This counts each split's clips. All but `train` are held out.
+    typical_frames: int
+    simple: bool = False
+    name: str = "synthetic"
+
+    @property
+    def stamp(self) -> str:
+        return fingerprint(*self._identity, self.counts)
+
+    def videos(self) -> list[Video]:
+        return [
+            Video(
+                name=clip_name(split, index),
+                fingerprint=fingerprint(*self._identity, split, index),
+                frames=functools.partial(self._frames, split, index),
+                held_out=split != "train",
+            )
+            for split, count in self.counts.items()
+            for index in range(count)
+        ]
+
+    def streamed(self, config: ConfigDict) -> Streamed:
+        length = max(self.typical_frames, config.data.frames)
+        return StreamedScenes.of(config, length, simple=self.simple)
+
+    @property
+    def _identity(self) -> tuple[str, int, int]:
+        return kind(self.simple), VERSION, self.typical_frames
+
+    def _frames(self, split: str, index: int, fps: float, size: int) -> Iterator[np.ndarray]:
+        clip = render_clip(split, index, self.typical_frames, size, self.simple)
+        return iter(clip.frames)
+
+
+@dataclasses.dataclass
+class WorldSource(SyntheticSource):
+    """Natural scenes that are rendered during extraction, and stored without their geometry."""
+
+    name: str = "world"
+
+    def streamed(self, config: ConfigDict) -> Streamed:
+        return StreamedNatural.of(config, max(self.typical_frames, config.data.frames))
+
+    @property
+    def _identity(self) -> tuple[str, int, int]:
+        return "square pixels", layout.VERSION, self.typical_frames
+
+    def _frames(self, split: str, index: int, fps: float, size: int) -> Iterator[np.ndarray]:
+        return iter(Filmed(split, index, self.typical_frames, size).render().frames)

@@ -1,4 +1,4 @@
-"""Loads and runs a trained Scr4tch, for `sdm probe` and `sdm reconstruct`.
+"""Loads, runs and exports a trained Scr4tch. An export is a small folder: a config and weights.
 
 Axes: N views, of which t are targets; H and W pixels. Frames are uint8, and images are floats from
 0 to 1.
@@ -6,27 +6,31 @@ Axes: N views, of which t are targets; H and W pixels. Frames are uint8, and ima
 
 import dataclasses
 import functools
+import json
 import logging
 from pathlib import Path
 from typing import Any, Self
 
 import jax
 import numpy as np
+import safetensors.numpy
+import xxhash
+from flax import traverse_util
 from ml_collections import ConfigDict
 
-from sdm_jax.errors import UserError
-from sdm_jax.files import as_path
-from sdm_jax.scr4tch import exported, poses, scene
-from sdm_jax.scr4tch.estimate import Estimate
+from sdm_jax.config import add_later_keys, check, flatten, load_config
+from sdm_jax.errors import UserError, check_format, named_damage
+from sdm_jax.files import as_path, write_atomically
+from sdm_jax.scr4tch import geometry, scene
+from sdm_jax.scr4tch.cues import Estimate
 from sdm_jax.scr4tch.framing import Framing
-from sdm_jax.scr4tch.learner import Learner
+from sdm_jax.scr4tch.loss import Learner
 from sdm_jax.scr4tch.matching import flow, matched
 from sdm_jax.scr4tch.model import Latents, Network, Params, Scr4tch
-from sdm_jax.scr4tch.parts import Parts
+from sdm_jax.scr4tch.parts import Parts, Phase, Schedule
 from sdm_jax.scr4tch.rasteriser import Rasteriser, Rendered
 from sdm_jax.scr4tch.rules import SCR4TCH
 from sdm_jax.scr4tch.scene import Scene
-from sdm_jax.scr4tch.schedule import Phase, Schedule
 from sdm_jax.training import workdir
 from sdm_jax.training.checkpoints import restore_params
 from sdm_jax.training.step import op_by_op
@@ -37,6 +41,19 @@ INFERENCE_CAPACITY_FACTOR = 4
 TOLERATED_OVERFLOW = 0.5
 
 log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+ABOUT, WEIGHTS = "scr4tch.json", "scr4tch.safetensors"
+BUILTIN_FOLDER = Path(__file__).with_name("builtin")
+# An export is made to be shared, so these keys, which can name a user's folders, get the defaults.
+PRIVATE = (
+    "wandb",
+    "data.root",
+    "data.videos",
+    "evaluation.posed",
+    "evaluation.davis",
+    "evaluation.footage",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,7 +115,7 @@ class Trained:
             pose: The camera-to-world matrix [4, 4] to render from, in the scene's axes.
         """
         gaussians = jax.tree.map(lambda x: x[time], scene.gaussians)
-        camera = poses.camera(pose, float(scene.cameras.focal[0]))
+        camera = geometry.camera_of(pose, float(scene.cameras.focal[0]))
         rasterise = self.learner.objective.rasterise
         capacity = INFERENCE_CAPACITY_FACTOR * rasterise.capacity
         if self.model.matching:  # Its scenes are large, and their depth is smooth.
@@ -145,19 +162,19 @@ class Trained:
 def find(model: str | Path | None) -> Path:
     """Returns the folder of a `--model`. None, "builtin" and "scr4tch" name the package's."""
     if model is None or (model in ("builtin", SCR4TCH) and not Path(model).is_dir()):
-        return exported.BUILTIN_FOLDER
+        return BUILTIN_FOLDER
     return as_path(model)
 
 
-def load(folder: Path = exported.BUILTIN_FOLDER) -> Trained:
+def load(folder: Path = BUILTIN_FOLDER) -> Trained:
     """Loads an export, the newest checkpoint in a work directory, or else the built-in model.
 
     Raises:
         UserError: If the folder holds neither an export nor a run that has reached stage 2.
     """
     if is_export(folder):
-        about = exported.read_about(folder)
-        return Trained(about["config"], about["step"], exported.read_params(folder, about))
+        about = read_about(folder)
+        return Trained(about["config"], about["step"], read_params(folder, about))
     config, step = read_config(folder), workdir.saved_step(folder)
     border, stages = workdir.read_record(folder, SCR4TCH)["border"], config.stages
     schedule = Schedule(config.steps, border, stages.unrendered, stages.spacing)
@@ -171,7 +188,7 @@ def load(folder: Path = exported.BUILTIN_FOLDER) -> Trained:
 def read_config(folder: Path) -> ConfigDict:
     """Returns the config of an export, or of a run that has reached stage 2. It uses no device."""
     if is_export(folder):
-        return exported.read_about(folder)["config"]
+        return read_about(folder)["config"]
     record, step = workdir.read_record(folder, SCR4TCH), workdir.saved_step(folder)
     if step <= record["border"]:
         raise UserError(
@@ -182,7 +199,7 @@ def read_config(folder: Path) -> ConfigDict:
 
 
 def is_export(folder: Path) -> bool:
-    return (folder / exported.ABOUT).exists() and not (folder / workdir.RECORD).exists()
+    return (folder / ABOUT).exists() and not (folder / workdir.RECORD).exists()
 
 
 def restore(folder: Path, config: ConfigDict, step: int) -> Params:
@@ -207,3 +224,40 @@ def _latent_render(model: Scr4tch, parts: Parts, params: Params, *inputs: Any) -
 
 
 _render = jax.jit(Rasteriser.__call__, static_argnums=0)
+
+
+def export(folder: Path, config: ConfigDict, step: int, params: Params) -> None:
+    """Writes a model into a folder, in place of any earlier export of Scr4tch there."""
+    shared, defaults = ConfigDict(config.to_dict()), flatten(load_config(SCR4TCH))
+    shared.update_from_flattened_dict({key: defaults[key] for key in PRIVATE})
+    weights = safetensors.numpy.save(traverse_util.flatten_dict(jax.device_get(params), sep="."))
+    about = dict(format=FORMAT_VERSION, step=step, checksum=xxhash.xxh3_64_hexdigest(weights))
+    write_atomically(folder / WEIGHTS, weights)
+    write_atomically(
+        folder / ABOUT, json.dumps(about | dict(config=shared.to_dict()), indent=1).encode()
+    )
+
+
+def read_about(folder: Path) -> dict[str, Any]:
+    """Returns an export's `step`, checked `config` and weights' `checksum`. It uses no device."""
+    path = folder / ABOUT
+    with named_damage(f"{path}: is damaged. Export or copy the model again."):
+        about = json.loads(path.read_bytes())
+        check_format(path, about["format"], FORMAT_VERSION)
+        add_later_keys(about["config"])
+        check(config := ConfigDict(about["config"]))
+        return dict(step=int(about["step"]), config=config, checksum=about["checksum"])
+
+
+def read_params(folder: Path, about: dict[str, Any]) -> Params:
+    """Returns an export's weights, given the result of `read_about`."""
+    path = folder / WEIGHTS
+    weights = path.read_bytes() if path.is_file() else b""
+    if xxhash.xxh3_64_hexdigest(weights) == about["checksum"]:
+        params = traverse_util.unflatten_dict(safetensors.numpy.load(weights), sep=".")
+        shapes = jax.eval_shape(Learner.of(about["config"]).init, jax.random.key(0))
+        if jax.tree.map(np.shape, params) == jax.tree.map(np.shape, shapes):
+            return jax.device_put(params)
+    raise UserError(
+        f"{path}: is missing, or does not match {ABOUT}. Export or copy the model again."
+    )

@@ -8,10 +8,10 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from sdm_jax.scr4tch.estimate import MEDIAN_DEPTH, Estimate
+from sdm_jax.scr4tch.cues import MEDIAN_DEPTH, Estimate
 from sdm_jax.scr4tch.geometry import IDENTITY_QUATERNION, Camera
-from sdm_jax.scr4tch.learner import Batch, Learner
-from sdm_jax.scr4tch.schedule import Phase, Schedule
+from sdm_jax.scr4tch.loss import Batch, Learner
+from sdm_jax.scr4tch.parts import Phase, Schedule
 from sdm_jax.training.workload import Workload
 
 
@@ -33,7 +33,7 @@ class Scr4tchWorkload(Workload):
         return Learner.of(self.config)
 
     def streamed(self, name: str) -> Any:
-        from sdm_jax.scr4tch.sources import SOURCES  # It needs the data libraries.
+        from sdm_jax.scr4tch.run import SOURCES  # It needs the data libraries.
 
         return SOURCES[name](self.config).streamed(self.config)
 

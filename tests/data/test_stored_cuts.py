@@ -8,8 +8,8 @@ from sdm_jax.config import load_config
 from sdm_jax.data import extract, mix, prepare, sampling, stored_cuts
 from sdm_jax.errors import UserError
 from sdm_jax.main import main
-from sdm_jax.scr4tch import sources
-from sdm_jax.scr4tch.schedule import Schedule
+from sdm_jax.scr4tch.parts import Schedule
+from sdm_jax.scr4tch.run import training_sources
 from sdm_jax.scr4tch.task import Scr4tchTask
 from sdm_jax.training import loop, run, sharding
 from tests.helpers import flags, own_videos, prepared, snapshot, write_frames
@@ -107,7 +107,7 @@ def test_a_run_avoids_cuts_and_resumes_on_the_same_clips(overrides, tmp_path, re
 
 def test_scr4tch_spaces_its_frames_within_one_shot(overrides):
     config = load_config("scr4tch_smoke", overrides | {"features.fps": 2.0})
-    table = prepare.prepare(config, sources.training_sources(config), None).table("videos")
+    table = prepare.prepare(config, training_sources(config), None).table("videos")
     assert stored_cuts.of_table(table) == CUTS
     mesh = sharding.make_mesh(1, config.batch_size, 1)
     streams = [stream_of(table, config.data.frames)]

@@ -8,11 +8,10 @@ from PIL import Image
 
 from sdm_jax.data import mix, pipeline, sampling
 from sdm_jax.labels import Label
-from sdm_jax.scenes.synthetic import clips
-from sdm_jax.scenes.synthetic.clips import StreamedSynthetic
+from sdm_jax.scenes.synthetic.raycast import StreamedSynthetic, render_clip
 from sdm_jax.scenes.synthetic.recipe import label_of
 from sdm_jax.scenes.world import clips as world
-from sdm_jax.scenes.world import sensor, textures
+from sdm_jax.scenes.world import raycast, sensor
 from sdm_jax.scenes.world.clips import StreamedWorld
 from sdm_jax.scr4tch import synthetic as scr4tch_scenes
 from sdm_jax.training import sharding
@@ -24,7 +23,7 @@ SYNTHETIC, WORLD = StreamedSynthetic(**SHAPE), StreamedWorld(**SHAPE)
 
 @pytest.fixture(autouse=True)
 def _few_textures_and_no_noise(monkeypatch):
-    monkeypatch.setattr(textures, "GENERATED", 4)
+    monkeypatch.setattr(raycast, "GENERATED", 4)
     world._textures.cache_clear()
     draw = sensor.draw_sensor  # The two sensors draw other noise, and JPEG would magnify that.
     monkeypatch.setattr(sensor, "draw_sensor", lambda *x: draw(*x)._replace(noise=0, quality=100))
@@ -36,7 +35,7 @@ def rendered(source, split, indices, times=(0, 1, 2)):
 
 
 def test_a_ray_cast_scene_is_the_stored_one():
-    stored = [clips.render_clip("validation", i, 3, 32, 2.0).frames for i in (0, 3)]
+    stored = [render_clip("validation", i, 3, 32, 2.0).frames for i in (0, 3)]
     assert np.abs(rendered(SYNTHETIC, "validation", (0, 3)) - stored).max() <= 1
 
 
@@ -59,7 +58,7 @@ def test_scr4tchs_scenes_are_its_stored_ones_at_the_chosen_times():
 def test_photographs_give_half_of_the_textures(tmp_path):
     Image.new("RGB", (40, 30), (255, 0, 0)).save(tmp_path / "red.png")
     source = dataclasses.replace(WORLD, photos=(tmp_path / "red.png",), photos_digest="red")
-    red = (source.textures("train").reshape(-1, textures.TEXELS) == 0xFF0000FF).all(axis=1)
+    red = (source.textures("train").reshape(-1, raycast.TEXELS) == 0xFF0000FF).all(axis=1)
     used = [source.draw("train", i, np.arange(3))[1][2].texture for i in range(20)]
     assert 0.35 < red[np.array(used)].mean() < 0.65 and source.digest != WORLD.digest
 
@@ -97,6 +96,6 @@ def test_scenes_and_stored_clips_share_a_batch_on_any_devices(tmp_path, monkeypa
             if stream.table is table:
                 expected = table.read(video)[0][start : start + 3]
             else:
-                expected = clips.render_clip(*SYNTHETIC.locate(video), 3, 32, 2.0).frames
+                expected = render_clip(*SYNTHETIC.locate(video), 3, 32, 2.0).frames
             assert np.abs(frames - expected.astype(int)).max() <= 1 and label == stream.label
     assert set(sampler.labels) == set(Label)

@@ -5,7 +5,7 @@ from scipy import ndimage
 from sdm_jax.config import load_config
 from sdm_jax.evaluation.probemotion.tasks import rendered
 from sdm_jax.scenes import targets
-from sdm_jax.scenes.synthetic.clips import render_clip
+from sdm_jax.scenes.synthetic.raycast import render_clip
 
 SIZE = 96
 

@@ -4,7 +4,7 @@ import numpy as np
 from plyfile import PlyData
 from scipy.special import expit
 
-from sdm_jax.scr4tch import poses
+from sdm_jax.scr4tch import geometry
 from sdm_jax.scr4tch.rasteriser import Gaussians
 
 
@@ -26,4 +26,4 @@ def read_ply(path):
 def read_camera(transforms, t):
     frame = transforms["frames"][t]
     pose = np.array(frame["transform_matrix"]) * [1, -1, -1, 1]
-    return poses.camera(pose, frame["fl_x"] / transforms["w"])
+    return geometry.camera_of(pose, frame["fl_x"] / transforms["w"])

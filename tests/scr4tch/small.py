@@ -4,8 +4,7 @@ import jax
 import numpy as np
 
 from sdm_jax.config import load_config
-from sdm_jax.scr4tch.learner import Learner
-from sdm_jax.scr4tch.loss import Draws
+from sdm_jax.scr4tch.loss import Draws, Learner
 from sdm_jax.scr4tch.model import Network
 
 FRAMES = np.random.default_rng(0).random((3, 16, 16, 3), np.float32)

@@ -14,11 +14,11 @@ from sdm_jax.config import load_config
 from sdm_jax.data.sources import davis
 from sdm_jax.evaluation.scr4tch import metrics, real, rendered
 from sdm_jax.main import main
-from sdm_jax.scr4tch import exported, poses, task, trained
-from sdm_jax.scr4tch.learner import Batch
+from sdm_jax.scr4tch import geometry, task, trained
+from sdm_jax.scr4tch.loss import Batch
+from sdm_jax.scr4tch.parts import Phase
 from sdm_jax.scr4tch.rasteriser import Rasteriser
 from sdm_jax.scr4tch.reconstruction import folder, viewer, windows
-from sdm_jax.scr4tch.schedule import Phase
 from sdm_jax.scr4tch.workload import Scr4tchWorkload
 from sdm_jax.video.images import resize
 from tests.helpers import write_frames
@@ -41,7 +41,7 @@ def model():
 
 
 def test_it_is_small_and_was_trained_by_its_config(model):
-    assert sum(x.stat().st_size for x in exported.BUILTIN_FOLDER.iterdir()) < 10e6
+    assert sum(x.stat().st_size for x in trained.BUILTIN_FOLDER.iterdir()) < 10e6
     config = json.loads(load_config("scr4tch_builtin").to_json())
     config["data"]["root"] = model.config.data.root
     assert json.loads(model.config.to_json()) == config and model.step == config["steps"]
@@ -63,7 +63,7 @@ def test_a_slow_video_with_bars_and_a_cut_gives_whole_frames_and_a_scene_for_eac
         (t / 2, t // 5) for t in range(10)
     ]
     assert json.loads((out / "shot_001.json").read_text())["frames"] == cameras["frames"][5:]
-    np.testing.assert_allclose(cameras["frames"][5]["transform_matrix"], poses.OPENGL, atol=1e-6)
+    np.testing.assert_allclose(cameras["frames"][5]["transform_matrix"], geometry.OPENGL, atol=1e-6)
     found = np.array([Image.open(out / f"masks/{t:06d}.png") for t in range(5)]) > 127
     assert metrics.mask_scores(found, masks)["IoU"] > 0.6
 

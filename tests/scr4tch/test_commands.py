@@ -18,13 +18,13 @@ from sdm_jax.data.sources import davis
 from sdm_jax.evaluation.scr4tch import real
 from sdm_jax.main import main
 from sdm_jax.performance import bench_scr4tch, timing
-from sdm_jax.scr4tch import poses, rasteriser, trained
-from sdm_jax.scr4tch.learner import Learner
+from sdm_jax.scr4tch import geometry, rasteriser, trained
+from sdm_jax.scr4tch.loss import Learner
+from sdm_jax.scr4tch.parts import Phase
 from sdm_jax.scr4tch.rasteriser import Rasteriser, front_to_back
 from sdm_jax.scr4tch.reconstruction import folder as reconstruction
 from sdm_jax.scr4tch.reconstruction import windows
-from sdm_jax.scr4tch.schedule import Phase
-from sdm_jax.scr4tch.sources import iter_squares
+from sdm_jax.scr4tch.run import iter_squares
 from sdm_jax.training.metrics import Metrics
 from sdm_jax.training.step import op_by_op
 from tests.helpers import figures, flags, on_one_device, snapshot, write_video, write_videos
@@ -122,11 +122,11 @@ def test_the_files_of_a_reconstruction_render_what_the_model_does(run, tmp_path,
     model = trained.load(run)
     frames = np.array(list(iter_squares(video, 2, 16)))
     scene, (_, window) = model.infer(frames[2:]), windows.join(model, frames)
-    pose = poses.matrices(scene.cameras)[2]
+    pose = geometry.poses_of(scene.cameras)[2]
     expected = model.render(scene, 2, pose)
     project = jax.jit(lambda *x: rasteriser.project(*x, 16, 16))
     own = jax.tree.map(lambda x: x[2], scene.gaussians)
-    splats = project(own, poses.camera(pose, float(scene.cameras.focal[0])))
+    splats = project(own, geometry.camera_of(pose, float(scene.cameras.focal[0])))
     in_world = splats._replace(values=splats.values.at[:, 4].multiply(window.scale))
     chex.assert_trees_all_close(project(gaussians, camera), in_world, rtol=1e-5, atol=2e-5)
     # The files are in the world's axes, where two depths that all but tie may round the other way.

@@ -12,8 +12,7 @@ from scipy.special import logit
 from sdm_jax.config import load_config
 from sdm_jax.scenes.synthetic.recipe import FOCAL_LENGTH
 from sdm_jax.scr4tch import scene, synthetic, warping
-from sdm_jax.scr4tch.learner import Learner
-from sdm_jax.scr4tch.loss import Draws
+from sdm_jax.scr4tch.loss import Draws, Learner
 from sdm_jax.scr4tch.model import FOCAL
 from sdm_jax.scr4tch.parts import Parts
 from sdm_jax.scr4tch.rasteriser import Rendered

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 
-from sdm_jax.scr4tch import patches, scene
+from sdm_jax.scr4tch import layers, scene
 from sdm_jax.scr4tch.model import Network
 from sdm_jax.scr4tch.parts import Parts
 from tests.scr4tch.small import FRAMES, draws, network
@@ -41,9 +41,9 @@ def test_a_splits_camera_never_sees_the_other_split(net):
         return jax.numpy.sin(net.bootstrap(frames, 1, splits).cameras[side]).sum()
 
     for quadrants in ([0, 3, 1, 2], [0, 1, 2, 3], [2, 0, 3, 1]):
-        splits = np.asarray(patches.split_patches(np.array(quadrants), 4))
+        splits = np.asarray(layers.split_patches(np.array(quadrants), 4))
         for side in (0, 1):
-            seen = patches.patchify(np.asarray(gradient(FRAMES, splits, side)), 4)
+            seen = layers.patchify(np.asarray(gradient(FRAMES, splits, side)), 4)
             assert np.isfinite(seen).all()
             assert seen[:, splits[side]].all() and not seen[:, splits[1 - side]].any()
 
@@ -53,7 +53,7 @@ def test_a_latent_render_reads_no_target_and_each_split_its_given_camera(net, la
 
     def first_split(frames, cameras):
         images = scene.latent_images(net, frames, cameras, latents, 2, splits)
-        return jax.numpy.sin(patches.patchify(images, 4)[:, splits[0]]).sum()
+        return jax.numpy.sin(layers.patchify(images, 4)[:, splits[0]]).sum()
 
     frames, cameras = jax.jit(jax.grad(first_split, (0, 1)))(FRAMES, latents.cameras)
     assert frames[::2].all() and not frames[1].any()

@@ -9,7 +9,7 @@ from scipy.spatial.transform import Rotation
 from sdm_jax.errors import UserError
 from sdm_jax.evaluation.scr4tch import metrics
 from sdm_jax.scr4tch import posed
-from sdm_jax.scr4tch.poses import compose
+from sdm_jax.scr4tch.geometry import compose
 
 RNG = np.random.default_rng(0)
 POSES = compose(Rotation.random(3, RNG).as_matrix(), RNG.normal(size=(3, 3)))

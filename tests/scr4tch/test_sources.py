@@ -6,7 +6,7 @@ from sdm_jax.config import load_config
 from sdm_jax.data import prepare
 from sdm_jax.data.sources import leakage
 from sdm_jax.errors import UserError
-from sdm_jax.scr4tch import sources
+from sdm_jax.scr4tch import run
 from tests import downloads
 from tests.helpers import write_video
 from tests.scr4tch.test_posed import write as write_posed
@@ -30,7 +30,7 @@ def configured(tmp_path):
 
 
 def names(config):
-    return {video.name for video in sources.training_sources(config)[0].videos()}
+    return {video.name for video in run.training_sources(config)[0].videos()}
 
 
 def test_no_test_video_is_trained_on(configured):
@@ -44,8 +44,8 @@ def test_no_test_video_is_trained_on(configured):
 
 def test_tests_that_are_named_only_after_training_are_refused(configured):
     def check(trained):
-        prepare.prepare(trained, sources.training_sources(trained), None)
-        leakage.check_not_trained_on(trained, sources.evaluation_videos(configured(posed="posed")))
+        prepare.prepare(trained, run.training_sources(trained), None)
+        leakage.check_not_trained_on(trained, run.evaluation_videos(configured(posed="posed")))
 
     check(configured(posed="posed"))
     with pytest.raises(UserError, match="trained on 2 of the test videos"):

@@ -1,6 +1,6 @@
 import numpy as np
 
-from sdm_jax.scr4tch.schedule import Phase, Schedule
+from sdm_jax.scr4tch.parts import Phase, Schedule
 from sdm_jax.scr4tch.task import spaced_frames
 
 

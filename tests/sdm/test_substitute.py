@@ -7,13 +7,13 @@ import pytest
 
 from sdm_jax.config import chosen_keys, flatten, load_config
 from sdm_jax.main import main
-from sdm_jax.scenes.world import textures
+from sdm_jax.scenes.world import raycast
 from sdm_jax.sdm import substitute
 from tests.helpers import HALF_MODEL, figures, flags, write_videos
 
 
 def test_it_streams_scenes_resumes_and_is_probed_with_no_features(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(textures, "GENERATED", 4)
+    monkeypatch.setattr(raycast, "GENERATED", 4)
     smoke, data, run = load_config("smoke"), tmp_path / "data", tmp_path / "runs" / "full" / "0"
     left = {"data.mix", "data.feed", "data.stream"}
     sizes = {key: flatten(smoke)[key] for key in chosen_keys(smoke) - left}

@@ -21,8 +21,7 @@ from sdm_jax.data.sources.source import (
 from sdm_jax.errors import AbsentError, UserError
 from sdm_jax.scenes import targets
 from sdm_jax.scenes.kubric import output
-from sdm_jax.scenes.kubric.recipe import Assets
-from sdm_jax.scenes.kubric.scenes import Blender, Scenes
+from sdm_jax.scenes.kubric.scenes import Assets, Blender, Scenes
 from sdm_jax.scenes.synthetic.recipe import PROBE_SPLITS, label_of
 
 TRAINING_SPLITS = ("train", "validation")

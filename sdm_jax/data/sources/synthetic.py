@@ -11,7 +11,7 @@ from sdm_jax.data.sources.source import Video, clip_name
 from sdm_jax.scenes import targets
 from sdm_jax.scenes.folders import Clips
 from sdm_jax.scenes.synthetic import recipe
-from sdm_jax.scenes.synthetic.clips import StreamedSynthetic
+from sdm_jax.scenes.synthetic.raycast import StreamedSynthetic
 
 
 @dataclasses.dataclass

@@ -20,7 +20,7 @@ from sdm_jax.labels import Label
 from sdm_jax.layers import grid
 from sdm_jax.layers.grid import places
 from sdm_jax.scenes.world import layout, raycast, truth
-from sdm_jax.scenes.world.cameras import ASPECTS, FOCAL_LENGTH
+from sdm_jax.scenes.world.layout import ASPECTS, FOCAL_LENGTH
 from sdm_jax.sdm.matching import fitting
 
 FRAMES = 4

@@ -16,7 +16,7 @@ from tqdm import tqdm
 
 from sdm_jax.evaluation.scr4tch import metrics
 from sdm_jax.evaluation.scr4tch.metrics import Comparison
-from sdm_jax.scr4tch import patches
+from sdm_jax.scr4tch import layers
 from sdm_jax.scr4tch.reconstruction import windows
 from sdm_jax.scr4tch.trained import Trained
 
@@ -44,7 +44,7 @@ class Probe(nn.Module):
     @nn.compact
     def __call__(self, features: jax.Array) -> jax.Array:
         """Maps patch features [M, P, D] to mask logits [M, H, W]."""
-        x = patches.unpatchify(nn.Dense(CHANNELS * self.patch_size**2)(features), self.patch_size)
+        x = layers.unpatchify(nn.Dense(CHANNELS * self.patch_size**2)(features), self.patch_size)
         for _ in range(2):
             x += nn.Conv(CHANNELS, (3, 3))(nn.gelu(nn.Conv(CHANNELS, (3, 3))(nn.gelu(x))))
         return nn.Dense(1)(x)[..., 0]

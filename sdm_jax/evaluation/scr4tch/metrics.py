@@ -13,8 +13,18 @@ import scipy.ndimage
 import scipy.stats
 from scipy.spatial.transform import Rotation
 
+from sdm_jax.scr4tch.matching.cameras import USUAL_FOCAL
+from sdm_jax.scr4tch.model import FOCAL
+from sdm_jax.scr4tch.trained import Trained
+
 THRESHOLDS = (5, 15, 30)  # Accuracy is reported at each of these errors, in degrees.
 DIRECTIONS = 2000  # The constant baseline tries this many directions, about 4 degrees apart.
+
+CAMERA_NOTE = (
+    "RRA@x and RTA@x are the shares of adjacent pairs whose rotation, or direction of travel, is "
+    "within x degrees. RTA forgives a reversed direction unless it is unfolded. The trajectory "
+    "error is an RMSE in the data's unit, after one rotation, shift and scale."
+)
 
 
 class Comparison(NamedTuple):
@@ -164,3 +174,43 @@ def _directions() -> np.ndarray:
     ring = np.sqrt(1 - z * z)
     lattice = np.stack([ring * np.cos(angle), ring * np.sin(angle), z], axis=-1)
     return np.concatenate([lattice, np.eye(3), -np.eye(3)])
+
+
+def first_guess(model: Trained, frame: np.ndarray) -> float:
+    """Returns the focal length, in widths of a frame [H, W, 3], that a model starts from."""
+    return USUAL_FOCAL * max(frame.shape[:2]) / frame.shape[1] if model.model.matching else FOCAL
+
+
+def camera_scores(
+    predicted: np.ndarray,
+    true: np.ndarray,
+    focals: np.ndarray,
+    true_focal: float | np.ndarray | None,
+    usual_focal: float = FOCAL,
+) -> list[Comparison]:
+    """Scores relative poses, the focal length and the trajectory, each beside its baselines.
+
+    Args:
+        predicted: The predicted camera-to-world poses, [B, T, 4, 4].
+        true: The true poses, [B, T, 4, 4].
+        focals: The predicted focal lengths, in image widths.
+        true_focal: The true focal length in image widths. With None, it is not scored.
+        usual_focal: The guess that the model starts from.
+    """
+    found = []
+    pairs = pose_scores(steps(predicted), steps(true))
+    for name, (value, baseline) in pairs.items():
+        baseline_name = "best constant direction" if "RTA" in name else "no rotation"
+        found.append(Comparison(name, value, {baseline_name: baseline}))
+    if true_focal is not None:
+        ours, guess = (
+            float(np.abs(x / true_focal - 1).mean()) for x in (focals, np.array(usual_focal))
+        )
+        found.append(Comparison("relative focal error", ours, {"untrained guess": guess}))
+
+    def error(paths: np.ndarray) -> float:
+        return float(np.mean(list(map(trajectory_error, paths, true[..., :3, 3]))))
+
+    line = np.broadcast_to(np.arange(true.shape[1])[:, None], true[..., :3, 3].shape)
+    baselines = {"standing still": error(0 * line), "steady straight line": error(line)}
+    return [*found, Comparison("trajectory error", error(predicted[..., :3, 3]), baselines)]

@@ -18,13 +18,13 @@ from sdm_jax.errors import UserError
 from sdm_jax.evaluation.footage import clips, readers
 from sdm_jax.evaluation.footage import scores as motion_scores
 from sdm_jax.evaluation.footage.clips import LabelledClip
-from sdm_jax.evaluation.scr4tch import cameras, masks, metrics, views
+from sdm_jax.evaluation.scr4tch import masks, metrics, views
 from sdm_jax.evaluation.scr4tch.metrics import Comparison, Result
-from sdm_jax.scr4tch import poses
-from sdm_jax.scr4tch.adaptation import adapt
+from sdm_jax.scr4tch import geometry
 from sdm_jax.scr4tch.framing import middle_square, square
 from sdm_jax.scr4tch.posed import Posed
 from sdm_jax.scr4tch.reconstruction import pictures, windows
+from sdm_jax.scr4tch.task import adapt
 from sdm_jax.scr4tch.trained import Trained
 from sdm_jax.video import images
 
@@ -130,7 +130,7 @@ def motion_of(path: np.ndarray) -> np.ndarray:
 
 def path_of(motion: np.ndarray) -> np.ndarray:
     """Undoes `motion_of`, in the first camera's axes."""
-    steps = poses.compose(
+    steps = geometry.compose(
         Rotation.from_euler("YXZ", motion[:, 3:], True).as_matrix(), motion[:, :3]
     )
     return np.array(list(itertools.accumulate(steps, np.matmul, initial=np.eye(4))))
@@ -153,16 +153,16 @@ def _results(
 
 def _cameras(model: Trained, name: str, test: str, posed: Posed) -> Result:
     predicted, focals = windows.trajectory(model, posed.frames)
-    scores = cameras.scores(
+    scores = metrics.camera_scores(
         predicted[None],
         posed.poses[None],
         focals,
         posed.focal,
-        cameras.first_guess(model, posed.frames[0]),
+        metrics.first_guess(model, posed.frames[0]),
     )
     true = (np.linalg.inv(posed.poses[0]) @ posed.poses)[:, :3, 3]
     paths = {"predicted, aligned": metrics.align(predicted[:, :3, 3], true), "true": true}
-    note = f"{len(true)} frames. {cameras.NOTE}"
+    note = f"{len(true)} frames. {metrics.CAMERA_NOTE}"
     return Result(name, test, note, scores, {"Trajectory": pictures.trajectory(paths)})
 
 

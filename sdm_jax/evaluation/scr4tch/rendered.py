@@ -13,11 +13,11 @@ from ml_collections import ConfigDict
 from tqdm import tqdm
 
 from sdm_jax.data.shares import shares
-from sdm_jax.evaluation.scr4tch import cameras, masks, metrics, views
+from sdm_jax.evaluation.scr4tch import masks, metrics, views
 from sdm_jax.evaluation.scr4tch.metrics import Comparison, Result
 from sdm_jax.reporting import maps
 from sdm_jax.scenes.synthetic import raycast, recipe
-from sdm_jax.scr4tch import poses, synthetic
+from sdm_jax.scr4tch import geometry, synthetic
 from sdm_jax.scr4tch.augmentation import rotate_hue
 from sdm_jax.scr4tch.reconstruction import pictures
 from sdm_jax.scr4tch.trained import Trained
@@ -68,13 +68,13 @@ def evaluate(
     data = _name(model.config) + ("" if split == "test" else f", {split}")
     test = _render_split(model, split, count)
     found = [model.infer(x.frames).cameras for x in tqdm(test, "Finding cameras", mininterval=1)]
-    predicted = np.array([poses.matrices(x) for x in found])
+    predicted = np.array([geometry.poses_of(x) for x in found])
     focals = np.array([x.focal for x in found])
     true, true_focals = np.array([x.poses for x in test]), np.array([x.focals for x in test])
-    scores = cameras.scores(
-        predicted, true, focals, true_focals, cameras.first_guess(model, test[0].frames[0])
+    scores = metrics.camera_scores(
+        predicted, true, focals, true_focals, metrics.first_guess(model, test[0].frames[0])
     )
-    yield Result(data, "cameras", f"{count} clips. {cameras.NOTE}", scores)
+    yield Result(data, "cameras", f"{count} clips. {metrics.CAMERA_NOTE}", scores)
 
     scores = views.scores(model, ((x.frames, x.poses) for x in test), lpips)
     yield Result(data, "withheld views", views.NOTE, scores, _view_pictures(model, test[:4]))
@@ -131,7 +131,7 @@ def camera_by_time(
         cells = pictures.camera_by_time(model, model.infer(x.frames, None, estimate))
         still = model.infer(x.frames, 0, estimate)
         undeformed = np.array(
-            [model.draw(still, 0, pose) for pose in poses.matrices(still.cameras)]
+            [model.draw(still, 0, pose) for pose in geometry.poses_of(still.cameras)]
         )
         frames, moving = map(np.array, zip(*map(x.frozen, range(count)), strict=True))
         true, images = np.array([model.images(row) for row in frames]), model.images(x.frames)

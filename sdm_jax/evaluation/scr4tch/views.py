@@ -8,7 +8,7 @@ from tqdm import tqdm
 from sdm_jax.evaluation.scr4tch import metrics
 from sdm_jax.evaluation.scr4tch.lpips import lpips as perceptual_distance
 from sdm_jax.evaluation.scr4tch.metrics import Comparison
-from sdm_jax.scr4tch import poses
+from sdm_jax.scr4tch import geometry
 from sdm_jax.scr4tch.trained import Trained
 
 OURS, NEAREST, MEAN = "Gaussians", "nearest context", "mean of contexts"
@@ -34,9 +34,9 @@ def withheld(model: Trained, frames: np.ndarray, true: np.ndarray) -> dict[str, 
     contexts, targets = model.model.views(len(frames))
     scene, images = model.infer(frames[contexts]), model.images(frames[contexts])
     gaps = np.linalg.norm(true[targets, None, :3, 3] - true[contexts, :3, 3], axis=-1)
-    nearest, predicted = gaps.argmin(axis=1), poses.matrices(scene.cameras)
+    nearest, predicted = gaps.argmin(axis=1), geometry.poses_of(scene.cameras)
     drawn = [
-        model.draw(scene, time, poses.transfer(pose, true[contexts], predicted))
+        model.draw(scene, time, transfer(pose, true[contexts], predicted))
         for time, pose in zip(nearest, true[targets], strict=True)
     ]
     mean = np.broadcast_to(images.mean(axis=0), images[nearest].shape)
@@ -81,3 +81,24 @@ def pooled(clips: list[Table]) -> list[Comparison]:
 def spans(frames: int, length: int) -> list[slice]:
     """Returns slices that cut a video into whole clips of `length` frames, without overlap."""
     return [slice(start, start + length) for start in range(0, frames - length + 1, length)]
+
+
+def transfer(pose: np.ndarray, true: np.ndarray, predicted: np.ndarray) -> np.ndarray:
+    """Carries a true pose into the axes and scale of a prediction.
+
+    The pose keeps its place relative to the reference view. The scale is the ratio of the summed
+    distances from that view's camera to the others.
+
+    Args:
+        pose: The pose to carry over, [4, 4], in the same world as `true`.
+        true: The true poses of some views, [N, 4, 4].
+        predicted: The predicted poses of the same views, [N, 4, 4].
+    """
+    reference = len(true) // 2
+    relative = np.linalg.inv(true[reference]) @ pose
+
+    def extent(poses: np.ndarray) -> float:
+        return np.linalg.norm(poses[:, :3, 3] - poses[reference, :3, 3], axis=-1).sum()
+
+    relative[:3, 3] *= extent(predicted) / max(extent(true), 1e-12)
+    return predicted[reference] @ relative

@@ -1,18 +1,22 @@
-"""Renders a scene from `recipe.py` to colour, depth and the object's mask.
+"""Renders a scene from `recipe.py` to colour, depth and the object's mask, to store or to stream.
 
-A ray's direction has a z of 1 in its camera's axes, so the distance along it is the depth.
+Both give the same pixels for an index. A ray's direction has a z of 1 in its camera's axes, so the
+distance along it is the depth.
 """
 
+import dataclasses
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sdm_jax.scenes import solids
-from sdm_jax.scenes.solids import Array, Vector, advance, dot, transform
-from sdm_jax.scenes.streaming import unpacked
+from sdm_jax.labels import Label
+from sdm_jax.scenes import solids, targets
+from sdm_jax.scenes.solids import Array, Vector, advance, dot, transform, unpacked
+from sdm_jax.scenes.streaming import Streamed
+from sdm_jax.scenes.synthetic import recipe
 from sdm_jax.scenes.synthetic.recipe import DOME_RADIUS, FOCAL_LENGTH, Body, RayCastScene, Shape
 
 SHADOW = 0.4  # the fraction of the light that the object takes from the ground
@@ -231,3 +235,60 @@ def _hash(bits: jax.Array) -> jax.Array:
 def _byte(bits: jax.Array, place: int) -> jax.Array:
     """Returns byte number `place` of `bits`, scaled to run from 0 to 1."""
     return ((bits >> (8 * place)) & 255).astype(jnp.float32) * (1 / 255)
+
+
+@dataclasses.dataclass(frozen=True)
+class RenderedClip:
+    """A ray-cast clip of T frames, with its true depth, object mask, cameras and object path."""
+
+    frames: np.ndarray  # uint8 [T, H, W, 3]
+    depth: np.ndarray  # float32 [T, H, W], z along the optical axis
+    mask: np.ndarray  # bool [T, H, W], true where the pixel's centre is on the object
+    camera_to_world: np.ndarray  # [T, 4, 4]; camera x right, y down, z forward; world z up
+    intrinsics: np.ndarray  # [3, 3] in pixels; the top left pixel's centre is (0.5, 0.5)
+    object_positions: np.ndarray  # [T, 3] in the world; NaN in a static scene, which has no object
+    label: Label
+
+
+def render_clip(split: str, index: int, frames: int, size: int, fps: float) -> RenderedClip:
+    """Renders one ray-cast clip in memory. The result is a pure function of the arguments.
+
+    Args:
+        split: One of `SPLITS`.
+        index: The clip's number within the split.
+        frames: The number of frames.
+        size: The height and width of a frame, in pixels.
+        fps: The number of frames per second of the scene's time.
+    """
+    scene = recipe.draw_scene(split, index, frames, fps)
+    positions = np.full((frames, 3), np.nan) if scene.body is None else scene.body.positions
+    images = render_scene(scene, size)
+    return RenderedClip(
+        *images, scene.camera_to_world, recipe.intrinsics(size), positions, scene.label
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class StreamedSynthetic(Streamed):
+    source = "synthetic"
+
+    @property
+    def digest(self) -> str:
+        return f"streamed {recipe.VERSION}"
+
+    def scene(self, split: str, index: int) -> recipe.RayCastScene:
+        return recipe.draw_scene(split, index, self.length, self.fps)
+
+    def draw(self, split: str, index: int, times: np.ndarray) -> Any:
+        cameras, pattern, body = arrays_of(self.scene(split, index))
+        return cameras[times], pattern, body._replace(positions=body.positions[times])
+
+    def pixels(self, scene: Any, textures: jax.Array) -> jax.Array:
+        cameras, pattern, body = scene
+        return unpacked(render_arrays(cameras, pattern, body, self.size)[0])
+
+    def true_motion(self, row: int) -> np.ndarray | None:
+        scene = self.scene(*self.locate(row))
+        if scene.body is None:
+            return None
+        return targets.transitions(scene.camera_to_world, scene.body.positions)

@@ -14,10 +14,11 @@ import jax
 import numpy as np
 
 from sdm_jax.labels import Label
-from sdm_jax.scenes.streaming import Streamed, unpacked
+from sdm_jax.scenes.solids import unpacked
+from sdm_jax.scenes.streaming import Streamed
 from sdm_jax.scenes.synthetic.recipe import SPLITS, label_of
-from sdm_jax.scenes.world import layout, raycast, sensor, textures, truth
-from sdm_jax.scenes.world.cameras import Cameras
+from sdm_jax.scenes.world import layout, raycast, sensor, truth
+from sdm_jax.scenes.world.layout import Cameras
 
 PHOTO_FRACTION = 0.5  # the fraction of the textures that come from photographs, if there are any
 
@@ -82,8 +83,8 @@ def render_layout(
 
 def _draw_texture(rng: np.random.Generator, split: str, photos: Sequence[Path]) -> np.ndarray:
     if photos and rng.uniform() < PHOTO_FRACTION:
-        return textures.photograph(photos[int(rng.integers(len(photos)))], rng)
-    return textures.dead_leaves(SPLITS.index(split), int(rng.integers(textures.GENERATED)))
+        return raycast.photograph(photos[int(rng.integers(len(photos)))], rng)
+    return raycast.dead_leaves(SPLITS.index(split), int(rng.integers(raycast.GENERATED)))
 
 
 def centre_shifts(cameras: Cameras) -> np.ndarray:
@@ -110,7 +111,7 @@ class StreamedWorld(Streamed):
 
     @property
     def texels(self) -> int:
-        return self._texture_count * textures.TEXELS
+        return self._texture_count * raycast.TEXELS
 
     def textures(self, split: str) -> np.ndarray:
         return _textures(SPLITS.index(split), self.photos)
@@ -148,14 +149,14 @@ class StreamedWorld(Streamed):
 
     @property
     def _texture_count(self) -> int:
-        return textures.GENERATED * (2 if self.photos_digest else 1)
+        return raycast.GENERATED * (2 if self.photos_digest else 1)
 
 
 @functools.lru_cache(2)
 def _textures(split: int, photos: tuple[Path, ...]) -> np.ndarray:
     """Returns a split's generated textures and then, if there are photographs, as many crops."""
-    found = [textures.dead_leaves(split, i) for i in range(textures.GENERATED)]
+    found = [raycast.dead_leaves(split, i) for i in range(raycast.GENERATED)]
     rng = np.random.default_rng([split, 3])
-    for _ in range(textures.GENERATED if photos else 0):
-        found.append(textures.photograph(photos[rng.integers(len(photos))], rng))
+    for _ in range(raycast.GENERATED if photos else 0):
+        found.append(raycast.photograph(photos[rng.integers(len(photos))], rng))
     return np.concatenate(found)

@@ -1,4 +1,7 @@
-"""Renders a layout to colour, depth, and the mover that each pixel shows.
+"""Textures a layout, and renders it to colour, depth, and the mover that each pixel shows.
+
+Textures have the statistics of natural images: they are generated dead leaves, or crops of
+photographs. Each is stored with its mipmaps, largest first, as one uint32 of RGB for each texel.
 
 Axes: T frames, H and W pixels, K surfaces (the room's six faces, then the solids). A ray's
 direction has a z of 1 in its camera's axes, so the distance along it is the depth.
@@ -6,23 +9,29 @@ direction has a z of 1 in its camera's axes, so the distance along it is the dep
 
 import functools
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from PIL import Image, ImageDraw
 
 from sdm_jax.scenes import solids
-from sdm_jax.scenes.solids import Array, Vector, advance, dot, transform
-from sdm_jax.scenes.streaming import unpacked
-from sdm_jax.scenes.world import textures
-from sdm_jax.scenes.world.cameras import log_uniform
-from sdm_jax.scenes.world.layout import MAX_SOLIDS, Layout, Solid
+from sdm_jax.scenes.solids import Array, Vector, advance, dot, transform, unpacked
+from sdm_jax.scenes.world.layout import MAX_SOLIDS, Layout, Solid, log_uniform
+from sdm_jax.video.images import read_image
 
 TEXTURES = 6  # the number of textures in one scene
 FACES = 6  # the room's faces: its low and then its high side along x, y and z
 SKY = FACES - 1
 _SURFACE_BITS = 5  # A hit is a float32 depth whose lowest bits hold the surface's index.
+
+SIDE = 256  # the side of the largest mipmap, in texels
+LEVELS = 8  # mipmaps, each half the side of the last
+TEXELS = sum((SIDE >> level) ** 2 for level in range(LEVELS))  # in one texture
+GENERATED = 512  # textures for each split; every surface tints, rotates and scales its own
+LEAF_RADIUS = (2.5, 110.0)  # in texels
 
 
 class Materials(NamedTuple):
@@ -50,7 +59,7 @@ def draw_materials(rng: np.random.Generator, layout: Layout) -> Materials:
     colour = rng.uniform(55, 195, count) + rng.normal(0, rng.uniform(4, 30), (3, count))
     if layout.outdoors:
         contrast[SKY], colour[:, SKY] = rng.uniform(0, 0.15), rng.normal((190, 205, 230), 12)
-    shift = rng.uniform(0, 2 * textures.SIDE, (2, count))
+    shift = rng.uniform(0, 2 * SIDE, (2, count))
     floats = (x.astype(np.float32) for x in (density, shift, contrast, colour))
     return Materials(rng.integers(TEXTURES, size=count, dtype=np.int32), *floats)
 
@@ -63,7 +72,7 @@ def render(
     Args:
         layout: The scene's geometry and motion.
         materials: The result of `draw_materials`.
-        atlas: The scene's `TEXTURES` textures, in the format of `textures.py`.
+        atlas: The scene's `TEXTURES` textures, each with its mipmaps.
         size: The height and width of a frame, in pixels.
 
     Returns:
@@ -217,7 +226,7 @@ def _locate(
     length = jnp.sqrt(dot(sight, sight))
     slant = jnp.sqrt(length / jnp.maximum(jnp.abs(sight[2]), 0.02 * length))
     footprint = hits * length * slant / (len(hits) * jnp.sqrt(focal.prod()))
-    level = jnp.clip(jnp.log2(footprint), 0, textures.LEVELS - 1.001)
+    level = jnp.clip(jnp.log2(footprint), 0, LEVELS - 1.001)
     return u, v, level, jnp.where(on_z, 1.05, jnp.where(on_x, 0.8, 0.92))
 
 
@@ -229,11 +238,11 @@ def _shade(
     u, v, level, brightness = coordinates
     u, v = (x + _of_surface(shift, hits) for x, shift in zip((u, v), materials.shift, strict=True))
     v += 0.3 * u  # This shear keeps the mirrored copies of a texture from lining up.
-    first = _of_surface(materials.texture * textures.TEXELS, hits)
+    first = _of_surface(materials.texture * TEXELS, hits)
     colour = [jnp.float32(-128)] * 3
     for mipmap, level_weight in _neighbours(level):
-        side, shrink = textures.SIDE >> mipmap, 1 / (1 << mipmap)
-        start = first + 4 * (textures.SIDE**2 - side * side) // 3
+        side, shrink = SIDE >> mipmap, 1 / (1 << mipmap)
+        start = first + 4 * (SIDE**2 - side * side) // 3
         for row, row_weight in _neighbours(v * shrink - 0.5):
             for column, column_weight in _neighbours(u * shrink - 0.5):
                 index = start + _mirrored(row, side) * side + _mirrored(column, side)
@@ -257,3 +266,57 @@ def _mirrored(index: jax.Array, side: jax.Array) -> jax.Array:
     """Wraps an index into a texture whose copies are mirrored in turn. `side` is a power of 2."""
     index &= 2 * side - 1
     return jnp.minimum(index, 2 * side - 1 - index)
+
+
+@functools.lru_cache(GENERATED)
+def dead_leaves(split: int, index: int) -> np.ndarray:
+    """Generates a texture of opaque, overlapping shapes, whose radius r has the density 1 / r³.
+
+    Args:
+        split: The position of the split in `SPLITS`.
+        index: The texture's number within the split.
+    """
+    rng = np.random.default_rng([split, index, 2])
+    count = int(np.exp(rng.uniform(np.log(30), np.log(1200))))
+    smallest = LEAF_RADIUS[0] * rng.uniform(1, 2) * np.sqrt(1200 / count) ** 0.7
+    radii = rng.uniform(LEAF_RADIUS[1] ** -2, smallest**-2, count) ** -0.5
+    base, tint = rng.uniform(80, 175), rng.uniform(3, 40)
+    colours = base + rng.normal(0, 45, (count, 1)) + rng.normal(0, tint, (count, 3))
+    # Manufactured things have parallel edges, along which a match between patches can slide.
+    aligned = rng.uniform() < 0.4
+
+    image = Image.new("RGB", (SIDE, SIDE), (int(base),) * 3)
+    canvas = ImageDraw.Draw(image)
+    for radius, colour in zip(radii, colours.clip(0, 255).astype(int), strict=True):
+        corners = 4 if aligned else rng.choice([3, 4, 12])
+        angles = 2 * np.pi * (np.arange(corners) + 0.5) / corners
+        stretch = np.exp(rng.normal(0, 0.9 if aligned else 0.4))
+        outline = radius * (stretch * np.cos(angles) + 1j * np.sin(angles) / stretch)
+        outline *= 1 if aligned else np.exp(2j * np.pi * rng.uniform())
+        outline += complex(*rng.uniform(0, SIDE, 2))
+        canvas.polygon([(point.real, point.imag) for point in outline], tuple(colour))
+    pixels = np.asarray(image, np.float32) + _noise(rng)[..., None]
+    return _with_mipmaps(Image.fromarray(pixels.clip(0, 255).astype(np.uint8)))
+
+
+def photograph(path: Path, rng: np.random.Generator) -> np.ndarray:
+    """Returns a texture made from a random square crop of a photograph."""
+    image = read_image(path)
+    side = min(image.size) * rng.uniform(0.4, 1)
+    left, top = (rng.uniform(0, length - side) for length in image.size)
+    box = (left, top, left + side, top + side)
+    return _with_mipmaps(image.resize((SIDE, SIDE), Image.Resampling.BICUBIC, box))
+
+
+def _noise(rng: np.random.Generator) -> np.ndarray:
+    """Returns shading and grain [SIDE, SIDE], as the sum of noise at six scales."""
+    total = np.zeros((SIDE, SIDE), np.float32)
+    for cells in (4, 8, 16, 32, 64, 128):
+        layer = Image.fromarray(rng.normal(0, rng.uniform(0, 10), (cells, cells)).astype("f"))
+        total += np.asarray(layer.resize((SIDE, SIDE), Image.Resampling.BICUBIC))
+    return total
+
+
+def _with_mipmaps(image: Image.Image) -> np.ndarray:
+    levels = [image.reduce(2**level).convert("RGBA").tobytes() for level in range(LEVELS)]
+    return np.frombuffer(b"".join(levels), "<u4")

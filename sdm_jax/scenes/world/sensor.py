@@ -18,7 +18,7 @@ from PIL import Image, ImageFilter
 from scipy import ndimage
 
 from sdm_jax.layers.luma import LUMA
-from sdm_jax.scenes.world.cameras import log_uniform
+from sdm_jax.scenes.world.layout import log_uniform
 
 REACH = 48  # A blur spreads a pixel by at most this many, to either side.
 BLOCK = 8  # the side of JPEG's blocks

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import cv2
 import numpy as np
 
-from sdm_jax.scr4tch.estimate import SHRINK
+from sdm_jax.scr4tch.cues import SHRINK
 from sdm_jax.scr4tch.geometry import pixel_centres
 
 FEATURES = 500  # SIFT finds at most this many in a frame.

@@ -14,7 +14,7 @@ from PIL import Image
 from tqdm import tqdm
 
 from sdm_jax.reporting.maps import movie
-from sdm_jax.scr4tch import poses
+from sdm_jax.scr4tch import geometry
 from sdm_jax.scr4tch.framing import Framing
 from sdm_jax.scr4tch.rasteriser import Gaussians, Rendered
 from sdm_jax.scr4tch.reconstruction import pictures, viewer, windows
@@ -80,7 +80,7 @@ def write_scene(
     with movie(folder / "novel_views.mp4", fps) as show:
         for t, (window, view) in enumerate(views):
             scene = window.scene
-            seen = model.render(scene, view, poses.matrices(scene.cameras)[view])
+            seen = model.render(scene, view, geometry.poses_of(scene.cameras)[view])
             _write_view(folder, f"{t:06d}", model, window, view, seen)
             show(pictures.page(model, window.frames[view], scene, view, t / fps, seen))
             recording.add(window, view, model.model.views(len(window.frames))[0])
@@ -156,7 +156,7 @@ def _write_cameras(
             shot=int(number),
             fl_x=float(focal) * width,
             fl_y=float(focal) * width,
-            transform_matrix=(pose @ poses.OPENGL).tolist(),
+            transform_matrix=(pose @ geometry.OPENGL).tolist(),
         )
         for t, (number, pose, focal) in enumerate(zip(numbers, path, focals, strict=True))
     ]

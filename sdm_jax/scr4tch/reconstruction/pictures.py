@@ -12,7 +12,7 @@ from scipy.spatial.transform import Rotation
 
 from sdm_jax.reporting import maps
 from sdm_jax.reporting.page import BLUE, GREY
-from sdm_jax.scr4tch import poses
+from sdm_jax.scr4tch import geometry
 from sdm_jax.scr4tch.rasteriser import Rendered
 from sdm_jax.scr4tch.scene import Scene
 from sdm_jax.scr4tch.trained import Trained
@@ -24,7 +24,7 @@ ORBIT_SECONDS = 3.0  # It goes round once in this time.
 
 def camera_by_time(model: Trained, scene: Scene) -> np.ndarray:
     """Renders images [N, N, H, W, 3]. Row i has view i's time, and column j has view j's camera."""
-    cameras = poses.matrices(scene.cameras)
+    cameras = geometry.poses_of(scene.cameras)
     return np.array([[model.draw(scene, i, x) for x in cameras] for i in range(len(cameras))])
 
 
@@ -43,11 +43,11 @@ def page(
 
     It shows the input, its `own` render, one from a camera that circles it, its mask and its depth.
     """
-    pose = poses.matrices(scene.cameras)[view]
+    pose = geometry.poses_of(scene.cameras)[view]
     angle = 2 * np.pi * seconds / ORBIT_SECONDS
     right, down = ORBIT * np.cos(angle), ORBIT * np.sin(angle)
     inwards = Rotation.from_rotvec([down, -right, 0]).as_matrix()
-    circling = poses.compose(inwards, np.median(scene.depth) * np.array([right, down, 0]))
+    circling = geometry.compose(inwards, np.median(scene.depth) * np.array([right, down, 0]))
     nearest = np.percentile(scene.depth, 1)
     nearness = np.where(own.alpha > 0.5, nearest / np.maximum(own.depth, 1e-6), 0)
     cells = {

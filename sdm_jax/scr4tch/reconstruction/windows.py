@@ -15,7 +15,7 @@ import jax
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from sdm_jax.scr4tch import poses
+from sdm_jax.scr4tch import geometry
 from sdm_jax.scr4tch.matching.matched import Matched
 from sdm_jax.scr4tch.rasteriser import DILATION, Gaussians
 from sdm_jax.scr4tch.scene import Scene
@@ -70,7 +70,7 @@ class Window:
 
     @functools.cached_property
     def _scaled_poses(self) -> np.ndarray:
-        scaled = poses.matrices(self.scene.cameras)
+        scaled = geometry.poses_of(self.scene.cameras)
         scaled[:, :3, 3] *= self.scale
         return scaled
 

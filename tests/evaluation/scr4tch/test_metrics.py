@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from scipy.spatial.transform import Rotation
 
-from sdm_jax.evaluation.scr4tch import metrics
-from sdm_jax.scr4tch import poses
+from sdm_jax.evaluation.scr4tch import metrics, views
+from sdm_jax.scr4tch import geometry
 
 RNG = np.random.default_rng(0)
 
@@ -13,9 +13,11 @@ def turned(degrees):
 
 
 def test_pose_scores_count_known_errors():
-    true = poses.compose(turned([10] * 4).as_matrix(), np.tile([1.0, 0, 0], (4, 1)))
+    true = geometry.compose(turned([10] * 4).as_matrix(), np.tile([1.0, 0, 0], (4, 1)))
     moves = turned([0, 20, 178, 0]).apply([3, 0, 0]) * [[1], [1], [1], [0]]
-    scores = metrics.pose_scores(poses.compose(turned([10, 14, 20, 50]).as_matrix(), moves), true)
+    scores = metrics.pose_scores(
+        geometry.compose(turned([10, 14, 20, 50]).as_matrix(), moves), true
+    )
     assert scores["rotation error, degrees"] == pytest.approx((13.5, 10))
     assert [scores[f"RRA@{x}"] for x in (5, 15, 30)] == [(0.5, 0), (0.75, 1), (0.75, 1)]
     assert [scores[f"RTA@{x}"][0] for x in (5, 15, 30)] == [0.5, 0.5, 0.75]
@@ -23,7 +25,7 @@ def test_pose_scores_count_known_errors():
 
 
 def test_random_directions_score_chance_and_a_still_camera_has_none():
-    guess, true = (poses.compose(np.eye(3), RNG.normal(size=(2000, 3))) for _ in range(2))
+    guess, true = (geometry.compose(np.eye(3), RNG.normal(size=(2000, 3))) for _ in range(2))
     ours, constant = metrics.pose_scores(guess, true)["RTA@30"]
     chance = 1 - np.cos(np.radians(30))
     assert ours == pytest.approx(chance, abs=0.025) and chance < constant < chance + 0.04
@@ -38,10 +40,10 @@ def test_the_trajectory_error_forgives_a_similarity_but_no_mirror():
 
 
 def test_a_true_pose_is_carried_into_a_predictions_axes_and_scale():
-    true = poses.compose(Rotation.random(4, RNG).as_matrix(), RNG.normal(size=(4, 3)))
-    predicted = poses.compose(turned([70]).as_matrix()[0], np.ones(3)) @ true
+    true = geometry.compose(Rotation.random(4, RNG).as_matrix(), RNG.normal(size=(4, 3)))
+    predicted = geometry.compose(turned([70]).as_matrix()[0], np.ones(3)) @ true
     predicted[:, :3, 3] *= 0.2
-    np.testing.assert_allclose(poses.transfer(true[3], true[:3], predicted[:3]), predicted[3])
+    np.testing.assert_allclose(views.transfer(true[3], true[:3], predicted[:3]), predicted[3])
 
 
 def test_image_scores_follow_their_definitions():

@@ -4,7 +4,7 @@ import numpy as np
 from sdm_jax.config import load_config
 from sdm_jax.evaluation.scr4tch import views
 from sdm_jax.scenes.synthetic.recipe import FOCAL_LENGTH
-from sdm_jax.scr4tch import poses, scene, synthetic
+from sdm_jax.scr4tch import geometry, scene, synthetic
 from sdm_jax.scr4tch.trained import Trained
 
 
@@ -17,7 +17,7 @@ def test_true_geometry_at_another_scale_beats_both_baselines_without_the_target(
         own = np.linalg.inv(true[0]) @ true[::2]
         own[:, :3, 3] /= 2
         cameras = jax.tree.map(
-            lambda *x: np.stack(x), *(poses.camera(x, FOCAL_LENGTH) for x in own)
+            lambda *x: np.stack(x), *(geometry.camera_of(x, FOCAL_LENGTH) for x in own)
         )
         nearness = (2 / clip.depth[::4] - 0.01) / 0.99
         outputs = np.log(nearness / (1 - nearness))[..., None] * np.eye(12)[0]

@@ -4,7 +4,7 @@ import pytest
 
 from sdm_jax.data.sources.kubric import find_assets
 from sdm_jax.errors import UserError
-from sdm_jax.scenes.kubric.recipe import measure
+from sdm_jax.scenes.kubric.scenes import measure
 from tests.scenes.kubric.fakes import write_box, write_panorama
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from sdm_jax.errors import UserError
-from sdm_jax.scenes.kubric import recipe
+from sdm_jax.scenes.kubric import scenes
 from sdm_jax.scenes.synthetic.recipe import LOOK_AT, look_at
 from tests.scenes.kubric.fakes import write_box
 
@@ -12,7 +12,7 @@ CAMERAS = look_at(np.array([[0.0, -10.0, 1.5]] * 2))  # At the origin, a frame i
 
 
 def draw(split, index, objects=()):
-    return recipe.draw_scene(split, index, 10, objects, ())
+    return scenes.draw_scene(split, index, 10, objects, ())
 
 
 def kind(scene):
@@ -32,7 +32,7 @@ def test_paths_are_straight_and_even_and_every_scene_passes_the_checks():
         for path in (places, scene.body.positions):
             np.testing.assert_allclose(np.diff(path, n=2, axis=0), 0, atol=1e-12)
         np.testing.assert_allclose(np.cross(forward, LOOK_AT - places), 0, atol=1e-12)
-        assert recipe.is_valid_body(scene.body, scene.camera_to_world)
+        assert scenes.is_valid_body(scene.body, scene.camera_to_world)
 
 
 def test_a_scene_repeats_and_no_two_share_a_seed():
@@ -52,8 +52,8 @@ def test_a_scene_repeats_and_no_two_share_a_seed():
     ],
 )
 def test_the_checks_hold_in_every_frame(sides, last, passes):
-    body = recipe.Body("cube", np.array(sides), np.eye(3), np.array([(0, 0, 2), last]))
-    assert recipe.is_valid_body(body, CAMERAS) == passes
+    body = scenes.Body("cube", np.array(sides), np.eye(3), np.array([(0, 0, 2), last]))
+    assert scenes.is_valid_body(body, CAMERAS) == passes
 
 
 def test_a_thin_object_is_drawn_again_and_a_thick_one_keeps_its_proportions(tmp_path):

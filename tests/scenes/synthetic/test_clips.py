@@ -11,7 +11,7 @@ from sdm_jax.errors import UserError
 from sdm_jax.scenes import folders
 from sdm_jax.scenes.folders import Clips
 from sdm_jax.scenes.synthetic import recipe
-from sdm_jax.scenes.synthetic.clips import render_clip
+from sdm_jax.scenes.synthetic.raycast import render_clip
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ from scipy import ndimage
 
 from sdm_jax.labels import Label
 from sdm_jax.scenes.synthetic import raycast, recipe
-from sdm_jax.scenes.synthetic.clips import render_clip
+from sdm_jax.scenes.synthetic.raycast import render_clip
 from sdm_jax.scenes.synthetic.recipe import Body, RayCastScene, Shape
 
 FRAMES, SIZE = 3, 112

@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from sdm_jax.scenes.world import sensor, textures
+from sdm_jax.scenes.world import raycast, sensor
 
 PLAIN = sensor.Sensor(np.ones(1), defocus=0.3, noise=0, shutter=0, quality=97, grey=False)
 
@@ -19,8 +19,8 @@ PLAIN = sensor.Sensor(np.ones(1), defocus=0.3, noise=0, shutter=0, quality=97, g
     ids=lambda flaw: next(iter(flaw)),
 )
 def test_each_flaw_is_that_of_pillow_and_scipy(monkeypatch, flaw):
-    texture = textures.dead_leaves(0, 1)[: textures.SIDE**2, None].view(np.uint8)
-    frame, slips = texture.reshape(textures.SIDE, -1, 4)[:200:4, :200:4, :3], np.array([[30, 9]])
+    texture = raycast.dead_leaves(0, 1)[: raycast.SIDE**2, None].view(np.uint8)
+    frame, slips = texture.reshape(raycast.SIDE, -1, 4)[:200:4, :200:4, :3], np.array([[30, 9]])
 
     def on_the_host(settings):
         monkeypatch.setattr(sensor, "draw_sensor", lambda *_: settings)

@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 
 from sdm_jax.evaluation.scr4tch import metrics
-from sdm_jax.scr4tch import poses
-from sdm_jax.scr4tch.estimate import SHRINK
+from sdm_jax.scr4tch import geometry
+from sdm_jax.scr4tch.cues import SHRINK
 from sdm_jax.scr4tch.matching import matched
 from tests.scr4tch import films
 
@@ -14,7 +14,10 @@ CONTEXTS = np.array([0, 2])
 def test_a_walk_gives_its_cameras_and_depth_and_nothing_moves():
     clip = films.walking(3)
     found = matched.estimate(clip.frames, CONTEXTS)
-    ours, true = metrics.steps(poses.matrices(found.cameras)), metrics.steps(clip.camera_to_world)
+    ours, true = (
+        metrics.steps(geometry.poses_of(found.cameras)),
+        metrics.steps(clip.camera_to_world),
+    )
     turns = metrics.rotation_errors(true, np.tile(np.eye(4), (2, 1, 1)))
     assert turns.min() > 2 and (metrics.rotation_errors(ours, true) < 0.15 * turns).all()
     assert metrics.direction_errors(ours[:, :3, 3], true[:, :3, 3], folded=False).max() < 10
@@ -79,7 +82,7 @@ def test_a_frame_that_matches_nothing_stands_still_and_spoils_no_other(intruder)
     found = matched.Matched.of(np.array([*clip.frames, intruder]), 4)
     estimate = found.estimate(range(4), np.array([0, 3]))
     ours, true = (
-        metrics.steps(poses.matrices(estimate.cameras)),
+        metrics.steps(geometry.poses_of(estimate.cameras)),
         metrics.steps(clip.camera_to_world),
     )
     assert found.lost.tolist() == [False, False, True]

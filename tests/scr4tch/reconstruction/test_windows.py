@@ -6,13 +6,13 @@ import pytest
 from scipy.spatial.transform import Rotation
 
 from sdm_jax.config import load_config
-from sdm_jax.scr4tch import poses
+from sdm_jax.scr4tch import geometry
 from sdm_jax.scr4tch.rasteriser import Gaussians
 from sdm_jax.scr4tch.reconstruction import windows
 from sdm_jax.scr4tch.scene import Scene
 
 RNG = np.random.default_rng(0)
-PATH = poses.compose(Rotation.random(8, RNG).as_matrix(), RNG.normal(size=(8, 3)))
+PATH = geometry.compose(Rotation.random(8, RNG).as_matrix(), RNG.normal(size=(8, 3)))
 PATH = np.linalg.inv(PATH[0]) @ PATH
 POINT, TURN = np.array([1.0, 2, 3]), Rotation.from_rotvec([0.3, 0.2, 0.1])
 
@@ -22,7 +22,7 @@ def perfect(numbers):
     scale, inverse = 1 + numbers[0], np.linalg.inv(PATH[numbers[len(numbers) // 2]])
     own = inverse @ PATH[numbers]
     own[:, :3, 3] *= scale
-    cameras = jax.tree.map(lambda *x: np.stack(x), *(poses.camera(x, 1) for x in own))
+    cameras = jax.tree.map(lambda *x: np.stack(x), *(geometry.camera_of(x, 1) for x in own))
     turn = (Rotation.from_matrix(inverse[:3, :3]) * TURN).as_quat(scalar_first=True)
     one = scale * (inverse @ [*POINT, 1])[:3], np.full(3, scale), turn, np.ones(()), np.ones(3)
     gaussians = Gaussians._make(np.array([[x]] * len(numbers)) for x in one)

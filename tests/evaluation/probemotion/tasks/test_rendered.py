@@ -6,7 +6,7 @@ from sdm_jax.data.sources import kubric
 from sdm_jax.errors import AbsentError
 from sdm_jax.evaluation.probemotion.tasks import registry
 from sdm_jax.scenes import targets
-from sdm_jax.scenes.kubric.recipe import draw_scene
+from sdm_jax.scenes.kubric.scenes import draw_scene
 from sdm_jax.scenes.synthetic.recipe import SPLITS
 from tests.scenes.kubric import fakes
 

@@ -1,7 +1,7 @@
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from sdm_jax.scenes.world.cameras import Move, draw_cameras, follow_points
+from sdm_jax.scenes.world.layout import Move, draw_cameras, follow_points
 
 
 def moves(move, count=300):
