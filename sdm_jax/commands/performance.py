@@ -19,9 +19,8 @@ from sdm_jax.config.models import model_name, model_of
 from sdm_jax.data.shares import check_clip_length
 from sdm_jax.errors import UserError, first_line
 from sdm_jax.files import named_errors, write_atomically
-from sdm_jax.performance import h100, profiling, trace
+from sdm_jax.performance import h100, profiling
 from sdm_jax.performance import plan as planning
-from sdm_jax.performance.agreement import PLAIN
 from sdm_jax.reporting.terminal import columns, stage, with_si_prefix
 from sdm_jax.training import watching
 from sdm_jax.training.workload import RunningStep, Workload, workload_class, workload_of
@@ -151,7 +150,7 @@ def profile(config: ConfigDict, workdir: Path, json: bool) -> int:
     """Reads the run's newest trace or, if there is none, traces the config's step on noise."""
     with named_errors(workdir, "--workdir"):
         folder = workdir / watching.PROFILE
-        if traced := bool(trace.newest_trace(folder)):
+        if traced := bool(profiling.newest_trace(folder)):
             workload = _as_run(config, workdir)
         else:
             log.info("%s has no trace (see config.profile_steps). Using random clips.", workdir)
@@ -197,7 +196,7 @@ def tune(config: ConfigDict, workdir: Path, rounds: int, compile: bool, json: bo
         save()
         if not json:
             print(f"\n{tuning.as_text(part, figures)}", flush=True)
-    agrees = results["agreement"][PLAIN]["agrees"]
+    agrees = results["agreement"][tuning.PLAIN]["agrees"]
     if json:
         print(dumps(results))
     else:

@@ -11,8 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from sdm_jax.data.sources.notes import Notes
-from sdm_jax.data.sources.source import fingerprint_files
+from sdm_jax.data.sources.source import Notes, fingerprint_files
 from sdm_jax.embedding import content, folder, index, library
 from sdm_jax.embedding.index import Index, IndexedVideo
 from sdm_jax.errors import UserError, printable

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from sdm_jax.errors import UserError, printable
-from sdm_jax.evaluation.probemotion.ablations import VARIANTS
+from sdm_jax.evaluation.probemotion.ablations import ALL_COLUMNS, VARIANTS, gather
 from sdm_jax.reporting.terminal import columns
 
 TITLES = dict(
@@ -29,7 +29,6 @@ def run(folder: Path | None, variants: bool, json: bool) -> int:
         )
         print(dumps(overrides) if json else "\n".join(lines))
         return 0
-    from sdm_jax.evaluation.probemotion.gathering import ALL_COLUMNS, gather
 
     rows, problems = gather(folder)
     for line in problems:

@@ -53,7 +53,7 @@ class Model:
 MODELS = dict(
     sdm=Model(
         "sdm_jax.sdm",
-        probe="sdm_jax.evaluation.probemotion.run:run",
+        probe="sdm_jax.evaluation.probemotion.evaluate:probe",
         benchmarks="sdm_jax.performance.bench_sdm",
         before_training="sdm_jax.performance.sizing:fit_to_devices",
         after_training="sdm_jax.evaluation.calibration.calibrate:after_training",

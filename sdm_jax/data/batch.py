@@ -1,4 +1,4 @@
-"""A batch of clips reaches the device as features, or as frames for the training step to encode.
+"""A batch of clips reaches the device as int8 features, or as frames for the step to encode.
 
 Axes: B clips, T frames, N patches, C channels, H and W pixels.
 """
@@ -48,3 +48,14 @@ def frame_fields(size: int) -> list[jax.ShapeDtypeStruct]:
 def count_bytes(arrays: Any) -> int:
     """Returns the total size in bytes of a pytree of arrays or of `jax.ShapeDtypeStruct`s."""
     return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(arrays))
+
+
+def quantise(features: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Quantises features [..., N, C] to int8 codes [..., N, C] and float32 scales [..., C].
+
+    `codes * scales[..., None, :]` is within half a scale of the features.
+    """
+    features = features.astype(jnp.float32)
+    scales = jnp.abs(features).max(axis=-2) / 127
+    codes = jnp.round(features / jnp.where(scales > 0, scales, 1)[..., None, :])
+    return codes.astype(jnp.int8), scales

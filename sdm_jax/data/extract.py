@@ -24,8 +24,8 @@ from tqdm import tqdm
 
 from sdm_jax.backbones.backbone import Backbone
 from sdm_jax.data import shards, stored_cuts
+from sdm_jax.data.batch import quantise
 from sdm_jax.data.projection import Projection
-from sdm_jax.data.quantise import quantise
 from sdm_jax.data.sources.source import Video
 from sdm_jax.data.store import SHARDS, Store
 from sdm_jax.errors import UserError

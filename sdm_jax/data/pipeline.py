@@ -7,6 +7,8 @@ import collections
 import contextlib
 import dataclasses
 import functools
+import math
+import weakref
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import Any
@@ -18,8 +20,7 @@ import numpy as np
 from jax.sharding import Sharding
 
 from sdm_jax.data.batch import AnyBatch, Batch, FrameBatch
-from sdm_jax.data.buffers import Buffers
-from sdm_jax.data.sampling import Window
+from sdm_jax.data.mix import Window
 from sdm_jax.scenes.streaming import Streamed, drawing_pool
 
 PREFETCH = 2  # This many batches wait on the device.
@@ -29,6 +30,28 @@ PIECE_BYTES = 48e6
 MANY_CLIPS = 4_096  # Fewer scenes are sampled sooner than new processes would start.
 
 Piece = tuple[list[int], Future]  # some of a device's rows, and their arrays on that device
+
+ALIGNMENT = 64  # A CPU device takes an array that is aligned to this many bytes without a copy.
+
+
+class Buffers:
+    """A pool of aligned host memory."""
+
+    def __init__(self) -> None:
+        self._free: dict[int, list[np.ndarray]] = collections.defaultdict(list)
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        """Allocates like `np.empty`. The memory is reused once no view or device needs it."""
+        size = math.prod(shape) * dtype.itemsize
+        try:
+            block = self._free[size].pop()
+        except IndexError:
+            block = np.empty(size + ALIGNMENT, np.uint8)
+        offset = -block.ctypes.data % ALIGNMENT
+        # Going through a memoryview makes every view keep `flat` alive, and not only `block`.
+        flat = np.frombuffer(block.data, dtype, math.prod(shape), offset)
+        weakref.finalize(flat, self._free[size].append, block)
+        return flat.reshape(shape)
 
 
 def stream_batches(

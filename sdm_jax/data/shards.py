@@ -2,14 +2,18 @@
 
 A shard is a file for each part of a record, and a JSON sidecar that says where each video lies. The
 sidecar is written last: a shard without one was never committed. Nothing here takes a lock, since
-on many shared file systems a lock holds only within one host.
+on many shared file systems a lock holds only within one host. Instead a shard is named after the
+process that writes it, which tells whether it is a leftover.
 """
 
 import collections
 import contextlib
 import json
 import os
+import re
+import socket
 import time
+import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -17,7 +21,6 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 import xxhash
 
-from sdm_jax.data import writers
 from sdm_jax.errors import UserError
 from sdm_jax.files import write_atomically
 
@@ -27,6 +30,8 @@ COMMIT_SECONDS = 30.0
 EXTRACT = "`sdm extract` with the same config (for a probe's clips, `sdm probe --extract`)"
 
 Record = Mapping[str, Sequence[np.ndarray]]  # It holds one frame's arrays for each part of a shard.
+
+SILENT_SECONDS = 24 * 3600  # This is far longer than a pause between writes, or a clock's error.
 
 
 class Place(NamedTuple):
@@ -95,7 +100,7 @@ class Writer:
         self._files, self._videos, self._first, self._rows = {}, {}, 0, 0
 
     def _open(self, parts: Iterable[str]) -> None:
-        self._name = writers.new_name()
+        self._name = new_name()
         self._sidecar = self._folder / f"{self._name}.json"
         self._files = {part: (self._folder / f"{self._name}.{part}").open("xb") for part in parts}
         self._ends = dict.fromkeys(parts, 0)
@@ -156,7 +161,7 @@ def sweep(folder: Path) -> None:
         with contextlib.suppress(FileNotFoundError):  # Another sweep was quicker.
             last_write = max(path.stat().st_mtime for path in paths)
             # The sidecar is read again, since the writer may have committed just before it left.
-            if writers.is_gone(name, last_write) and not _committed(folder / f"{name}.json"):
+            if is_gone(name, last_write) and not _committed(folder / f"{name}.json"):
                 for path in paths:
                     path.unlink()
 
@@ -192,3 +197,35 @@ def _checksum(fingerprint: str, frame: int, fields: Iterable[memoryview | bytear
     for field in fields:
         state.update(field)
     return state.digest()
+
+
+def new_name() -> str:
+    """Returns a name that no other writer takes, in the form HOST-PID-RANDOM."""
+    return f"{_host()}-{os.getpid()}-{uuid.uuid4().hex[:8]}"
+
+
+def is_gone(name: str, last_write: float) -> bool:
+    """Returns whether the process that wrote `name` has ended.
+
+    A writer on another host counts as ended only once `last_write` is a day old.
+    """
+    if time.time() - last_write > SILENT_SECONDS:
+        return True
+    if local := re.fullmatch(rf"{_host()}-(\d+)-\w+", name):
+        try:
+            os.kill(int(local[1]), 0)  # Signal 0 only asks whether the process exists.
+        except OSError as error:
+            return isinstance(error, ProcessLookupError)
+    return False
+
+
+def _host() -> str:
+    """Returns an id that is the same for processes that can see each other's process ids.
+
+    The host name alone would not do, since containers may share one.
+    """
+    marks = [socket.gethostname()]
+    with contextlib.suppress(OSError):  # Only Linux has these.
+        marks.append(Path("/proc/sys/kernel/random/boot_id").read_text())
+        marks.append(str(Path("/proc/self/ns/pid").readlink()))
+    return xxhash.xxh32_hexdigest(ascii(marks).encode())

@@ -17,7 +17,7 @@ import jinja2
 import numpy as np
 from PIL import Image
 
-from sdm_jax.data.sources.notes import Notes
+from sdm_jax.data.sources.source import Notes
 from sdm_jax.embedding import content, index, library, records
 from sdm_jax.embedding.library import GALLERY, Line, Record
 from sdm_jax.errors import MALFORMED, printable

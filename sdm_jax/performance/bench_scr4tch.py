@@ -13,8 +13,7 @@ from ml_collections import ConfigDict
 
 from sdm_jax.errors import UserError
 from sdm_jax.performance import timing
-from sdm_jax.performance.compiling import compile_step
-from sdm_jax.performance.timing import Job
+from sdm_jax.performance.timing import Job, compile_step
 from sdm_jax.reporting.terminal import columns, rate, with_si_prefix
 from sdm_jax.scr4tch import geometry, scene
 from sdm_jax.scr4tch.geometry import Camera

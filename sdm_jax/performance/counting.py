@@ -1,10 +1,11 @@
-"""Counts one device's FLOPs and collectives in a traced step.
+"""Counts one device's FLOPs and collectives in a traced step, by the stages that its scopes name.
 
 XLA's own cost analysis counts a loop's body once. This counts every iteration.
 """
 
 import collections
 import math
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -13,7 +14,6 @@ from jax.interpreters.partial_eval import dce_jaxpr
 from jax.sharding import Mesh
 
 from sdm_jax.data.batch import count_bytes
-from sdm_jax.performance.stages import stage_of
 from sdm_jax.training.workload import Workload
 
 # In each collective, every one of the n devices in a ring sends this multiple of its input.
@@ -24,6 +24,40 @@ _SENT = {
     "all_to_all": lambda n: (n - 1) / n,
     "ppermute": lambda n: 1,
 }
+
+OTHER = "other"
+# Each stage has a regular expression for its scopes. The first match wins.
+_SCOPES = {
+    "rendering": r"\brendering\b",
+    "backbone": "backbone",
+    "fusion": r"dequantise|\bfusion\b",
+    "matching": r"\bmatching\b",
+    "primary fit": "primary_fit",
+    "residual fit": "residual_fit",
+    "warping": r"\bwarping\b|_displacement",
+    "primary scan": r"primary_extractor\.scan",
+    "primary keys": "primary_extractor",
+    "primary predictor": "primary_predictor",
+    "residual scan": r"residual_extractor\.scan",
+    "residual keys": "residual_extractor",
+    "residual predictor": "residual_predictor",
+    "joint scan": r"joint_extractor\.scan",
+    "joint keys": "joint_extractor",
+    "joint predictor": "joint_predictor",
+    "augmentation": r"\baugmentation\b",
+    "flow cues": r"\bflow_cues\b",
+    "bootstrap": r"\bbootstrap\b",
+    "latent render": r"\blatent_render\b",
+    "gaussian pass": r"\bgaussian_pass\b",
+    "deformation": r"\bdeformation\b",
+    "rasteriser": r"\brasteriser\b",
+    "reprojection": r"\breprojection\b",
+    "head": r"\bhead\b",
+    "loss": r"[/(]loss[/)]",
+    "optimiser": "optimizer",
+    "collectives": "psum|all_gather|reduce_scatter",
+}
+STAGES = (*_SCOPES, OTHER)
 
 
 class Operation(NamedTuple):
@@ -78,3 +112,11 @@ def _operations(jaxpr: core.Jaxpr, outer: str = "", repeats: int = 1) -> Iterato
             inners = inners[:1]  # Only one branch runs.
         for inner in inners:
             yield from _operations(inner, scopes, repeats * length)
+
+
+def stage_of(scopes: str) -> str:
+    """Returns the stage of a name such as "jit(step)/transpose(jvp(SDM))/fusion/fc1/add"."""
+    for stage, pattern in _SCOPES.items():
+        if re.search(pattern, f"/{scopes}/"):
+            return stage
+    return OTHER

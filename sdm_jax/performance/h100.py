@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from jax.experimental import topologies
 
 from sdm_jax.errors import UserError, first_line
-from sdm_jax.performance.stages import STAGES, stage_of
+from sdm_jax.performance.counting import STAGES, stage_of
 
 LAUNCH_SECONDS = 2e-6
 FLOPS = 650e12  # per second, in bfloat16 matmuls: two thirds of the peak

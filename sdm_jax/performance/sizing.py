@@ -11,7 +11,7 @@ from sdm_jax.backbones.architectures import map_shape
 from sdm_jax.backbones.backbone import Backbone
 from sdm_jax.config import chosen_keys
 from sdm_jax.data.feeds import host_bytes
-from sdm_jax.performance import bench_step, counting, plan, timing
+from sdm_jax.performance import bench_sdm, counting, plan, timing
 from sdm_jax.sdm.workload import SdmWorkload
 
 # The estimate of a step's memory may be this much of a device's, or of the host's. A CPU needs
@@ -70,9 +70,9 @@ def _device_bytes() -> float:
 
 
 def _warn_of_time(config: ConfigDict, flops_per_clip: float) -> None:
-    job = bench_step.matmul_job(config.model.dtype)
+    job = bench_sdm.matmul_job(config.model.dtype)
     job.seconds()
-    rate = 2 * bench_step.matmul_size() ** 3 / statistics.median(job.seconds() for _ in range(3))
+    rate = 2 * bench_sdm.matmul_size() ** 3 / statistics.median(job.seconds() for _ in range(3))
     step = config.batch_size * flops_per_clip / rate / jax.process_count()
     log.warning(
         "JAX has no accelerator here. At this CPU's %.0f GFLOP/s, a step takes at least %s and "

@@ -9,6 +9,9 @@ from typing import Any, NamedTuple
 
 import jax
 
+from sdm_jax.performance import counting
+from sdm_jax.training.workload import RunningStep, Workload, device_bytes
+
 MIN_SECONDS = 0.5  # A timing lasts at least this long, so that an accelerator's queue stays full.
 
 log = logging.getLogger(__name__)
@@ -66,3 +69,15 @@ def rate(unit: str, amount: float, seconds: list[float]) -> dict[str, Any]:
     """Returns the median of amount / seconds as "<unit>_per_s", and its range as "spread"."""
     rates = [amount / x for x in seconds]
     return {f"{unit}_per_s": statistics.median(rates), "spread": [min(rates), max(rates)]}
+
+
+def compile_step(workload: Workload) -> tuple[Job, dict[str, Any]]:
+    """Returns the step as a job to time, and its compile time, memory and FLOPs per clip."""
+    began = time.perf_counter()
+    step = RunningStep(workload)
+    row = dict(
+        compile_s=time.perf_counter() - began,
+        peak_bytes=device_bytes(step.program),
+        flops_per_clip=sum(counting.flops_per_clip(workload).values()),
+    )
+    return Job(step, step.wait), row

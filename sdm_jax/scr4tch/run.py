@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
 from sdm_jax.data.mix import Stream
-from sdm_jax.data.sources import davis, leakage, registry
+from sdm_jax.data.sources import leakage, masked, registry
 from sdm_jax.data.sources.folder import Folder, find_videos
 from sdm_jax.data.sources.masked import MaskedVideo
 from sdm_jax.data.sources.source import Source, Video, fingerprint
@@ -133,7 +133,7 @@ def evaluation_videos(config: ConfigDict) -> Iterator[list[Path]]:
 def read_davis(config: ConfigDict) -> list[MaskedVideo]:
     """Returns the videos of `config.evaluation.davis`, or none if that is not set."""
     try:
-        return davis.read(config.evaluation.davis) if config.evaluation.davis else []
+        return masked.read_davis(config.evaluation.davis) if config.evaluation.davis else []
     except UserError as error:
         raise UserError(str(error).replace("config.data.", "config.evaluation.", 1)) from error
 

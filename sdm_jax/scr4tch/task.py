@@ -15,10 +15,9 @@ import numpy as np
 from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
-from sdm_jax.data import pipeline, sampling
+from sdm_jax.data import mix, pipeline
 from sdm_jax.data.batch import AnyBatch
-from sdm_jax.data.mix import Stream
-from sdm_jax.data.sampling import Window
+from sdm_jax.data.mix import Stream, Window
 from sdm_jax.scr4tch import trained
 from sdm_jax.scr4tch.cues import Estimate
 from sdm_jax.scr4tch.framing import square
@@ -65,9 +64,7 @@ class Scr4tchTask:
         self, config: ConfigDict, streams: Sequence[Stream], mesh: Mesh, schedule: Schedule
     ) -> None:
         self._config, self._streams, self._mesh, self._schedule = config, streams, mesh, schedule
-        self._sampler = sampling.Sampler(
-            streams, config.batch_size, config.data.frames, config.seed
-        )
+        self._sampler = mix.Sampler(streams, config.batch_size, config.data.frames, config.seed)
         learner = Learner.of(config)
         self.init, self.loss, self._losses = learner.init, learner.loss, jax.jit(learner.losses)
         self._model = learner.model
@@ -89,7 +86,7 @@ class Scr4tchTask:
         clips: list[Chosen] = []
         for stream in self._streams:
             limit = math.ceil(config.eval_clips * stream.share)
-            for window in sampling.held_out_windows(stream, config.data.frames, limit):
+            for window in mix.held_out_windows(stream, config.data.frames, limit):
                 clips.append((window, np.array([0, len(clips)], np.uint32)))
 
         def losses(read: Read) -> dict[str, jax.Array]:

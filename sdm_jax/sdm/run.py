@@ -14,7 +14,7 @@ from sdm_jax.data import feeds, prepare
 from sdm_jax.data.mix import Stream
 from sdm_jax.data.projection import Projection
 from sdm_jax.data.shares import check_clip_length, shares
-from sdm_jax.data.sources import kubric, registry, world
+from sdm_jax.data.sources import kubric, procedural, registry
 from sdm_jax.data.sources.source import Source
 from sdm_jax.data.store import Store
 from sdm_jax.errors import UserError
@@ -145,11 +145,9 @@ class SdmRun(Run):
         if config.data.tfds.export:
             count += _export(config, workers)
         if "synthetic" in mix:
-            count += registry.synthetic(config).render(worker, workers)
+            count += procedural.synthetic(config).render(worker, workers)
         if "world" in mix:
-            count += sum(
-                clips.render(worker, workers) for clips in world.from_config(config).splits
-            )
+            count += sum(clips.render(worker, workers) for clips in procedural.world(config).splits)
         if "kubric" in mix:
             splits = PROBE_SPLITS if config.data.kubric.folder else SPLITS
             count += kubric.scenes_of(config, splits).render(worker, workers)
@@ -165,7 +163,7 @@ def _export(config: ConfigDict, workers: int) -> int:
             "config.data.tfds.export: one process writes a dataset. Render with several workers "
             "first, and then export without --workers."
         )
-    source = registry.synthetic(config)
+    source = procedural.synthetic(config)
     count = source.render()
     folder = export(source.splits, Path(config.data.tfds.export).expanduser())
     log.info("The TFDS dataset is in %s", folder)

@@ -15,11 +15,10 @@ from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
 from sdm_jax.backbones.backbone import Backbone
-from sdm_jax.data import pipeline, sampling
+from sdm_jax.data import mix, pipeline
 from sdm_jax.data.batch import AnyBatch
-from sdm_jax.data.buffers import Buffers
-from sdm_jax.data.mix import Stream
-from sdm_jax.data.sampling import Window
+from sdm_jax.data.mix import Stream, Window
+from sdm_jax.data.pipeline import Buffers
 from sdm_jax.data.sources.source import Source
 from sdm_jax.labels import Label
 from sdm_jax.scenes.streaming import Streamed
@@ -60,7 +59,7 @@ class SdmTask:
         self._config, self._streams, self._mesh = config, streams, mesh
         self._buffers, self._warned = Buffers(), False
         self._motions: dict[Stream, np.ndarray] = {}  # the truth of the clips that are probed
-        self.sampler = sampling.Sampler(streams, config.batch_size, config.data.frames, config.seed)
+        self.sampler = mix.Sampler(streams, config.batch_size, config.data.frames, config.seed)
         self.learner = Learner.of(config, backbone.vit, self.sampler.labels, mesh)
         self._diagnose = jax.jit(functools.partial(self.learner.diagnose, tokens=True))
         self.constants: tuple[Any, ...] = ()
@@ -125,7 +124,7 @@ class SdmTask:
         """
         source_weight = sum(s.share for s in self._streams if s.table is stream.table)
         limit = max(math.ceil(self._config.eval_clips * stream.share / source_weight), 2)
-        windows = sampling.held_out_windows(stream, self._config.data.frames, limit)
+        windows = mix.held_out_windows(stream, self._config.data.frames, limit)
         found = self._diagnosed(params, windows)
         return {
             f"held_out_{k}": float(x.mean()) for k, x in found.items() if k not in Tokens._fields

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from sdm_jax.main import main
-from sdm_jax.performance import bench_pipeline, bench_sdm, timing
+from sdm_jax.performance import bench_data, bench_sdm, timing
 from sdm_jax.sdm import loading
 from tests.models import small_model
 
@@ -61,7 +61,7 @@ def test_the_step_and_the_backbone_are_timed_with_no_data_library(tmp_path, monk
 
 def test_the_other_parts_are_timed_and_leave_nothing(capsys, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(bench_pipeline, "SIZES", (30, 300))
+    monkeypatch.setattr(bench_data, "SIZES", (30, 300))
     monkeypatch.setattr(timing, "MIN_SECONDS", 0)
     timed, seconds = timing.interleave, {"raw": [1], "30": [2], "300": [4]}
 

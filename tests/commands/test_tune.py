@@ -5,7 +5,7 @@ import json
 import pytest
 
 from sdm_jax.main import main
-from sdm_jax.performance import bench_step, timing, trials, tune
+from sdm_jax.performance import bench_sdm, timing, trials, tune
 from sdm_jax.sdm import learner
 from tests.helpers import HALF_MODEL, flags
 
@@ -13,7 +13,7 @@ from tests.helpers import HALF_MODEL, flags
 def test_a_device_whose_cudnn_attention_fails_is_tuned_without_it(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(learner, "has_flash", lambda device, module: True)
     monkeypatch.setattr(timing, "MIN_SECONDS", 0)
-    monkeypatch.setattr(bench_step, "CPU_MATMUL", 64)
+    monkeypatch.setattr(bench_sdm, "CPU_MATMUL", 64)
     monkeypatch.setattr(tune, "has_pytorch", lambda: False)  # test_bench.py times the baselines.
     monkeypatch.setattr(trials, "candidates", lambda x, every=trials.candidates: every(x)[:2])
     options = flags(HALF_MODEL | {"model.dtype": "bfloat16", "steps": 900_000})

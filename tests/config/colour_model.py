@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sdm_jax.config.rules import Schema
-from sdm_jax.data import pipeline, sampling
+from sdm_jax.data import mix, pipeline
 from sdm_jax.data.sources import registry
 from sdm_jax.training import sharding
 from sdm_jax.training.run import Run, Start
@@ -28,7 +28,7 @@ class Learner:
 class ColourTask(Learner):
     def __init__(self, config, streams, mesh):
         self.config, self.mesh = config, mesh
-        self.sampler = sampling.Sampler(streams, config.batch_size, config.data.frames, config.seed)
+        self.sampler = mix.Sampler(streams, config.batch_size, config.data.frames, config.seed)
 
     def batches(self, steps):
         data = self.config.data

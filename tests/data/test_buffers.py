@@ -1,7 +1,7 @@
 import jax
 import numpy as np
 
-from sdm_jax.data.buffers import Buffers
+from sdm_jax.data.pipeline import Buffers
 
 FLOAT = np.dtype(np.float32)
 

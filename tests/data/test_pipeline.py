@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pytest
 
-from sdm_jax.data import mix, pipeline, sampling
+from sdm_jax.data import mix, pipeline
 from sdm_jax.errors import UserError
 from sdm_jax.training import sharding
 from tests.helpers import own_videos, prepared, write_videos
@@ -29,14 +29,14 @@ def order(streams, batch_size=8, seed=0, clips=640):
 @functools.cache
 def _order(streams, batch_size, seed, clips):
     """Grain takes milliseconds to find each place in a short shuffled list."""
-    sampler = sampling.Sampler(streams, batch_size, 3, seed)
+    sampler = mix.Sampler(streams, batch_size, 3, seed)
     return [sampler.window(*divmod(i, batch_size)) for i in range(clips)]
 
 
 def test_slots_follow_the_papers_pattern(streams):
     labels = [window.stream.table.labels[window.video] for window in order(streams)]
     assert labels == [0, 0, 1, 2, 2, 2, 2, 2] * 80
-    assert sampling.Sampler(streams, 16, 3, 0).labels == (0, 0, 1, 2, 2, 2, 2, 2)
+    assert mix.Sampler(streams, 16, 3, 0).labels == (0, 0, 1, 2, 2, 2, 2, 2)
 
 
 @pytest.mark.parametrize("batch_size", [1, 5, 8])
@@ -60,14 +60,14 @@ def test_every_start_is_used(streams):
 
 
 def test_the_order_depends_on_the_seed_alone(streams):
-    sampler = sampling.Sampler(streams, 8, 3, seed=0)
+    sampler = mix.Sampler(streams, 8, 3, seed=0)
     backwards = [sampler.window(*divmod(i, 8)) for i in reversed(range(640))]
     assert backwards[::-1] == order(streams) != order(streams, seed=1)
 
 
 def test_held_out_windows_neither_overlap_nor_follow_their_own_video(streams):
     own = streams[-1]
-    windows = sampling.held_out_windows(own, 3, limit=100)
+    windows = mix.held_out_windows(own, 3, limit=100)
     assert len(set(windows)) == (own.table.frames[own.held_out] // 3).sum()
     assert all(own.table.held_out[video] and start % 3 == 0 for _, video, start, _ in windows)
     assert windows[0].video != windows[1].video
@@ -83,7 +83,7 @@ def test_each_slot_holds_its_own_clip(streams, monkeypatch, devices, threads, in
     monkeypatch.setattr(pipeline, "PIECE_BYTES", 5 * streams[0].table.store.frame_bytes)
     read, sizes = pipeline.read_batch, set()
     monkeypatch.setattr(pipeline, "read_batch", lambda x, *a: sizes.add(len(x)) or read(x, *a))
-    sampler, steps = sampling.Sampler(streams, 8, 3, seed=0), range(5, 9)
+    sampler, steps = mix.Sampler(streams, 8, 3, seed=0), range(5, 9)
     batches = pipeline.stream_batches(sampler.window, steps, (8, 3), by_clip(devices), threads)
     for step, batch in zip(steps, batches, strict=True):
         assert batch.codes.sharding == by_clip(devices)
@@ -97,7 +97,7 @@ def test_each_slot_holds_its_own_clip(streams, monkeypatch, devices, threads, in
 def test_a_clip_with_gaps_takes_every_third_frame(streams):
     own = streams[-1]
     video = own.table.frames.argmax()
-    batch = pipeline.read_batch([sampling.Window(own, video, start=1, gap=3)], 3)
+    batch = pipeline.read_batch([mix.Window(own, video, start=1, gap=3)], 3)
     np.testing.assert_equal(batch.codes[0], own.table.read(video)[0][[1, 4, 7]])
 
 

@@ -1,6 +1,6 @@
 import numpy as np
 
-from sdm_jax.data.quantise import quantise
+from sdm_jax.data.batch import quantise
 
 
 def test_every_channel_keeps_its_own_precision():

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from sdm_jax.config import load_config
-from sdm_jax.data import mix, sampling
+from sdm_jax.data import mix
 from sdm_jax.data.shares import NAMES, planned_labels, shares, slot_pattern
 from sdm_jax.data.sources import registry
 from sdm_jax.errors import UserError
@@ -42,4 +42,4 @@ def test_the_planned_labels_are_those_that_training_draws(tmp_path, weights, bat
     config, store = prepared(own_videos(tmp_path) | {"data.mix": weights, "batch_size": batch_size})
     tables = {store.table(name): share for name, share in shares(config).items()}
     streams = mix.make_streams(tables, config.data.kinds, 3)
-    assert planned_labels(config) == sampling.Sampler(streams, batch_size, 3, 0).labels
+    assert planned_labels(config) == mix.Sampler(streams, batch_size, 3, 0).labels

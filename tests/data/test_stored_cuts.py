@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from sdm_jax.config import load_config
-from sdm_jax.data import extract, mix, prepare, sampling, stored_cuts
+from sdm_jax.data import extract, mix, prepare, stored_cuts
 from sdm_jax.errors import UserError
 from sdm_jax.main import main
 from sdm_jax.scr4tch.parts import Schedule
@@ -54,10 +54,10 @@ def test_the_clips_are_exactly_those_that_lie_within_a_shot(overrides, frames, m
         if shots[start] == shots[start + frames - 1]
     }
     stream = stream_of(table, frames)
-    sampler = sampling.Sampler([stream], 8, frames, seed=0)
+    sampler = mix.Sampler([stream], 8, frames, seed=0)
     drawn = {sampler.window(step, slot)[1:3] for step in range(25) for slot in range(8)}
     assert drawn == {clip for clip in whole if not table.held_out[clip[0]]}
-    held_out = {window[1:3] for window in sampling.held_out_windows(stream, frames, 100)}
+    held_out = {window[1:3] for window in mix.held_out_windows(stream, frames, 100)}
     fitting = [n // frames for v, x in enumerate(SHOTS.values()) if table.held_out[v] for n in x]
     assert held_out <= whole and len(held_out) == sum(fitting) > 0
     with pytest.raises(UserError, match="has 10 frames at 2 fps without a cut"):

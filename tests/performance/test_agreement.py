@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from sdm_jax.performance.agreement import compare
+from sdm_jax.performance.tune import compare
 
 GRADIENTS = dict(
     large=dict(w=np.full(4, 100.0)), small=dict(w=np.full(4, 1e-3)), unused=np.zeros(2)

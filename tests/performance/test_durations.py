@@ -1,17 +1,17 @@
 import pytest
 
 from sdm_jax.config import load_config
-from sdm_jax.performance import durations
+from sdm_jax.performance import plan
 
 
 def test_the_default_rate_falls_with_a_models_work():
-    rates = [durations.default_rate(x) for x in (1e6, 280e9, 520e9, 30e12)]
+    rates = [plan.default_rate(x) for x in (1e6, 280e9, 520e9, 30e12)]
     assert rates == [2_000, 1_000, 540, 9.3]
 
 
 def stages(overrides, disk=7e9):
     config = load_config("sdm", {"data.feed": "features"} | overrides)
-    return durations.stages(config, (46e9, 280e9), (2.4e6, 2.5e6), 800, 8, disk, cores=100)
+    return plan.stages(config, (46e9, 280e9), (2.4e6, 2.5e6), 800, 8, disk, cores=100)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import pytest
 
 import sdm_jax
 from sdm_jax.config import load_config
-from sdm_jax.performance import bench_step, plan, sizing
+from sdm_jax.performance import bench_sdm, plan, sizing
 from sdm_jax.sdm.workload import SdmWorkload
 
 
@@ -39,7 +39,7 @@ def test_a_users_choice_and_a_resumed_runs_stand(monkeypatch):
 def test_a_slow_cpu_is_told_the_time_and_evaluates_less(monkeypatch, caplog):
     monkeypatch.setattr(sizing, "SURELY_FITS", float("inf"))
     monkeypatch.setattr(sizing, "SLOW_FLOPS", 1)
-    monkeypatch.setattr(bench_step, "CPU_MATMUL", 64)
+    monkeypatch.setattr(bench_sdm, "CPU_MATMUL", 64)
     monkeypatch.setattr(logging.getLogger("sdm_jax"), "propagate", True)
     config = fitted(smoke(steps=2**31 - 1, eval_clips=20))
     assert (config.eval_at_start, config.eval_clips) == (False, 20)

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from sdm_jax.performance import trace
+from sdm_jax.performance import profiling
 
 PROGRAM = """
 %body (x: f32[2]) -> f32[2] {
@@ -24,7 +24,7 @@ ENTRY %main (w: f32[2]) -> f32[2] {
 
 
 def test_instructions_get_their_stages():
-    stages = trace.stages_by_instruction(PROGRAM)
+    stages = profiling.stages_by_instruction(PROGRAM)
     assert [stages.get(x) for x in ("dot.1", "while.1", "copy.1", "fusion.1", "w")] == [
         *("primary scan", None, "residual predictor", "loss", "other")
     ]
@@ -33,18 +33,22 @@ def test_instructions_get_their_stages():
 @pytest.mark.parametrize("seed", range(5))
 def test_overlapping_instructions_share_each_moment(seed):
     rng = np.random.default_rng(seed)
-    spans = [trace.Span("abc"[i % 3], *sorted(rng.integers(100, size=2))) for i in range(9)]
+    spans = [profiling.Span("abc"[i % 3], *sorted(rng.integers(100, size=2))) for i in range(9)]
     expected = dict.fromkeys("abc", 0.0)
     for moment in range(100):
         running = [name for name, start, end, _ in spans if start <= moment < end]
         for name in running:
             expected[name] += 1 / len(running)
-    assert trace.time_by_instruction(spans) == pytest.approx(expected)
+    assert profiling.time_by_instruction(spans) == pytest.approx(expected)
 
 
 def test_a_queued_instruction_is_not_charged_for_the_work_that_it_waits_behind():
-    spans = [trace.Span("copy", 0, 1), trace.Span("copy", 1, 100, True), trace.Span("dot", 10, 98)]
-    assert trace.time_by_instruction(spans) == dict(copy=12, dot=88)
+    spans = [
+        profiling.Span("copy", 0, 1),
+        profiling.Span("copy", 1, 100, True),
+        profiling.Span("dot", 10, 98),
+    ]
+    assert profiling.time_by_instruction(spans) == dict(copy=12, dot=88)
 
 
 def test_a_gpus_kernels_are_found_by_name_and_the_rest_is_reported_as_unattributed():
@@ -59,7 +63,9 @@ def test_a_gpus_kernels_are_found_by_name_and_the_rest_is_reported_as_unattribut
         kernel("gemm", 80, 99, hlo_module="jit_diagnose", hlo_op="dot.1"),
     ]
     lines = [SimpleNamespace(name=x, events=kernels) for x in ("Stream #13(Compute)", "XLA Ops")]
-    (spans,) = trace.spans_by_device([SimpleNamespace(name="/device:GPU:0", lines=lines)]).values()
-    spans.append(trace.Span("while.1", 0, 75))
-    found = trace.time_by_stage(spans, trace.stages_by_instruction(PROGRAM))
+    (spans,) = profiling.spans_by_device(
+        [SimpleNamespace(name="/device:GPU:0", lines=lines)]
+    ).values()
+    spans.append(profiling.Span("while.1", 0, 75))
+    found = profiling.time_by_stage(spans, profiling.stages_by_instruction(PROGRAM))
     assert found == {"primary scan": 10, "loss": 20, "unattributed": 45}

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from sdm_jax.data import mix, pipeline, sampling
+from sdm_jax.data import mix, pipeline
 from sdm_jax.labels import Label
 from sdm_jax.scenes.synthetic.raycast import StreamedSynthetic, render_clip
 from sdm_jax.scenes.synthetic.recipe import label_of
@@ -67,10 +67,10 @@ def test_no_scene_comes_twice_or_in_another_seed_and_each_has_its_slots_label():
     def scenes(seed):
         source = dataclasses.replace(SYNTHETIC, seed=seed)
         streams = mix.make_streams({source: Fraction(1)}, (1, 2, 3), 3)
-        sampler = sampling.Sampler(streams, 5, 3, seed)
+        sampler = mix.Sampler(streams, 5, 3, seed)
         steps = [*range(20), *range(2**31 - 20, 2**31)]
         windows = [sampler.window(step, slot) for step in steps for slot in range(5)]
-        windows += [x for s in streams for x in sampling.held_out_windows(s, 3, 100) if not seed]
+        windows += [x for s in streams for x in mix.held_out_windows(s, 3, 100) if not seed]
         assert all(label_of(*source.locate(x.video)) == x.stream.label for x in windows)
         return [source.locate(x.video) for x in windows]
 
@@ -84,7 +84,7 @@ def test_scenes_and_stored_clips_share_a_batch_on_any_devices(tmp_path, monkeypa
     write_videos(tmp_path / "videos", [5, 6, 7])
     table = prepared(own_videos(tmp_path) | {"data.feed": "frames"})[1].table("videos")
     shares = {SYNTHETIC: Fraction(1, 2), table: Fraction(1, 2)}
-    sampler = sampling.Sampler(mix.make_streams(shares, (2, 1, 1), 3), 4, 3, seed=0)
+    sampler = mix.Sampler(mix.make_streams(shares, (2, 1, 1), 3), 4, 3, seed=0)
     monkeypatch.setattr(pipeline, "is_cpu", lambda device: not in_processes)
     monkeypatch.setattr(pipeline, "MANY_CLIPS", 8)
     mesh = sharding.make_mesh(1, 4, among=jax.devices()[: 1 + in_processes])

@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 from sdm_jax.config import load_config
-from sdm_jax.data.sources import davis
+from sdm_jax.data.sources import masked
 from sdm_jax.evaluation.scr4tch import metrics, real, rendered
 from sdm_jax.main import main
 from sdm_jax.scr4tch import geometry, task, trained
@@ -178,7 +178,7 @@ def test_real_cameras_views_and_masks(model, samples):
     turn_error, turn_sign, heading = (x.value for x in cameras.scores)
     assert turn_error < 0.12 and turn_sign == 1 and heading > 0.8
     assert views.scores[0].value > max(views.scores[0].baselines.values())
-    assert real.davis(model, davis.read(str(samples / "masks")), 1).scores[0].value > 0.4
+    assert real.davis(model, masked.read_davis(str(samples / "masks")), 1).scores[0].value > 0.4
 
 
 def test_a_path_and_its_csv_rows_convert_both_ways():

@@ -14,7 +14,7 @@ import pytest
 from PIL import Image
 
 from sdm_jax.config import load_config
-from sdm_jax.data.sources import davis
+from sdm_jax.data.sources import masked
 from sdm_jax.evaluation.scr4tch import real
 from sdm_jax.main import main
 from sdm_jax.performance import bench_scr4tch, timing
@@ -224,7 +224,7 @@ def test_every_score_has_a_baseline_and_names_stay_text(arguments, run, tmp_path
 def test_davis_is_scored(run, samples):
     model = trained.load(run)
     model.params["mask_out"]["bias"] += 100  # Every pixel moves.
-    iou, _, recall, *_ = real.davis(model, davis.read(str(samples / "masks")), 2).scores
+    iou, _, recall, *_ = real.davis(model, masked.read_davis(str(samples / "masks")), 2).scores
     assert 0.03 < iou.value == iou.baselines["all moving"] < 0.3 and recall.value == 1
 
 

@@ -9,7 +9,7 @@ import optax
 import pytest
 from jax.sharding import Mesh
 
-from sdm_jax.data import mix, pipeline, prepare, sampling
+from sdm_jax.data import mix, pipeline, prepare
 from sdm_jax.data.shares import shares
 from sdm_jax.data.sources import registry
 from sdm_jax.scenes.synthetic import recipe
@@ -96,7 +96,7 @@ def test_held_out_figures_are_weighted_as_the_mix_is(root, tmp_path):
     figures = task.evaluate(op_by_op(task.init, jax.random.key(0)))
 
     def change(stream):  # There are fewer clips than a batch, so padding must not count.
-        batch = pipeline.read_batch(sampling.held_out_windows(stream, 3, limit=8), 3)
+        batch = pipeline.read_batch(mix.held_out_windows(stream, 3, limit=8), 3)
         return np.mean(np.diff(batch.features(np.float32), axis=1) ** 2)
 
     scene, camera, both, own = map(change, streams)

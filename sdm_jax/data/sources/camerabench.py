@@ -46,11 +46,6 @@ def read(setting: str) -> list[LabelledVideo]:
     return clips
 
 
-def test_names(setting: str) -> set[str]:
-    """Returns the names of all the videos, since each group of labels has a split of its own."""
-    return {clip.name for clip in read(setting)}
-
-
 def _read_labels(path: Path) -> dict[str, frozenset[str]]:
     labels: dict[str, frozenset[str]] = {}
     # `splitlines` would also cut at the Unicode separators that a caption may hold.

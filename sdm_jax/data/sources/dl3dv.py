@@ -14,11 +14,18 @@ from pathlib import Path, PureWindowsPath
 import numpy as np
 from ml_collections import ConfigDict
 
-from sdm_jax.data.sources.download import Download, read_json, size, unreadable, walk
-from sdm_jax.data.sources.footage import Footage, image_number, numbered_images
-from sdm_jax.data.sources.notes import Notes
-from sdm_jax.data.sources.source import Source, Video, fingerprint
-from sdm_jax.data.sources.split import in_test
+from sdm_jax.data.sources.download import (
+    Download,
+    Footage,
+    image_number,
+    in_test,
+    numbered_images,
+    read_json,
+    size,
+    unreadable,
+    walk,
+)
+from sdm_jax.data.sources.source import Notes, Source, Video, fingerprint
 from sdm_jax.data.tables import folded, is_missing, read_sheet
 from sdm_jax.errors import UserError, named
 

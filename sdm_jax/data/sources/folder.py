@@ -12,8 +12,7 @@ from pathlib import Path
 
 import av
 
-from sdm_jax.data.sources.notes import Notes
-from sdm_jax.data.sources.source import Source, Video, fingerprint, fingerprint_files
+from sdm_jax.data.sources.source import Notes, Source, Video, fingerprint, fingerprint_files
 from sdm_jax.errors import UserError, printable
 from sdm_jax.video.containers import open_container
 from sdm_jax.video.cuts import MarkedVideo

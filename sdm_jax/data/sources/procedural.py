@@ -1,16 +1,26 @@
-"""Lists procedurally generated clips as videos, for the sources `Synthetic` and `World`."""
+"""Gives the clips of our two scene generators as sources of labelled videos."""
 
 import abc
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
 from typing import Generic, TypeVar
 
 import numpy as np
+from ml_collections import ConfigDict
 
-from sdm_jax.data.sources.source import Source, Video, clip_name, fingerprint
-from sdm_jax.scenes.folders import ClipFolder
+from sdm_jax.data.sources.folder import walk
+from sdm_jax.data.sources.source import Source, Video, clip_name, fingerprint, fingerprint_files
+from sdm_jax.errors import UserError
+from sdm_jax.scenes import targets
+from sdm_jax.scenes.folders import ClipFolder, Clips, WorldClips
+from sdm_jax.scenes.synthetic import recipe
+from sdm_jax.scenes.synthetic.raycast import StreamedSynthetic
 from sdm_jax.scenes.synthetic.recipe import label_of
+from sdm_jax.scenes.world import layout, truth
+from sdm_jax.scenes.world.clips import StreamedWorld
+from sdm_jax.video.images import IMAGE_SUFFIXES, list_images
 
 Split = TypeVar("Split", bound=ClipFolder)
 
@@ -51,3 +61,93 @@ class Procedural(Source, Generic[Split]):
     @abc.abstractmethod
     def _frames(self, clips: Split, index: int, fps: float, size: int) -> Iterator[np.ndarray]:
         """Returns the frames of one clip, each uint8 [size, size, 3]."""
+
+
+@dataclasses.dataclass
+class Synthetic(Procedural[Clips]):
+    """The clips of the built-in ray caster, which are rendered to files before they are read."""
+
+    name: str = "synthetic"
+    knows_motion = True
+
+    def streamed(self, config: ConfigDict) -> StreamedSynthetic:
+        return StreamedSynthetic.of(config, config.data.frames)
+
+    def true_motion(self, name: str) -> np.ndarray | None:
+        (split, index), clips = name.split("/"), self.splits[0]
+        scene = recipe.draw_scene(split, int(index), clips.frames, clips.fps)
+        if scene.body is None:
+            return None
+        return targets.transitions(scene.camera_to_world, scene.body.positions)
+
+    def provide(self, videos: Collection[Video] | None = None) -> None:
+        names = {video.name for video in videos or ()}
+        if not names:
+            return
+        for clips in self.splits:
+            clips.render_these([i for i in clips.missing() if clip_name(clips.split, i) in names])
+
+    def render(self, worker: int = 0, workers: int = 1) -> int:
+        """Renders this worker's part of the missing clips, and returns how many it rendered."""
+        return sum(clips.render(worker, workers) for clips in self.splits)
+
+    def _identity(self, clips: Clips) -> tuple[int, str, int]:
+        return recipe.VERSION, clips.split, clips.frames
+
+    def _frames(self, clips: Clips, index: int, fps: float, size: int) -> Iterator[np.ndarray]:
+        if (fps, size) != (clips.fps, clips.size):
+            raise ValueError(f"{clips} cannot give {size} pixels at {fps} fps")
+        return iter(clips.read_frames(index))
+
+
+@dataclasses.dataclass
+class World(Procedural[WorldClips]):
+    """Clips of natural scenes, which are rendered in memory as they are extracted."""
+
+    name: str = "world"
+    knows_motion = True
+
+    def streamed(self, config: ConfigDict) -> StreamedWorld:
+        photos, digest = self.splits[0].photos, self.splits[0].photos_digest
+        return StreamedWorld.of(config, config.data.frames, photos=photos, photos_digest=digest)
+
+    def true_motion(self, name: str) -> np.ndarray:
+        split, index = name.split("/")
+        return truth.transitions(split, int(index), self.splits[0].frames)
+
+    def _identity(self, clips: WorldClips) -> tuple[str, int, str, str, int]:
+        return clips.source, layout.VERSION, clips.photos_digest, clips.split, clips.frames
+
+    def _frames(self, clips: WorldClips, index: int, fps: float, size: int) -> Iterator[np.ndarray]:
+        return iter(dataclasses.replace(clips, size=size).clip(index).frames)
+
+
+def world(config: ConfigDict) -> World:
+    """Returns the training and validation clips that `config.data.world` asks for."""
+    options = config.data.world
+    root = Path(config.data.root).expanduser()
+    shape = (options.frames, config.features.image_size, config.features.fps)
+    photos = _photos(Path(config.data.photos).expanduser()) if config.data.photos else ()
+    digest = fingerprint([fingerprint_files([photo]) for photo in photos]) if photos else ""
+    counts = dict(train=options.clips, validation=options.validation_clips)
+    splits = [WorldClips(root, split, n, *shape, photos, digest) for split, n in counts.items()]
+    return World(splits)
+
+
+def _photos(root: Path) -> tuple[Path, ...]:
+    """Lists the images at any depth under `root`."""
+    photos = [path for folder, *_ in walk(root, lambda _: None) for path in list_images(folder)]
+    if not photos:
+        raise UserError(
+            f"config.data.photos: {root} holds no images. Give a folder of "
+            f"{', '.join(IMAGE_SUFFIXES)} files."
+        )
+    return tuple(photos)
+
+
+def synthetic(config: ConfigDict) -> Synthetic:
+    """Returns the training and validation clips of the built-in ray caster."""
+    root, options = Path(config.data.root).expanduser(), config.data.synthetic
+    shape = (options.frames, config.features.image_size, config.features.fps)
+    counts = dict(train=options.clips, validation=options.validation_clips)
+    return Synthetic([Clips(root, split, count, *shape) for split, count in counts.items()])

@@ -8,25 +8,14 @@ from ml_collections import ConfigDict
 
 from sdm_jax.data.feeds import AUTO, store_folder
 from sdm_jax.data.shares import OWN, check_clip_length, shares
-from sdm_jax.data.sources import dl3dv, features, kubric, ssv2, world
-from sdm_jax.data.sources.barred import copies
+from sdm_jax.data.sources import dl3dv, features, kubric, procedural, ssv2
 from sdm_jax.data.sources.folder import Folder
-from sdm_jax.data.sources.leakage import probe_test_videos
+from sdm_jax.data.sources.leakage import copies, probe_test_videos
 from sdm_jax.data.sources.source import Source
-from sdm_jax.data.sources.synthetic import Synthetic
 from sdm_jax.data.store import INDEX
 from sdm_jax.errors import AbsentError, UserError
-from sdm_jax.scenes.folders import Clips
 
 Factory = Callable[[ConfigDict], Source]
-
-
-def synthetic(config: ConfigDict) -> Synthetic:
-    """Returns the training and validation clips of the built-in ray caster."""
-    root, options = Path(config.data.root).expanduser(), config.data.synthetic
-    shape = (options.frames, config.features.image_size, config.features.fps)
-    counts = dict(train=options.clips, validation=options.validation_clips)
-    return Synthetic([Clips(root, split, count, *shape) for split, count in counts.items()])
 
 
 def own_videos(
@@ -47,15 +36,15 @@ def own_videos(
 
 
 def _tfds(config: ConfigDict) -> Source:
-    from sdm_jax.data.sources import tfds  # It needs an optional extra.
+    from sdm_jax.data.tfds import reading  # It needs an optional extra.
 
-    return tfds.from_config(config)
+    return reading.from_config(config)
 
 
 SOURCES: dict[str, Factory] = dict(
-    synthetic=synthetic,
+    synthetic=procedural.synthetic,
     kubric=kubric.from_config,
-    world=world.from_config,
+    world=procedural.world,
     ssv2=ssv2.from_config,
     dl3dv=dl3dv.from_config,
     tfds=_tfds,

@@ -20,6 +20,9 @@ if TYPE_CHECKING:
 _SAMPLE_BYTES = 1 << 16
 
 
+NAMED = 5  # A line of `Notes` lists at most this many names.
+
+
 @dataclasses.dataclass(frozen=True)
 class Video:
     """One video of a source. Nothing is decoded until `frames` is called."""
@@ -121,3 +124,38 @@ def _sample(path: Path) -> str:
             file.seek(start)
             state.update(file.read(_SAMPLE_BYTES))
     return state.hexdigest()
+
+
+@dataclasses.dataclass
+class Listed(Source):
+    """A list of videos as a source, for datasets that are only probed."""
+
+    name: str
+    listing: list[Video]
+
+    @property
+    def stamp(self) -> str:
+        return fingerprint([(v.name, v.fingerprint, v.held_out) for v in self.listing])
+
+    def videos(self) -> list[Video]:
+        return self.listing
+
+
+class Notes:
+    """Collects the names of the videos that were left out, grouped by cause."""
+
+    def __init__(self, dataset: str) -> None:
+        self._dataset = dataset
+        self._names: dict[str, dict[str, None]] = {}
+
+    def add(self, cause: str, name: str) -> None:
+        self._names.setdefault(cause, {})[name] = None
+
+    def lines(self) -> list[str]:
+        """Returns a line for each cause, with the count and the first few names."""
+        lines = []
+        for cause, names in self._names.items():
+            listed = ", ".join(list(names)[:NAMED])
+            more = ", ..." if len(names) > NAMED else ""
+            lines.append(f"{self._dataset}: {cause} ({len(names):,}): {listed}{more}")
+        return lines

@@ -89,11 +89,6 @@ def read(setting: str) -> Ssv2:
     return source
 
 
-def test_names(setting: str) -> set[str]:
-    """Returns the ids of the videos that test the probe."""
-    return set(read(setting).validation)
-
-
 def class_name(template: str) -> str:
     """Returns a label's template in lower case, with single spaces and without brackets.
 

@@ -11,7 +11,7 @@ from ml_collections import ConfigDict
 from sdm_jax.backbones.architectures import map_shape
 from sdm_jax.data import prepare
 from sdm_jax.data.shares import shares
-from sdm_jax.data.sources import world
+from sdm_jax.data.sources import procedural
 from sdm_jax.evaluation.calibration import examples, network, simulated
 from sdm_jax.evaluation.calibration.examples import Examples
 from sdm_jax.sdm import loading, run_readouts
@@ -72,7 +72,7 @@ def _scenes(config: ConfigDict, run: Encoder) -> list[dict[str, Examples]]:
     """
     options, data = config.readouts, config.data
     if "world" in shares(config) and data.feed == "features" and data.world.validation_clips:
-        source = world.from_config(config)
+        source = procedural.world(config)
         table = prepare.prepare(config, [source], run.backbone, run.projection).table(source.name)
         read, counts = examples.stored(table), [x.count for x in source.splits]
     else:

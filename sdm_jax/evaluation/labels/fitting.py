@@ -13,7 +13,7 @@ from scipy.sparse.csgraph import connected_components
 from scipy.special import log_softmax
 
 from sdm_jax.errors import UserError
-from sdm_jax.evaluation.probemotion.fit import Split, fit
+from sdm_jax.evaluation.probemotion.scoring import Split, fit
 from sdm_jax.video.looks import shared_footage
 
 FOLDS = 4  # The test split is one more part of the same size, so it is a fifth of the videos.

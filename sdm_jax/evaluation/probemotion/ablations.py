@@ -1,11 +1,22 @@
-"""The paper's ablations: the overrides that give each, and the scores that the paper prints.
+"""The paper's ablations, and a table of the probed runs in FOLDER/VARIANT/RUN beside its scores.
 
-No score here was measured by this project.
+No published score here was measured by this project.
 """
 
+import collections
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from sdm_jax.evaluation.probemotion.report_tables import PUBLISHED
+from sdm_jax.config import flatten
+from sdm_jax.errors import UserError
+from sdm_jax.evaluation.probemotion.evaluate import BALANCED, differing_keys
+from sdm_jax.evaluation.probemotion.tables import PUBLISHED
+from sdm_jax.evaluation.probemotion.tasks.classes import BY_FILM
+from sdm_jax.sdm import loading, probe_results, substitute
+from sdm_jax.sdm.probe_results import Score
+from sdm_jax.training import workdir
 
 # A column of the table is a task and the token that is probed.
 COLUMNS = {
@@ -20,6 +31,19 @@ COLUMNS = {
     "SSv2": ("ssv2", "primary"),
 }
 CAMERA_P, CAMERA_R, OBJECT_P, OBJECT_R, DL3DV, *_, SSV2 = COLUMNS
+
+# The paper's columns, and then those of our own rendered tasks.
+ALL_COLUMNS = COLUMNS | {
+    f"{source.capitalize()} {of}, {token[0]}": (f"{source}_{of}", token)
+    for source in ("synthetic", "world")
+    for of in ("camera", "object")
+    for token in ("primary", "residual")
+}
+# A task's scores from before its protocol changed lack this note.
+PROTOCOL = dict(
+    ssv2=(BALANCED, "SSv2 was not balanced by class"),
+    camerabench=(BY_FILM, "CameraBench was not split by film"),
+)
 
 
 class Variant(NamedTuple):
@@ -57,3 +81,78 @@ VARIANTS = {
     "siglip": _backbone("siglip", "google/siglip-base-patch16-224", 11.6),
     "dinov3": _backbone("dinov3", "facebook/dinov3-vitb16-pretrain-lvd1689m", 27.0),
 }
+
+
+def gather(folder: Path) -> tuple[dict[str, dict[str, Any]], list[str]]:
+    """Reads the scores that `sdm probe` saved in each run.
+
+    Returns:
+        Each variant's cells by column, and a message for each run that was left out. A cell has the
+        number of `runs`, the `metric`, any `published` score, and the `mean` and `deviation` of the
+        `validated` and of the `best` score.
+    """
+    runs: dict[str, list[tuple[dict[str, Any], list[Score]]]] = collections.defaultdict(list)
+    problems = []
+    for run in sorted(path.parent for path in folder.glob(f"*/*/{workdir.RECORD}")):
+        try:
+            config, scores = _read(run)
+            for other, _ in runs[run.parent.name]:
+                _check_is_another_seed(run, config, other)
+            runs[run.parent.name].append((config, scores))
+        except UserError as error:
+            problems.append(str(error))
+    names = [name for name in {**VARIANTS, **runs} if runs.get(name)]
+    return {name: _row(name, [x for _, own in runs[name] for x in own]) for name in names}, problems
+
+
+def _read(run: Path) -> tuple[dict[str, Any], list[Score]]:
+    """Returns a finished run's config, and its scores at each task's standard clip length."""
+    record, step = loading.read_run(run), workdir.saved_step(run)
+    config = record["config"]
+    if substitute.FIELD in record:
+        raise UserError(f"{run}: was not trained on the paper's mix, whose data was absent.")
+    if step < config["steps"]:
+        raise UserError(f"{run}: is at step {step} of {config['steps']}. Finish it, and probe it.")
+    if not (results := probe_results.restore_all(run, step, loading.load_run(run).digest)):
+        raise UserError(f"{run}: has no scores for its last weights. Run `sdm probe` on it.")
+    for result in results:
+        note, fault = PROTOCOL.get(result.name, ("", ""))
+        if note and not any(x.startswith(note) for x in result.notes):
+            raise UserError(f"{run}: its {fault}. Run `sdm probe` again.")
+    values = flatten(config)
+    for key, wanted in (
+        VARIANTS[run.parent.name].overrides if run.parent.name in VARIANTS else {}
+    ).items():
+        if key != "data.store" and values[key] not in (wanted, [wanted]):
+            raise UserError(
+                f"{run}: has {key}={values[key]}, but its folder is that of the variant with "
+                f"{wanted}. Move it to a folder of another name."
+            )
+    return config, [score for result in results for score in result.scores if score.headline]
+
+
+def _check_is_another_seed(run: Path, config: dict[str, Any], other: dict[str, Any]) -> None:
+    if keys := differing_keys([config, other]):
+        raise UserError(f"{run}: differs from the runs beside it in {', '.join(keys)}. Move it.")
+    if config["seed"] == other["seed"]:
+        raise UserError(f"{run}: has the seed of a run beside it. Move it.")
+
+
+def _row(variant: str, scores: Sequence[Score]) -> dict[str, Any]:
+    published = VARIANTS[variant].published if variant in VARIANTS else {}
+    cells = {}
+    for column, key in ALL_COLUMNS.items():
+        if found := [x for x in scores if (x.task, x.descriptor) == key]:
+            cells[column] = dict(
+                runs=len(found),
+                metric=found[0].metric,
+                validated=_spread([x.validated for x in found]),
+                best=_spread([x.best for x in found]),
+                published=published.get(column),
+            )
+    return cells
+
+
+def _spread(values: Sequence[float]) -> dict[str, float | None]:
+    deviation = statistics.stdev(values) if len(values) > 1 else None
+    return dict(mean=statistics.fmean(values), deviation=deviation)

@@ -1,30 +1,44 @@
-"""Computes the descriptors that probes read: a model's tokens, and frozen-backbone baselines.
+"""Gives the descriptors that probes read: SDM's and Scr4tch's tokens, and frozen baselines.
+
+Other models take part through files. A probe writes the list of each task's clips, and a user saves
+descriptors of those clips as FOLDER/NAME/TASK.npz, from where the next probe reads them.
 
 Axes: M clips, T frames, N patches, C stored channels, F backbone channels, D a descriptor's width.
 """
 
+import collections
 import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+import zipfile
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import grain
 import jax
 import jax.numpy as jnp
 import numpy as np
+from ml_collections import ConfigDict
 from tqdm import tqdm
 
 from sdm_jax.backbones.backbone import Backbone
 from sdm_jax.data.batch import Batch
 from sdm_jax.data.extract import Encoded, encode, frames_per_call
 from sdm_jax.data.projection import Projection
+from sdm_jax.data.sources.source import Source
 from sdm_jax.data.store import Store, Table
+from sdm_jax.errors import UserError
 from sdm_jax.evaluation.probemotion.task import Example
+from sdm_jax.scr4tch.trained import Trained
 from sdm_jax.sdm.model import SDM, Params, Tokens
+from sdm_jax.video.images import resize
 
 BATCH = 32  # at most
+
+
+CLIPS = "probe_clips"
 
 
 class ClipKey(NamedTuple):
@@ -182,3 +196,102 @@ def _advance(model: SDM, params: Params, batch: Batch, t: int, last: Tokens) -> 
     features = Batch(codes, scales, batch.labels).features(jnp.float32)
     p, r = model.bind({"params": params})(features, last).tokens
     return Tokens(p[:, 0], r[:, 0])
+
+
+def describe_by_scr4tch(
+    model: Trained,
+    sources: Sequence[Source],
+    clips: Sequence[ClipKey],
+    frames: int,
+    like: ConfigDict,
+) -> dict[str, np.ndarray]:
+    """Runs Scr4tch on the same frames that SDM reads, and returns two descriptors of each clip.
+
+    Args:
+        model: The trained Scr4tch model.
+        sources: The sources that hold the clips' videos.
+        clips: The M clips to describe.
+        frames: The clip length. Scr4tch reads no more frames than it was trained on.
+        like: SDM's `config.features`, which gives the frame rate and the image size.
+
+    Returns:
+        Descriptors [M, 2 D] by name. "scr4tch_camera" joins the camera tokens C of the last two
+        views. "scr4tch_motion" joins the first motion token and the mean of the motion tokens.
+    """
+    length = min(frames, model.config.data.frames)
+    ends_by_video = collections.defaultdict(set)
+    for clip in clips:
+        ends_by_video[clip.source, clip.video].add(clip.last)
+    names = {video for _, video in ends_by_video}
+    videos = {(x.name, video.name): video for x in sources for video in x.find(names)}
+    for source in sources:
+        source.provide([videos[key] for key in ends_by_video if key[0] == source.name])
+
+    found = {}
+    progress = tqdm(ends_by_video.items(), "Describing with Scr4tch", unit="video", mininterval=1)
+    for key, ends in progress:
+        recent: collections.deque[np.ndarray] = collections.deque(maxlen=length)
+        stream = videos[key].frames(like.fps, like.image_size)
+        for t, frame in enumerate(itertools.islice(stream, max(ends) + 1)):
+            recent.append(frame)
+            if t in ends:
+                tokens = model.latents(resize(np.array(recent), model.config.features.image_size))
+                camera = tokens.cameras.mean(axis=0)[-2:].ravel()
+                motion = np.hstack([tokens.motion[0], tokens.motion.mean(axis=0)])
+                found[*key, t] = camera, motion
+    camera, motion = np.array([found[*clip] for clip in clips]).swapaxes(0, 1)
+    return dict(scr4tch_camera=camera, scr4tch_motion=motion)
+
+
+def list_clips(clips: Sequence[ClipKey], frames: int, fps: float) -> list[dict[str, Any]]:
+    """Describes each clip for JSON, with its frames' times in seconds from the video's first."""
+    return [
+        dict(
+            id=_id(clip),
+            source=clip.source,
+            video=clip.video,
+            times=[t / fps for t in range(clip.last + 1 - frames, clip.last + 1)],
+        )
+        for clip in clips
+    ]
+
+
+def check_folder(setting: str, tasks: Iterable[str]) -> None:
+    """Raises a UserError if a folder is set, but holds descriptors for none of these tasks."""
+    folder = Path(setting).expanduser()
+    if setting and not any(any(folder.glob(f"*/{task}.npz")) for task in tasks):
+        raise UserError(
+            f"{folder}: holds no descriptors. Give config.probe.descriptors a folder of "
+            "NAME/TASK.npz files, such as my_model/dl3dv.npz."
+        )
+
+
+def read_external(
+    folder: Path, task: str, clips: Sequence[ClipKey]
+) -> Iterator[tuple[str, np.ndarray]]:
+    """Yields the name and the descriptors [M, D] of each model that has a file for the task.
+
+    Raises:
+        UserError: If a file is unreadable, or lacks a finite descriptor for one of the M clips.
+    """
+    for path in sorted(folder.glob(f"*/{task}.npz")):
+        advice = f"Save `ids` [M] and `descriptors` [M, D] for the clips in {CLIPS}/{task}.json."
+        try:
+            with np.load(path, allow_pickle=False) as file:
+                ids, values = file["ids"].astype(str).tolist(), file["descriptors"].astype("f4")
+        except (OSError, EOFError, KeyError, TypeError, ValueError, zipfile.BadZipFile) as error:
+            raise UserError(f"{path}: cannot be read ({error}). {advice}") from error
+        if values.ndim != 2 or len(values) != len(ids) or not values.size:
+            raise UserError(f"{path}: has descriptors {values.shape} for {len(ids)} ids. {advice}")
+        finite = np.isfinite(values).all(axis=1)
+        rows = {name: row for row, name in enumerate(ids) if finite[row]}
+        if missing := [name for name in map(_id, clips) if name not in rows]:
+            raise UserError(
+                f"{path}: has no finite descriptor for {len(missing)} clips, such as "
+                f"{missing[0]}. {advice}"
+            )
+        yield f"external_{path.parent.name}", values[[rows[_id(clip)] for clip in clips]]
+
+
+def _id(clip: ClipKey) -> str:
+    return f"{clip.source}/{clip.video}@{clip.last}"

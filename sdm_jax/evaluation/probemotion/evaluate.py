@@ -1,4 +1,4 @@
-"""Runs probe tasks on one trained model, scoring every descriptor at every context length."""
+"""Runs ProbeMotion on trained runs: it scores every descriptor, and writes their reports."""
 
 import copy
 import dataclasses
@@ -14,23 +14,65 @@ import numpy as np
 from ml_collections import ConfigDict
 from tqdm import tqdm
 
+from sdm_jax.config import flatten
 from sdm_jax.data import feeds, prepare
-from sdm_jax.data.sources.notes import Notes
+from sdm_jax.data.sources import leakage
+from sdm_jax.data.sources.source import Notes
 from sdm_jax.data.store import Store
-from sdm_jax.errors import UserError
-from sdm_jax.evaluation.probemotion import external
-from sdm_jax.evaluation.probemotion.balance import balance_classes
-from sdm_jax.evaluation.probemotion.descriptors import ClipKey, Describer
+from sdm_jax.errors import AbsentError, UserError
+from sdm_jax.evaluation import views
+from sdm_jax.evaluation.calibration.calibrate import calibrate
+from sdm_jax.evaluation.probemotion import tables
+from sdm_jax.evaluation.probemotion.descriptors import (
+    CLIPS,
+    ClipKey,
+    Describer,
+    check_folder,
+    describe_by_scr4tch,
+    list_clips,
+    read_external,
+)
+from sdm_jax.evaluation.probemotion.report import write_report
 from sdm_jax.evaluation.probemotion.scoring import Scorer
-from sdm_jax.evaluation.probemotion.scr4tch_descriptors import describe
-from sdm_jax.evaluation.probemotion.task import Example, Task
-from sdm_jax.files import as_path, write_atomically
+from sdm_jax.evaluation.probemotion.task import Example, Task, balance_classes
+from sdm_jax.evaluation.probemotion.tasks import registry
+from sdm_jax.files import absolute, as_path, named_errors, write_atomically
+from sdm_jax.reporting import maps
+from sdm_jax.reporting.page import REPORT
+from sdm_jax.reporting.terminal import stage
 from sdm_jax.scenes.targets import OBJECT
 from sdm_jax.scr4tch import trained
+from sdm_jax.sdm import loading, probe_results
 from sdm_jax.sdm.model import init_params
-from sdm_jax.sdm.probe_results import HEADLINE_BASELINES, Sample, TaskResult
+from sdm_jax.sdm.probe_results import (
+    HEADLINE_BASELINES,
+    Results,
+    Sample,
+    Score,
+    Summary,
+    TaskResult,
+    summarise,
+)
 from sdm_jax.sdm.trained import Encoder
+from sdm_jax.training.metrics import read_metrics
 from sdm_jax.training.step import op_by_op
+
+SCORES, SUMMARY = "probes.json", "probes_summary.json"
+# Runs whose configs differ in a key that starts with one of these are not seeds of one experiment.
+EXPERIMENT = (
+    "steps",
+    "batch_size",
+    "learning_rate",
+    "optimizer.",
+    "model.",
+    "initialisation.",
+    "loss.",
+    "features.",
+    "data.frames",
+    "data.mix",
+    "data.kinds",
+)
+
 
 SAMPLES = 4
 PAPER_EPOCHS = 100
@@ -73,8 +115,8 @@ class Evaluator:
         store = prepare.prepare(config, task.sources, *features, "sdm probe --extract")
         task = with_stored_examples(task, store)
         scorer = Scorer(task, config.probe.epochs)
-        listing = external.list_clips(scorer.clips, task.frames, config.features.fps)
-        path = self.workdir / external.CLIPS / f"{task.name}.json"
+        listing = list_clips(scorer.clips, task.frames, config.features.fps)
+        path = self.workdir / CLIPS / f"{task.name}.json"
         write_atomically(path, json.dumps(listing).encode())
 
         longest = 1 + min(clip.last for clip in scorer.clips)
@@ -158,10 +200,12 @@ class Evaluator:
     ) -> Iterator[tuple[str, int, np.ndarray]]:
         """Yields the descriptors of external models, of Scr4tch and of the frozen backbone."""
         if folder := self.config.probe.descriptors:
-            for name, x in external.read_external(Path(folder).expanduser(), task.name, clips):
+            for name, x in read_external(Path(folder).expanduser(), task.name, clips):
                 yield name, task.frames, x
         if self._scr4tch:
-            found = describe(self._scr4tch, task.sources, clips, task.frames, self.config.features)
+            found = describe_by_scr4tch(
+                self._scr4tch, task.sources, clips, task.frames, self.config.features
+            )
             yield from ((name, task.frames, x) for name, x in found.items())
         for name, x in describer.baselines(task.frames):
             # The headline baselines read only the last pair, so they are the same at every length.
@@ -217,3 +261,124 @@ def with_stored_examples(task: Task, store: Store) -> Task:
         problems.append(problem._replace(train=train, test=test))
     lines = [*task.notes, *notes.lines(), *balanced]
     return dataclasses.replace(task, problems=problems, notes=lines)
+
+
+def probe(config: ConfigDict, workdir: Sequence[Path], extract: bool) -> int:
+    """Probes each run, prints its scores, and writes them and its report into its folder.
+
+    For several seeds, it also writes the means of their scores into the first run's folder.
+
+    Args:
+        config: The config that says where the data is and what to probe.
+        workdir: The folders of the runs.
+        extract: Whether to extract all the features that the store lacks, however many they are.
+
+    Returns:
+        The exit status, 0.
+
+    Raises:
+        UserError: If no task could run, or if a task's data is there but cannot be used. The other
+            tasks still run before that is raised.
+    """
+    names = registry.chosen(config)
+    check_folder(config.probe.descriptors, registry.TASKS)
+    folders = list({absolute(folder): folder for folder in workdir}.values())
+    if differing := differing_keys([loading.read_run(folder)["config"] for folder in folders]):
+        log.info("The runs differ in %s, so they get no mean.", ", ".join(differing))
+
+    probed, failures = [], []
+    for folder in folders:
+        with stage(f"Loading {folder}"):
+            model = loading.load_run(folder)
+            tests = leakage.probe_test_videos(config, strict=False)  # Each task names its faults.
+            leakage.check_not_trained_on(model.config, tests)
+            evaluate = Evaluator(_as_trained(config, model.config), model, folder, extract)
+        with named_errors(folder, "--workdir"):
+            results, failed = _probe(evaluate, names)
+            shown = ConfigDict(model.config.to_dict() | dict(probe=config.probe.to_dict()))
+            metrics = [row for row in read_metrics(folder) if row["step"] <= model.step]
+            name = absolute(folder).name
+            report_args = (folder / REPORT, name, shown, model.step, metrics, results)
+            _write_json(folder / SCORES, results.scores)
+            with stage("Writing the report"):
+                pictures = _pictures(model, results)
+                write_report(*report_args, pictures=pictures)
+        if any(task.name.startswith("world_") for task in results.tasks):
+            calibrate(evaluate.config, folder)  # The model's table then comes from those scenes.
+        print(f"\n{folder} at step {model.step}\n{tables.format_results(results)}")
+        probed.append((report_args, pictures))
+        failures += failed
+
+    if not differing and (summary := summarise([report_args[-1] for report_args, _ in probed])):
+        _write_json(folders[0] / SUMMARY, summary)
+        print(tables.format_summary(summary))
+        with stage("Adding the means to the reports"):
+            for report_args, pictures in probed:
+                write_report(*report_args, summary, pictures)
+    print("", *(f"The report is {folder / REPORT}" for folder in folders), sep="\n")
+    if failures:
+        raise UserError(f"{' and '.join(dict.fromkeys(failures))} failed, as listed above.")
+    return 0
+
+
+def differing_keys(configs: Sequence[dict]) -> list[str]:
+    """Returns the keys that keep runs with these configs from being seeds of one experiment."""
+    first, *others = map(flatten, configs)
+    keys = [key for key in first if any(other.get(key) != first[key] for other in others)]
+    return [key for key in keys if key.startswith(EXPERIMENT)]
+
+
+def _as_trained(config: ConfigDict, trained: ConfigDict) -> ConfigDict:
+    """Returns a copy of `config` with the settings of the model's input taken from the run.
+
+    `config` still says where the data is and what to probe.
+    """
+    config = copy.deepcopy(config)
+    config.features.update(trained.features)
+    config.data.frames = trained.data.frames
+    return config
+
+
+def _probe(evaluate: Evaluator, names: Sequence[str]) -> tuple[Results, list[str]]:
+    """Runs and saves the named tasks, and returns all results and the names of failed tasks.
+
+    The results include those that earlier probes of the same weights saved for other tasks. A task
+    whose data is absent is skipped, but has not failed.
+    """
+    folder, step, digest = evaluate.workdir, evaluate.run.step, evaluate.run.digest
+    skipped, failed = {}, []
+    for i, name in enumerate(names, 1):
+        try:
+            with stage(f"Task {i} of {len(names)}: {name}"):
+                probe_results.save(
+                    folder, step, evaluate(registry.build(name, evaluate.config)), digest
+                )
+        except UserError as error:
+            skipped[name] = str(error)
+            if not isinstance(error, AbsentError):
+                failed.append(name)
+    if len(skipped) == len(names):
+        name = (failed or names)[0]
+        raise UserError(f"No task could run. {name}: {skipped[name]}")
+    restored = [probe_results.restore(folder, step, name, digest) for name in registry.TASKS]
+    tasks = [task for task in restored if task]
+    for name in skipped.keys() & {task.name for task in tasks}:
+        skipped[name] += " Its scores are from an earlier probe of these weights."
+    return Results(tasks, skipped), failed
+
+
+def _pictures(model: Encoder, results: Results) -> dict[str, bytes]:
+    """Draws the model's predictions on the first sample clip, and returns JPEGs by caption.
+
+    The second sample clip, if there is one, gives the frame to swap with.
+    """
+    clips = [sample.frames for task in results.tasks for sample in task.samples]
+    if not clips:
+        return {}
+    other_frame = clips[1][0] if len(clips) > 1 else None
+    pages = views.figures(model, clips[0], other_frame)
+    return {views.CAPTIONS[name]: maps.encoded(page, "JPEG") for name, page in pages.items()}
+
+
+def _write_json(path: Path, rows: Sequence[Score] | Sequence[Summary]) -> None:
+    write_atomically(path, json.dumps([row._asdict() for row in rows], indent=1).encode())

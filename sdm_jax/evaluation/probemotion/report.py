@@ -11,8 +11,8 @@ import numpy as np
 from ml_collections import ConfigDict
 from PIL import Image
 
-from sdm_jax.evaluation.probemotion import report_tables
-from sdm_jax.evaluation.probemotion.report_tables import TOKENS
+from sdm_jax.evaluation.probemotion import tables
+from sdm_jax.evaluation.probemotion.tables import TOKENS
 from sdm_jax.reporting import maps, page
 from sdm_jax.reporting.page import (
     BLUE,
@@ -73,7 +73,7 @@ def write_report(
         context_plots=_context_plots,
         prediction_plots=_prediction_plots,
         jpeg=_jpeg,
-        tables=report_tables,
+        tables=tables,
     )
 
 
@@ -92,7 +92,7 @@ def _token_plots(results: Results) -> list[Panel]:
 
 def _context_plots(task: TaskResult) -> list[Panel]:
     """Plots the tokens' scores against the clip length, if they were probed at several lengths."""
-    ours = [score for score in task.scores if score.descriptor in report_tables.TOKENS]
+    ours = [score for score in task.scores if score.descriptor in tables.TOKENS]
     if len({score.frames for score in ours}) < 2:
         return []
     return [("Validated scores and their 95% intervals", plot_context(ours))]

@@ -1,7 +1,7 @@
 import pytest
 from PIL import Image
 
-from sdm_jax.data.sources import davis
+from sdm_jax.data.sources import masked
 from sdm_jax.errors import UserError
 from tests.downloads import resave, write, write_davis
 
@@ -14,16 +14,16 @@ def top(tmp_path):
 @pytest.mark.parametrize("size", ["480p", "Full-Resolution"])
 def test_val_is_the_test_split(tmp_path, size):
     write_davis(tmp_path / "DAVIS-2017-trainval", dict(bear=1), dict(cows=1), size)
-    videos = davis.read(tmp_path)
+    videos = masked.read_davis(tmp_path)
     assert {video.name: video.test for video in videos} == dict(bear=False, cows=True)
     assert videos[0].footage().pick(2.0) == [0, 12, 24, 36, 48]
 
 
 def test_lists_saved_again_read_the_same(top):
-    before = davis.read(top)
+    before = masked.read_davis(top)
     for path in top.glob("ImageSets/2017/*.txt"):
         resave(path, lambda text: text.title().replace("\n", " \n"))
-    assert davis.read(top) == before
+    assert masked.read_davis(top) == before
 
 
 @pytest.mark.parametrize(
@@ -32,17 +32,17 @@ def test_lists_saved_again_read_the_same(top):
 def test_bad_lists_are_refused(top, text, said):
     write(top / "ImageSets/2017/val.txt", text)
     with pytest.raises(UserError, match=said):
-        davis.read(top)
+        masked.read_davis(top)
 
 
 def test_davis_2016_is_refused(top):
     (top / "ImageSets/2017").rename(top / "ImageSets/480p")
     with pytest.raises(UserError, match="is DAVIS 2016.*Download DAVIS 2017"):
-        davis.read(top)
+        masked.read_davis(top)
 
 
 def test_a_mask_without_a_palette_is_refused(top):
     path = top / "Annotations/480p/bear/00000.png"
     Image.new("L", (8, 8), 255).save(path)
     with pytest.raises(UserError, match="00000.png: has no palette"):
-        davis.read(top)[0].mask(path)
+        masked.read_davis(top)[0].mask(path)

@@ -4,7 +4,7 @@ import pytest
 from PIL import Image
 
 from sdm_jax.data.sources import dl3dv
-from sdm_jax.data.sources.split import in_test
+from sdm_jax.data.sources.download import in_test
 from sdm_jax.errors import AbsentError, UserError
 from tests.downloads import configured, note, resave, scene_name, write, write_dl3dv, write_scene
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from sdm_jax.data.sources.footage import Footage, numbered_images
+from sdm_jax.data.sources.download import Footage, numbered_images
 from sdm_jax.errors import UserError
 from sdm_jax.video.reading import read_video
 from tests.downloads import save, texture

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from sdm_jax.config import load_config
-from sdm_jax.data import mix, sampling
+from sdm_jax.data import mix
 from sdm_jax.data.shares import shares
 from sdm_jax.data.sources import registry
 from sdm_jax.errors import UserError
@@ -48,7 +48,7 @@ def trained_on(overrides):
     config, store = prepared(overrides)
     tables = {store.table(name): share for name, share in shares(config).items()}
     streams = mix.make_streams(tables, config.data.kinds, config.data.frames)
-    sampler = sampling.Sampler(streams, len(streams), config.data.frames, seed=0)
+    sampler = mix.Sampler(streams, len(streams), config.data.frames, seed=0)
     steps = range(2 * max(map(len, tables)))  # over an epoch of every stream
     windows = [sampler.window(step, slot) for step in steps for slot in range(len(streams))]
     names = {(x.stream.table.source, x.stream.table.names[x.video]) for x in windows}

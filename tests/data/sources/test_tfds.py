@@ -7,8 +7,8 @@ import pytest
 
 from sdm_jax.config import load_config
 from sdm_jax.data import tfds as package
-from sdm_jax.data.sources import tfds
-from sdm_jax.data.tfds.dataset import FORMATS
+from sdm_jax.data.tfds import reading
+from sdm_jax.data.tfds.reading import FORMATS
 from sdm_jax.errors import UserError
 from sdm_jax.labels import Label
 from tests.data.tfds.fakes import davis, example, movi, pictures, write_dataset
@@ -16,7 +16,7 @@ from tests.data.tfds.fakes import davis, example, movi, pictures, write_dataset
 
 def source(folder, fps=0.0):
     overrides = {"data.tfds.folder": str(folder), "data.tfds.fps": fps}
-    return tfds.from_config(load_config("smoke", overrides))
+    return reading.from_config(load_config("smoke", overrides))
 
 
 def picked(video):

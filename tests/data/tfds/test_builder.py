@@ -7,7 +7,7 @@ import tensorflow_datasets as tfds
 
 from sdm_jax.config import load_config
 from sdm_jax.data.sources import registry
-from sdm_jax.data.tfds.dataset import Dataset
+from sdm_jax.data.tfds.reading import Dataset
 from sdm_jax.main import main
 from tests.helpers import flags
 

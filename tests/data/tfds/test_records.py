@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 from tensorboardX.record_writer import RecordWriter
 
-from sdm_jax.data.tfds.dataset import FORMATS
-from sdm_jax.data.tfds.records import list_records
+from sdm_jax.data.tfds.reading import FORMATS, list_records
 from sdm_jax.errors import UserError
 from tests.data.tfds.fakes import write_records
 

@@ -3,8 +3,8 @@ import pytest
 from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
-from sdm_jax.evaluation.probemotion import background
-from sdm_jax.evaluation.probemotion.static_windows import is_static
+from sdm_jax.evaluation.probemotion import cameras
+from sdm_jax.evaluation.probemotion.tasks.static import is_static
 from sdm_jax.video.images import list_images, read_image
 from tests.downloads import texture
 
@@ -15,42 +15,42 @@ NOTHING = np.zeros((1, 1), bool)
 def seen(turn=(0, 0, 0), forward=0.0):
     """SCENE as a sphere of radius 1, after a turn in degrees or a step."""
     y, x = np.indices(SCENE.shape)
-    rays = np.stack([x - 127.5, y - 71.5, np.full(x.shape, background.FOCAL)], -1).reshape(-1, 3)
+    rays = np.stack([x - 127.5, y - 71.5, np.full(x.shape, cameras.FOCAL)], -1).reshape(-1, 3)
     rays /= np.linalg.norm(rays, axis=1, keepdims=True)
     points = Rotation.from_rotvec(turn, degrees=True).apply(rays) + np.array([0, 0, forward])
-    pixels = points[:, 1::-1] / points[:, 2:] * background.FOCAL + [71.5, 127.5]
+    pixels = points[:, 1::-1] / points[:, 2:] * cameras.FOCAL + [71.5, 127.5]
     return ndimage.map_coordinates(SCENE, pixels.T, order=1, mode="reflect").reshape(SCENE.shape)
 
 
 @pytest.mark.parametrize("turn", [(0, 0, 0), (1.5, 0, 0), (0, -2.5, 0), (0, 0, 3)])
 def test_a_turn_is_measured(turn):
-    step = background.estimate(SCENE, 0.8 * seen(turn) + 20, NOTHING)
+    step = cameras.estimate(SCENE, 0.8 * seen(turn) + 20, NOTHING)
     assert step.degrees == pytest.approx(np.linalg.norm(turn), abs=0.15) and step.distance < 0.01
 
 
 @pytest.mark.parametrize("forward", [0.03, 0.07])
 def test_a_step_forward_is_measured(forward):
-    step = background.estimate(SCENE, seen(forward=forward), NOTHING)
+    step = cameras.estimate(SCENE, seen(forward=forward), NOTHING)
     assert step.distance == pytest.approx(forward, rel=0.15) and step.degrees < 0.15
 
 
 def test_masked_objects_do_not_count():
     objects = np.indices(SCENE.shape)[1] < 190
     later = np.where(objects, seen((3, 0, 0)), SCENE)
-    assert is_static(background.estimate(SCENE, later, objects))
-    assert not is_static(background.estimate(SCENE, later, NOTHING))
+    assert is_static(cameras.estimate(SCENE, later, objects))
+    assert not is_static(cameras.estimate(SCENE, later, NOTHING))
 
 
 def test_a_blank_picture_or_a_logo_over_fast_motion_gives_no_estimate():
-    assert background.estimate(0 * SCENE, 0 * SCENE, NOTHING) is None
+    assert cameras.estimate(0 * SCENE, 0 * SCENE, NOTHING) is None
     later = seen((0, 12, 0))
     later[:60, :90] = SCENE[:60, :90]
-    assert background.estimate(SCENE, later, NOTHING) is None
+    assert cameras.estimate(SCENE, later, NOTHING) is None
 
 
 def steps(files, stride):
-    greys = [background.shrink(read_image(file)) for file in files]
-    return [background.estimate(*x, NOTHING) for x in zip(greys, greys[stride:], strict=False)]
+    greys = [cameras.shrink(read_image(file)) for file in files]
+    return [cameras.estimate(*x, NOTHING) for x in zip(greys, greys[stride:], strict=False)]
 
 
 def test_turns_of_a_real_camera(samples):

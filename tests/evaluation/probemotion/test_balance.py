@@ -2,8 +2,7 @@ import collections
 
 import numpy as np
 
-from sdm_jax.evaluation.probemotion.balance import balance_classes, balance_motion
-from sdm_jax.evaluation.probemotion.task import Example
+from sdm_jax.evaluation.probemotion.task import Example, balance_classes, balance_motion
 
 
 def examples(targets):

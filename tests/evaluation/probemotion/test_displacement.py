@@ -1,6 +1,6 @@
 import numpy as np
 
-from sdm_jax.evaluation.probemotion.displacement import displacement, measure
+from sdm_jax.evaluation.probemotion.tasks.static import displacement, measure
 
 
 def frame(*boxes):

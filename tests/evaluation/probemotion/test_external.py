@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 
 from sdm_jax.errors import UserError
-from sdm_jax.evaluation.probemotion.descriptors import ClipKey
-from sdm_jax.evaluation.probemotion.external import list_clips, read_external
+from sdm_jax.evaluation.probemotion.descriptors import ClipKey, list_clips, read_external
 
 CLIPS = [ClipKey("s", "a b", 3), ClipKey("s", "é", 6)]
 IDS = ["s/a b@3", "s/é@6"]

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from sdm_jax.evaluation.probemotion.fit import RATES, Split, fit
+from sdm_jax.evaluation.probemotion.scoring import RATES, Split, fit
 
 COUNT, WIDTH = 1500, 12
 

@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from sdm_jax.data.sources import davis
+from sdm_jax.data.sources import masked
 from sdm_jax.data.sources.masked import MaskedVideo
-from sdm_jax.data.sources.notes import Notes
-from sdm_jax.evaluation.probemotion.static_windows import static_windows
+from sdm_jax.data.sources.source import Notes
+from sdm_jax.evaluation.probemotion.tasks.static import static_windows
 from tests.downloads import note, write_masked
 
 
@@ -57,7 +57,7 @@ def test_given_cameras_decide_and_every_step_counts(tmp_path):
 
 
 def test_real_masks(samples):
-    videos = {video.name: video for video in davis.read(samples / "masks")}
+    videos = {video.name: video for video in masked.read_davis(samples / "masks")}
     assert list(run(videos["dogs-jump"])[0]) == [
         3,
         4,

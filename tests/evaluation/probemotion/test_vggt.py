@@ -3,7 +3,7 @@ import pytest
 from scipy.spatial.transform import Rotation
 
 from sdm_jax.errors import UserError
-from sdm_jax.evaluation.probemotion import vggt
+from sdm_jax.evaluation.probemotion.cameras import motion_between, read_cameras
 
 
 def test_cameras_are_world_to_camera(tmp_path):
@@ -11,8 +11,8 @@ def test_cameras_are_world_to_camera(tmp_path):
     poses[:, :3, :3] = Rotation.from_euler("y", [[40], [43]], degrees=True).as_matrix()
     poses[:, :3, 3] = [[5, 0, 0], [5, 0.02, 0]]
     np.savez(tmp_path / "a.npz", extrinsic=np.linalg.inv(poses)[None, :, :3], frames=[0, 12])
-    cameras = vggt.read_cameras(tmp_path / "a.npz")
-    assert vggt.motion_between(cameras[0], cameras[12]) == pytest.approx((3, 0.02))
+    cameras = read_cameras(tmp_path / "a.npz")
+    assert motion_between(cameras[0], cameras[12]) == pytest.approx((3, 0.02))
 
 
 @pytest.mark.parametrize(
@@ -27,4 +27,4 @@ def test_cameras_are_world_to_camera(tmp_path):
 def test_other_files_are_refused(tmp_path, arrays, said):
     np.savez(tmp_path / "a.npz", **arrays)
     with pytest.raises(UserError, match=f"a.npz: .*{said}.*Save `extrinsic`"):
-        vggt.read_cameras(tmp_path / "a.npz")
+        read_cameras(tmp_path / "a.npz")

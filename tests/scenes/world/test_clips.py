@@ -5,7 +5,7 @@ import pytest
 from scipy import ndimage
 
 from sdm_jax.config import load_config
-from sdm_jax.data.sources import world
+from sdm_jax.data.sources import procedural
 from sdm_jax.errors import UserError
 from sdm_jax.labels import Label
 from sdm_jax.main import main
@@ -71,7 +71,7 @@ def test_photographs_change_the_frames_and_nothing_else(clips, tmp_path):
     photograph().save(tmp_path / "trip" / "Ä 1.JPG")
     overrides = {"features.image_size": SIZE, "data.world.frames": 3, "data.world.clips": 4}
     plain, own = (
-        world.from_config(load_config("smoke", overrides | {"data.photos": photos}))
+        procedural.world(load_config("smoke", overrides | {"data.photos": photos}))
         for photos in ("", str(tmp_path))
     )
     assert plain.stamp != own.stamp
@@ -79,7 +79,7 @@ def test_photographs_change_the_frames_and_nothing_else(clips, tmp_path):
     painted = own.splits[0].clip(3)
     assert (painted.frames != clips[3].frames).any() and (painted.depth == clips[3].depth).all()
     with pytest.raises(UserError, match="absent holds no images"):
-        world.from_config(load_config("smoke", {"data.photos": str(tmp_path / "absent")}))
+        procedural.world(load_config("smoke", {"data.photos": str(tmp_path / "absent")}))
 
 
 def test_render_writes_each_clip_with_its_truth(clips, tmp_path):
@@ -88,6 +88,6 @@ def test_render_writes_each_clip_with_its_truth(clips, tmp_path):
         f"data.world.{k}": x for k, x in dict(clips=4, validation_clips=0, frames=3).items()
     }
     assert main(["render", "--config=smoke", *flags(overrides)]) == 0
-    read = world.from_config(load_config("smoke", overrides)).splits[0].read(3)
+    read = procedural.world(load_config("smoke", overrides)).splits[0].read(3)
     for name, expected in dataclasses.asdict(clips[3]).items():
         np.testing.assert_allclose(getattr(read, name), expected, rtol=1e-3 * (name == "depth"))

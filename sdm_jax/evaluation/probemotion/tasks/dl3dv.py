@@ -5,12 +5,17 @@ from ml_collections import ConfigDict
 from tqdm import tqdm
 
 from sdm_jax.data.sources import dl3dv
-from sdm_jax.data.sources.notes import Notes
-from sdm_jax.data.sources.split import in_test
+from sdm_jax.data.sources.download import in_test
+from sdm_jax.data.sources.source import Notes
 from sdm_jax.errors import UserError
-from sdm_jax.evaluation.probemotion import windows
-from sdm_jax.evaluation.probemotion.balance import balance_motion
-from sdm_jax.evaluation.probemotion.task import Example, Problem, Task
+from sdm_jax.evaluation.probemotion.task import (
+    Example,
+    Problem,
+    Task,
+    balance_motion,
+    choose_ends,
+    require_clips,
+)
 from sdm_jax.scenes.targets import CAMERA, camera_motion
 
 FRAMES = 5
@@ -28,13 +33,13 @@ def task(config: ConfigDict) -> Task:
         except UserError as error:
             notes.add("scenes left out as unreadable", str(error))
             continue
-        ends = windows.choose(scene.name, targets)
+        ends = choose_ends(scene.name, targets)
         split = test if in_test(scene.name) else train
         split += [Example(source.name, scene.name, last, targets[last]) for last in ends]
     train, test = balance_motion(train, test)
     problem = Problem("dl3dv", train, test)
     lines = [f"DL3DV: the unit of translations is {UNITS[units]}", *source.notes, *notes.lines()]
-    windows.require_clips("dl3dv", problem, lines)
+    require_clips("dl3dv", problem, lines)
     return Task(
         "dl3dv", "primary", FRAMES, [source], [problem], CAMERA, notes=lines, unit=UNITS[units]
     )

@@ -19,8 +19,8 @@ TASKS = dict(
     dl3dv=("dl3dv", "task"),
     davis=("static", "task", "davis"),
     youtube_vos=("static", "task", "youtube_vos"),
-    camerabench=("camerabench", "task"),
-    ssv2=("ssv2", "task"),
+    camerabench=("classes", "camerabench_task"),
+    ssv2=("classes", "ssv2_task"),
 )
 
 

@@ -10,12 +10,10 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from sdm_jax.data.sources.kubric import Rendered, scenes_of
+from sdm_jax.data.sources.procedural import Synthetic, World
 from sdm_jax.data.sources.source import clip_name
-from sdm_jax.data.sources.synthetic import Synthetic
-from sdm_jax.data.sources.world import World
 from sdm_jax.errors import AbsentError
-from sdm_jax.evaluation.probemotion.balance import balance_motion
-from sdm_jax.evaluation.probemotion.task import Example, Problem, Task
+from sdm_jax.evaluation.probemotion.task import Example, Problem, Task, balance_motion
 from sdm_jax.scenes import targets
 from sdm_jax.scenes.folders import Clips, WorldClips
 from sdm_jax.scenes.kubric import output

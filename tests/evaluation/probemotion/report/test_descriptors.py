@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from sdm_jax.evaluation.probemotion.report_tables import label, shortlist
+from sdm_jax.evaluation.probemotion.tables import label, shortlist
 from tests.evaluation.probemotion.report import invented
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from sdm_jax.errors import AbsentError
 from sdm_jax.evaluation.probemotion import scoring
-from sdm_jax.evaluation.probemotion.tasks import camerabench
+from sdm_jax.evaluation.probemotion.tasks import classes
 from tests.downloads import configured, note, write, write_camerabench
 
 LABELS = {
@@ -20,7 +20,7 @@ def task(tmp_path_factory):
     root = write_camerabench(tmp_path_factory.mktemp("bench"), LABELS, dict(right0=4, right3=5))
     (root / "videos/right1.mp4").unlink()
     write(root / "videos/right2.mp4", "<html>")
-    return camerabench.task(configured(camerabench=root))
+    return classes.camerabench_task(configured(camerabench=root))
 
 
 def test_groups_are_balanced_over_usable_videos_and_then_split(task):
@@ -37,7 +37,9 @@ def test_groups_are_balanced_over_usable_videos_and_then_split(task):
 
 def test_the_clips_of_one_film_share_a_split(tmp_path):
     labels = {f"-f{i // 4}.0.{i}": [("pan-left", "pan-right")[i % 2]] for i in range(40)}
-    (pan,) = camerabench.task(configured(camerabench=write_camerabench(tmp_path, labels))).problems
+    (pan,) = classes.camerabench_task(
+        configured(camerabench=write_camerabench(tmp_path, labels))
+    ).problems
     splits = [*scoring.split_validation(pan), pan.test]
     assert [len({x.video.split(".")[0] for x in split}) for split in splits] == [6, 1, 3]
     assert [len(split) for split in splits] == [24, 4, 12]
@@ -67,7 +69,7 @@ def test_real_gifs_are_read_and_a_real_bad_transcode_is_named(tmp_path, samples)
     (tmp_path / "e.mp4").symlink_to(samples / "videos/-2uIa-XMJC0.5.3.mp4")
     config = configured(camerabench=tmp_path)
     with pytest.raises(AbsentError, match=r"under 5 frames \(5\)"):
-        camerabench.task(config)
+        classes.camerabench_task(config)
     config.features.fps = 4.0
-    notes = camerabench.task(config).notes
+    notes = classes.camerabench_task(config).notes
     assert "(4)" in note(notes, "GIF") and note(notes, "under 5 frames").endswith("(1): e")

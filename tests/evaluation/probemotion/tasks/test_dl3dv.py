@@ -6,7 +6,7 @@ import pytest
 from scipy.spatial.transform import Rotation
 
 from sdm_jax.data.sources.dl3dv import from_config
-from sdm_jax.data.sources.notes import Notes
+from sdm_jax.data.sources.source import Notes
 from sdm_jax.evaluation.probemotion.tasks import dl3dv
 from sdm_jax.scenes.targets import camera_motion
 from sdm_jax.video.images import list_images, read_image

@@ -2,7 +2,7 @@ from collections import Counter
 from types import SimpleNamespace
 
 from sdm_jax.evaluation.probemotion.evaluate import with_stored_examples
-from sdm_jax.evaluation.probemotion.tasks import ssv2
+from sdm_jax.evaluation.probemotion.tasks import classes
 from tests.downloads import configured, note, resave, write_ssv2
 
 
@@ -10,7 +10,7 @@ def test_the_official_split_without_unknown_classes_and_missing_videos(tmp_path)
     write_ssv2(tmp_path, train=range(1, 21), validation=range(21, 24))
     (tmp_path / "20bn-something-something-v2/22.webm").unlink()
     resave(tmp_path / "labels/train.json", lambda text: text.replace("Closing", "Opening"))
-    task = ssv2.task(configured(ssv2=tmp_path))
+    task = classes.ssv2_task(configured(ssv2=tmp_path))
     (problem,) = task.problems
     assert {x.video: x.target for x in problem.train} == {str(i): i % 3 for i in range(21) if i % 3}
     assert problem.test == [("ssv2", "21", 6, 0, ""), ("ssv2", "23", 6, 2, "")]
@@ -27,7 +27,7 @@ def test_classes_are_balanced_after_short_videos_are_dropped(tmp_path):
     table = SimpleNamespace(
         source="ssv2", names=names, frames=[6 if x in short else 7 for x in names]
     )
-    task = ssv2.task(configured(ssv2=tmp_path))
+    task = classes.ssv2_task(configured(ssv2=tmp_path))
     task = with_stored_examples(task, SimpleNamespace(table=lambda name: table))
     (problem,) = task.problems
     assert Counter(x.target for x in problem.train) == {0: 3, 1: 3, 2: 3}

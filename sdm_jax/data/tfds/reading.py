@@ -1,27 +1,47 @@
-"""Reads a prepared TFDS folder of videos.
+"""Gives a prepared TFDS dataset, such as MOVi-E or DAVIS, as a source of videos.
 
 TFDS's own readers need TensorFlow for TFRecord files and for MOVi's `Video` feature, so the records
 are parsed here. Their nested features have flat keys, such as `camera/positions`.
 """
 
+import contextlib
 import dataclasses
+import functools
 import io
 import json
 import logging
-from collections.abc import Iterator, Sequence
+import struct
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import google_crc32c
 import numpy as np
+import xxhash
+from array_record.python.array_record_module import ArrayRecordReader
 from google.protobuf.message import DecodeError
+from ml_collections import ConfigDict
 from PIL import Image
 from tensorflow_datasets.proto import tf_example_pb2
+from tqdm import tqdm
 
-from sdm_jax.data.tfds.records import Record, list_records
+from sdm_jax.data.sources.source import (
+    Source,
+    Video,
+    fingerprint,
+    fingerprint_files,
+    unassign_if_none_held_out,
+)
 from sdm_jax.errors import UserError
+from sdm_jax.labels import Label
 from sdm_jax.scenes.kubric.output import Motion
 from sdm_jax.video import images
 from sdm_jax.video.reading import pick_by_time
+
+Record = Callable[[], bytes]  # Calling it reads one record, and is safe from any thread.
+
+# A TFRecord is its length, the checksum of that, its bytes, and their checksum.
+_HEADER, _FOOTER = struct.Struct("<QI"), struct.Struct("<I")
 
 INFO = "dataset_info.json"
 FORMATS = ("tfrecord", "array_record")
@@ -37,6 +57,63 @@ _POSE_KEYS = (
 )
 
 log = logging.getLogger(__name__)
+
+
+def list_records(path: Path, file_format: str) -> list[Record]:
+    """Returns a function for each record of a file that reads it. No record is read yet."""
+    with _reading(path):
+        if file_format == "array_record":
+            with _open_array_record(path) as reader:
+                count = reader.num_records()
+            return [functools.partial(_read_array_record, path, i) for i in range(count)]
+        return [functools.partial(_read_tfrecord, path, *span) for span in _spans(path)]
+
+
+def _spans(path: Path) -> Iterator[tuple[int, int]]:
+    """Yields the start and length of each record in a TFRecord file, from the headers alone."""
+    with path.open("rb") as file:
+        while header := file.read(_HEADER.size):
+            length, checksum = _HEADER.unpack(header)
+            _verify_checksum(header[:8], checksum)
+            yield file.tell(), length
+            file.seek(length + _FOOTER.size, 1)
+
+
+def _read_tfrecord(path: Path, start: int, length: int) -> bytes:
+    with _reading(path), path.open("rb") as file:
+        file.seek(start)
+        record = file.read(length)
+        _verify_checksum(record, *_FOOTER.unpack(file.read(_FOOTER.size)))
+        return record
+
+
+def _verify_checksum(data: bytes, stored: int) -> None:
+    crc = google_crc32c.value(data)
+    if ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF != stored:  # the format's masking
+        raise ValueError("a checksum is wrong")
+
+
+def _read_array_record(path: Path, index: int) -> bytes:
+    with _reading(path), _open_array_record(path) as reader:
+        return reader.read([index])[0]
+
+
+@contextlib.contextmanager
+def _open_array_record(path: Path) -> Iterator[ArrayRecordReader]:
+    reader = ArrayRecordReader(str(path), "readahead_buffer_size:0,max_parallelism:0")
+    with contextlib.closing(reader):  # Closing raises whatever kept it from opening.
+        yield reader
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    """Reports any failure to read `path` as a UserError."""
+    try:
+        yield
+    except (OSError, RuntimeError, ValueError, struct.error) as error:
+        raise UserError(
+            f"{path}: is unreadable, cut short or damaged ({error}). Fetch or prepare it again."
+        ) from error
 
 
 class Shard(NamedTuple):
@@ -178,3 +255,56 @@ def _shard_files(stem: str, split: dict[str, Any]) -> Iterator[tuple[str, str]]:
     """Yields the file name and the number of records of each of a split's shards."""
     lengths = split.get("shardLengths", [])
     return ((f"{stem}-{i:05d}-of-{len(lengths):05d}", n) for i, n in enumerate(lengths))
+
+
+def from_config(config: ConfigDict) -> Source:
+    options = config.data.tfds
+    if not options.folder:
+        raise UserError(
+            f"config.data.mix: names tfds. Give a prepared dataset's folder, the one with {INFO}, "
+            "as config.data.tfds.folder."
+        )
+    return Prepared(Dataset.open(Path(options.folder).expanduser(), options.fps))
+
+
+@dataclasses.dataclass
+class Prepared(Source):
+    """The videos of a prepared TFDS dataset. Those of every split but `train` are held out.
+
+    A video that has poses gets its label from them.
+    """
+
+    dataset: Dataset
+    name: str = "tfds"
+
+    @functools.cached_property
+    def stamp(self) -> str:
+        files = [(x.path.name, fingerprint_files([x.path])) for x in self.dataset.shards]
+        return fingerprint(files, self.dataset.fps)
+
+    def videos(self) -> list[Video]:
+        return self._listing
+
+    @functools.cached_property
+    def _listing(self) -> list[Video]:
+        """Lists the videos. It reads every record once, since the name and label are inside it."""
+        videos = [
+            self._video(shard.split, f"{shard.path}, record {i}", record)
+            for shard in tqdm(self.dataset.shards, "list tfds", unit="file", disable=None)
+            for i, record in enumerate(self.dataset.records(shard))
+        ]
+        return unassign_if_none_held_out(videos)
+
+    def _video(self, split: str, place: str, record: Record) -> Video:
+        def frames(fps: float, size: int) -> Iterator[np.ndarray]:
+            return self.dataset.parse(record(), place).frames(fps, size)
+
+        example = self.dataset.parse(record(), place)
+        content = fingerprint(xxhash.xxh3_64_hexdigest(b"".join(example.images)), example.fps)
+        return Video(
+            name=f"{split}/{example.name or content}",
+            fingerprint=content,
+            frames=frames,
+            label=example.motion.label if example.motion else Label.UNLABELLED,
+            held_out=split != "train",
+        )

@@ -1,4 +1,8 @@
-"""The CameraBench task, which fits one classifier for each group of camera-motion labels."""
+"""The two tasks that classify.
+
+CameraBench has a classifier for each group of camera-motion labels. Something-Something v2 asks
+which of 174 actions a video's first 3 seconds show.
+"""
 
 import collections
 from collections.abc import Mapping, Sequence
@@ -7,17 +11,21 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 from ml_collections import ConfigDict
 
-from sdm_jax.data.sources import camerabench
+from sdm_jax.data.sources import camerabench, ssv2
 from sdm_jax.data.sources.camerabench import LabelledVideo
-from sdm_jax.data.sources.listed import Listed
-from sdm_jax.data.sources.notes import Notes
-from sdm_jax.data.sources.split import TEST_FRACTION
+from sdm_jax.data.sources.download import TEST_FRACTION
+from sdm_jax.data.sources.source import Listed, Notes
 from sdm_jax.errors import UserError
-from sdm_jax.evaluation.probemotion import windows
-from sdm_jax.evaluation.probemotion.balance import balance_classes
-from sdm_jax.evaluation.probemotion.task import Example, Problem, Task
+from sdm_jax.evaluation.probemotion.task import (
+    LONGEST,
+    Example,
+    Problem,
+    Task,
+    balance_classes,
+    require_clips,
+)
 
-NAME, FRAMES, BATCH_SIZE = "camerabench", 5, 16
+NAME, CAMERABENCH_FRAMES, BATCH_SIZE = "camerabench", 5, 16
 GROUPS = dict(
     speed=("slow-speed", "regular-speed", "fast-speed"),
     dolly=("dolly-in", "dolly-out"),
@@ -31,8 +39,10 @@ GROUPS = dict(
 BY_FILM = "The clips of one film share a split."  # This note marks results that were split so.
 STATIC = {"static", "no-motion"}  # These count as slow, whatever speed they come with.
 
+SSV2_FRAMES = 7
 
-def task(config: ConfigDict) -> Task:
+
+def camerabench_task(config: ConfigDict) -> Task:
     clips, notes = camerabench.read(config.data.camerabench), Notes("CameraBench")
     labels = [label for clip in clips for label in clip.labels - STATIC]
     ungrouped = set(labels).difference(*GROUPS.values())
@@ -45,11 +55,11 @@ def task(config: ConfigDict) -> Task:
     for group in GROUPS:
         if problem := _problem(group, clips, ends, notes):
             problems.append(problem)
-    windows.require_clips(NAME, problems[0] if problems else Problem(NAME, [], []), notes.lines())
+    require_clips(NAME, problems[0] if problems else Problem(NAME, [], []), notes.lines())
     used = {x.video for problem in problems for x in (*problem.train, *problem.test)}
     source = Listed(NAME, [clip.video() for clip in clips if clip.name in used])
     lines = [*notes.lines(), BY_FILM]
-    return Task(NAME, "primary", FRAMES, [source], problems, (), BATCH_SIZE, lines)
+    return Task(NAME, "primary", CAMERABENCH_FRAMES, [source], problems, (), BATCH_SIZE, lines)
 
 
 def _last_frames(clips: Sequence[LabelledVideo], fps: float, notes: Notes) -> dict[str, int]:
@@ -71,10 +81,12 @@ def _last_frames(clips: Sequence[LabelledVideo], fps: float, notes: Notes) -> di
         if clip.path.suffix.lower() == ".gif":
             notes.add("videos read from GIF previews, for lack of an mp4", clip.name)
         try:
-            if (count := lengths[clip.name].result()) < FRAMES:
-                notes.add(f"videos left out for having under {FRAMES} frames", clip.name)
+            if (count := lengths[clip.name].result()) < CAMERABENCH_FRAMES:
+                notes.add(
+                    f"videos left out for having under {CAMERABENCH_FRAMES} frames", clip.name
+                )
             else:
-                ends[clip.name] = min(count, windows.LONGEST) - 1
+                ends[clip.name] = min(count, LONGEST) - 1
         except UserError as error:
             notes.add("videos left out as unreadable", str(error))
     return ends
@@ -113,3 +125,33 @@ def _problem(
         notes.add("groups left out because a class has too few films", group)
         return None
     return Problem(group, train, test, len(classes))
+
+
+def ssv2_task(config: ConfigDict) -> Task:
+    """Builds the task, with short videos too: lengths are known only once they are in the store."""
+    source, notes = ssv2.from_config(config), Notes("SSv2")
+
+    def examples(split: dict[str, str]) -> list[Example]:
+        found = []
+        for key, name in sorted(split.items()):
+            if name not in source.classes:
+                notes.add("videos left out because their class is unknown", f"{key} ({name})")
+            elif key not in source.files:
+                notes.add("videos that the labels list but the download lacks", key)
+            else:
+                found.append(Example(source.name, key, SSV2_FRAMES - 1, source.classes[name]))
+        return found
+
+    problem = Problem(
+        "ssv2", examples(source.train), examples(source.validation), len(source.classes)
+    )
+    require_clips("ssv2", problem, notes.lines())
+    return Task(
+        "ssv2",
+        "primary",
+        SSV2_FRAMES,
+        [source],
+        [problem],
+        notes=notes.lines(),
+        balance_stored=True,
+    )

@@ -1,8 +1,10 @@
-"""Estimates a small camera motion from how the background moves between two images.
+"""Gives the size of a small camera motion, from the background's or from VGGT's saved cameras.
 
 Axes: H and W pixels, P points. Points are (x, y) in pixels.
 """
 
+import zipfile
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +12,8 @@ from einops import rearrange
 from PIL import Image
 from scipy import ndimage, signal
 from scipy.spatial.transform import Rotation
+
+from sdm_jax.errors import UserError
 
 SIDE = 256  # Images are resized to this many pixels on the longer side. The sizes below assume it.
 FOCAL = SIDE / 2 / np.tan(np.radians(30))  # The true field of view is unknown; 60 degrees is usual.
@@ -136,3 +140,31 @@ def _fit(before: np.ndarray, after: np.ndarray) -> tuple[Step, np.ndarray]:
         translation = np.linalg.lstsq(across[inliers].reshape(-1, 3), residual[inliers].ravel())[0]
         errors = np.linalg.norm(residual - across @ translation, axis=1)
     return Step(float(np.degrees(rotation.magnitude())), float(np.linalg.norm(translation))), errors
+
+
+def read_cameras(path: Path) -> dict[int, np.ndarray]:
+    """Reads world-to-camera matrices [3, 4] in OpenCV axes, by the number in each image's name."""
+    try:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
+            numbers, cameras = arrays["frames"].astype(int), arrays["extrinsic"].astype(float)
+        if cameras.shape not in ((numbers.size, 3, 4), (1, numbers.size, 3, 4)):
+            raise ValueError(f"{numbers.size} frames, but extrinsic is {list(cameras.shape)}")
+        cameras = cameras.reshape(-1, 3, 4)
+        if not (
+            np.isfinite(cameras).all() and (abs(np.linalg.det(cameras[..., :3]) - 1) < 0.1).all()
+        ):
+            raise ValueError("extrinsic holds a matrix that is no pose")
+    except (OSError, EOFError, KeyError, ValueError, zipfile.BadZipFile) as error:
+        raise UserError(
+            f"{path}: cannot be read as cameras ({error}). Save `extrinsic` [S, 3, 4] and the "
+            "images' numbers `frames` [S] with numpy.savez."
+        ) from error
+    return dict(zip(numbers.ravel().tolist(), cameras, strict=True))
+
+
+def motion_between(earlier: np.ndarray, later: np.ndarray) -> Step:
+    """Returns the size of the motion between two world-to-camera matrices [3, 4]."""
+    rotation = Rotation.from_matrix(later[:, :3] @ earlier[:, :3].T)
+    centres = [-camera[:, 3] @ camera[:, :3] for camera in (earlier, later)]
+    distance = np.linalg.norm(centres[1] - centres[0])
+    return Step(float(np.degrees(rotation.magnitude())), float(distance))
