@@ -14,7 +14,6 @@ from sdm_jax.evaluation.footage.clips import LabelledClip
 from sdm_jax.evaluation.footage.shots import evaluate as evaluate_tags
 from sdm_jax.reporting.terminal import columns
 from sdm_jax.sdm.loading import load
-from sdm_jax.sdm.trained import Encoder
 
 MAX_SCENES, MAX_COVER = 10_000, 0.7
 
@@ -36,11 +35,8 @@ def run(
         if folder or world:
             raise UserError("--shots: its table names the videos. Give no FOLDER and no --world.")
         table = evaluate_tags(load(model), shots, baselines=not no_baselines)
-        print(
-            dumps(dict(scores=table))
-            if json
-            else columns(list(zip(*_rows("", table), strict=True)))
-        )
+        text = columns(list(zip(*_rows("", table), strict=True)))
+        print(dumps(dict(scores=table)) if json else text)
         return 0
     if bool(folder) == bool(world) or not 0 <= world <= MAX_SCENES:
         raise UserError(f"Give either a FOLDER, or --world with 1 to {MAX_SCENES:,} scenes.")
@@ -58,9 +54,12 @@ def run(
 
     if not (encoder := load(model)).probes:
         raise UserError(f"{model}: has no readouts or probes to score. `sdm probe` fits probes.")
-    methods = dict(model=readers.model_reader(encoder)) | (
-        {} if no_baselines else _baselines(encoder)
-    )
+    methods = dict(model=readers.model_reader(encoder))
+    if not no_baselines:
+        matcher = encoder if encoder.config.model.matching else load()
+        methods["no motion"] = readers.no_motion
+        methods["untrained matching"] = readers.untrained_matching(matcher)
+        methods["optical flow"] = readers.optical_flow
     found: dict[str, dict[str, list]] = collections.defaultdict(lambda: {x: [] for x in methods})
     source = readable() if folder else clips.world_clips(world, cover)
     for clip in tqdm(source, "Evaluating", world or len(labelled), unit="clip", mininterval=1):
@@ -81,15 +80,6 @@ def run(
         tables = [*by_sequence.items(), ("all", overall)]
         print(*(columns(_rows(printable(title), x)) for title, x in tables), sep="\n\n")
     return 2 if failed else 0
-
-
-def _baselines(model: Encoder) -> dict[str, readers.Reader]:
-    matcher = model if model.config.model.matching else load()
-    return {
-        "no motion": readers.no_motion,
-        "untrained matching": readers.untrained_matching(matcher),
-        "optical flow": readers.optical_flow,
-    }
 
 
 def _rows(title: str, table: Mapping[str, Mapping[str, float | None]]) -> list[Sequence[str]]:

@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 
 from sdm_jax.data.sources.source import Notes, fingerprint_files
-from sdm_jax.embedding import content, folder, index, library
-from sdm_jax.embedding.index import Index, IndexedVideo
+from sdm_jax.embedding import index
+from sdm_jax.embedding.folder import INDEX, TAGGED, Manifest, Origin, read_manifest
+from sdm_jax.embedding.index import Index, IndexedShot
 from sdm_jax.errors import UserError, printable
 from sdm_jax.files import is_there
 
@@ -37,20 +38,14 @@ def run(
     own = _find(video, shots, among)
     rows = np.flatnonzero(shots.shots[:, 0] == own) if own is not None else np.empty(0, int)
     if own is None:
-        # Only this needs JAX, which takes seconds to start.
-        from sdm_jax.config import compile_cache
-        from sdm_jax.embedding import records
-
-        compile_cache.keep()
-        found = records.query_shots(video, model, manifest, source_fps)
+        found = _read_query(video, model, manifest, source_fps)
         places = np.array([x[:3] for x in found]).reshape(-1, 3)
         wanted = found[_chosen(video, places, shot)].outlines[by]
     else:
         rows = rows[[_chosen(video, shots.shots[rows, 1:], shot)]]
         wanted = shots.outlines[rows[0]]
 
-    matching = manifest.get("matching", False)
-    distances = index.direction_distances(shots.outlines, wanted, compared, matching)
+    distances = index.direction_distances(shots.outlines, wanted, compared, manifest["matching"])
     ranked = (i for i in np.argsort(distances, kind="stable") if i not in rows)
     notes = Notes(str(among))
     nearest = list(itertools.islice(_current(ranked, shots, keep_missing, notes), top))
@@ -69,18 +64,47 @@ def run(
     return 0
 
 
-def _open(among: Path, by: str) -> tuple[dict[str, Any], Index]:
+def _open(among: Path, by: str) -> tuple[Manifest, Index]:
     """Reads the manifest and the index of a folder that `sdm tag` or `sdm embed` wrote."""
-    is_tagged = (among / library.MANIFEST).exists()
-    manifest = library.read_manifest(among) if is_tagged else folder.read_manifest(among)
-    if is_tagged or (among / index.INDEX).exists():
-        shots = index.read(among / index.INDEX, by)
+    manifest = read_manifest(among)
+    if (among / TAGGED).exists() or (among / INDEX).exists():
+        shots = index.read(among / INDEX, by)
     else:
+        from sdm_jax.embedding.tokens import index_of
+
         log.info("%s has no index, so every file is read. `sdm embed` writes one.", among)
-        shots = index.read(io.BytesIO(folder.index_of(among)), by)
+        shots = index.read(io.BytesIO(index_of(among)), by)
     if not len(shots.shots):
         raise UserError(f"{among}: holds no shots. Tag or embed some videos into it first.")
     return manifest, shots
+
+
+def _read_query(
+    path: Path, model: str | None, manifest: Manifest, source_fps: float | None
+) -> list[IndexedShot]:
+    """Outlines a video that is not in the folder, with the model that the folder was made with.
+
+    That is `model`, or else is where it was then. This needs JAX, which takes seconds to start.
+    """
+    from sdm_jax.config import compile_cache
+    from sdm_jax.sdm.loading import load
+    from sdm_jax.tagging.shots import Video, read_videos
+
+    compile_cache.keep()
+    encoder = load(model or manifest["model_path"])
+    same = manifest["model"] in (encoder.digest, encoder.weights_digest)
+    if index.compared_arrays(manifest)["object"] == "object":
+        readout = encoder.probes.get("object")
+        same &= bool(readout and readout.bias.tolist() == manifest["probes"]["object"]["bias"])
+    if not same:
+        raise UserError(
+            f"{path}: is not in the folder, so it needs the model that the folder was made with. "
+            "Give that as --model."
+        )
+    (video,) = read_videos(encoder, [Video(path)], source_fps, window=manifest["window"])
+    if video.error:
+        raise video.error
+    return index.outlined(video.arrays | encoder.motions(video.arrays), video.bounds, manifest)
 
 
 def _find(video: Path, shots: Index, among: Path) -> int | None:
@@ -88,15 +112,14 @@ def _find(video: Path, shots: Index, among: Path) -> int | None:
     path = os.path.realpath(video)
     tokens = os.path.relpath(path, os.path.realpath(among))
     for row, fields in enumerate(shots.videos):
-        if (known := IndexedVideo(*fields)).source != path and known.tokens != tokens:
+        if (known := Origin(*fields)).source != path and known.tokens != tokens:
             continue
-        if not content.has_changed(known):
+        if not known.has_changed():
             return row
         if known.source != path:
             raise UserError(f"{known.source}: has changed since it was embedded. Embed it again.")
-    checksum = content.checksum(content.files_of(video))
-    fingerprint = fingerprint_files([video], None)
-    for row, known in enumerate(itertools.starmap(IndexedVideo, shots.videos)):
+    checksum, fingerprint = Origin.of(video).checksum, fingerprint_files([video], None)
+    for row, known in enumerate(itertools.starmap(Origin, shots.videos)):
         if known.checksum == checksum if known.checksum else known.fingerprint == fingerprint:
             return row
     return None
@@ -122,7 +145,7 @@ def _current(
     """Yields the shots whose videos still hold what was indexed, and notes the others."""
     for shot in ranked:
         video = shots.video_of(shot)
-        if content.has_changed(video):
+        if video.has_changed():
             notes.add("videos left out because they have changed; add them again", video.source)
         elif not (keep_missing or is_there(video.source)):
             notes.add("videos left out because they are gone; see --keep-missing", video.source)

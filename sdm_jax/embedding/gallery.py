@@ -1,4 +1,4 @@
-"""Gathers a tagged folder's journals into its tables, its gallery and its index."""
+"""Gathers a tagged folder's journals into its tables, its index, and a gallery for a browser."""
 
 import collections
 import contextlib
@@ -18,17 +18,17 @@ import numpy as np
 from PIL import Image
 
 from sdm_jax.data.sources.source import Notes
-from sdm_jax.embedding import content, index, library, records
-from sdm_jax.embedding.library import GALLERY, Line, Record
+from sdm_jax.embedding import index, journals
+from sdm_jax.embedding.folder import INDEX
+from sdm_jax.embedding.journals import GALLERY, PICTURES, Line, Record
 from sdm_jax.errors import MALFORMED, printable
-from sdm_jax.files import check_unedited, is_there, write_atomically, write_output
+from sdm_jax.files import check_unedited, is_there, write_output
 from sdm_jax.tagging.shots import COLUMNS, KEPT_FRAMES
 from sdm_jax.tagging.tags import MOVES, STATIC
 from sdm_jax.video.cuts import Picture
 
 log = logging.getLogger(__name__)
 
-PICTURES = "pictures"
 CELL = (256, 144)  # pixels, for each frame of a strip
 TEMPLATE = Path(__file__).with_name("gallery.html")
 FIELDS = (
@@ -42,7 +42,7 @@ def check_replaceable(folder: Path) -> None:
 
     def recorded(rows: Iterable[Mapping[str, Any]]) -> bool:
         """Whether a table from before there were receipts holds only the journals' rows."""
-        known = (row for _, record in library.all_records(folder) for row in record["rows"])
+        known = (row for _, record in journals.all_records(folder) for row in record["rows"])
         with contextlib.suppress(*MALFORMED, csv.Error):
             return set(map(_cells, rows)) <= set(map(_cells, known))
         return False
@@ -50,24 +50,26 @@ def check_replaceable(folder: Path) -> None:
     def lines(data: bytes) -> io.StringIO:
         return io.StringIO(data.decode(errors="replace"))
 
-    check_unedited(folder / library.CSV, lambda x: recorded(csv.DictReader(lines(x))))
-    check_unedited(folder / library.JSON_LINES, lambda x: recorded(map(json.loads, lines(x))))
-    for name in (library.GALLERY, index.INDEX):
+    check_unedited(folder / journals.CSV, lambda x: recorded(csv.DictReader(lines(x))))
+    check_unedited(folder / journals.JSON_LINES, lambda x: recorded(map(json.loads, lines(x))))
+    for name in (journals.GALLERY, INDEX):
         check_unedited(folder / name, lambda _: True)
 
 
 def gather(folder: Path) -> tuple[int, int]:
     """Writes every output from all workers' journals, and counts their videos and shots."""
     finished = None
-    drawn = {name for line, _ in library.all_records(folder) for name in line.pictures}
+    drawn = {name for line, _ in journals.all_records(folder) for name in line.pictures}
     # If another worker finishes meanwhile, these outputs may have replaced its more complete ones.
-    while finished != (finished := library.finished_journals(folder)):
+    while finished != (finished := journals.finished_journals(folder)):
         lines = _current_lines(folder)
         shots = _write_tables(folder, lines)
         write_page(folder, (line.read() for line in lines))
-        outlines = ((line.video, records.shots_of(line.read())) for line in lines)
-        write_output(folder / index.INDEX, index.encode(outlines))
-    remove_strips(folder, drawn.difference(*(line.pictures for line in lines)))
+        outlines = ((line.origin, line.shots()) for line in lines)
+        write_output(folder / INDEX, index.encode(outlines))
+    for name in drawn.difference(*(line.pictures for line in lines)):
+        if re.fullmatch(rf"{PICTURES}/\w*/\w*-\d+\.jpg", name):
+            (folder / name).unlink(missing_ok=True)
     return len(lines), shots
 
 
@@ -79,10 +81,10 @@ def _cells(row: Mapping[str, Any]) -> tuple[tuple[str, str], ...]:
 def _current_lines(folder: Path) -> list[Line]:
     """Returns the record of each video that is still as it was tagged, in the order of names."""
     lines, notes = [], Notes(str(folder))
-    for line in library.scan(folder).values():
-        if content.has_changed(line.video):
+    for line in journals.scan(folder).values():
+        if line.origin.has_changed():
             notes.add("videos left out because they have changed since they were tagged", line.name)
-        elif not is_there(line.video.source):
+        elif not is_there(line.origin.source):
             notes.add("videos left out because they are gone", line.name)
         else:
             lines.append(line)
@@ -90,8 +92,8 @@ def _current_lines(folder: Path) -> list[Line]:
         log.warning("%s", printable(note))
     # Runs from different folders can give two videos one relative name.
     uses = collections.Counter(line.name for line in lines)
-    lines = [x._replace(name=x.video.source) if uses[x.name] > 1 else x for x in lines]
-    return sorted(lines, key=lambda line: (line.name, line.video.source))
+    lines = [x._replace(name=x.origin.source) if uses[x.name] > 1 else x for x in lines]
+    return sorted(lines, key=lambda line: (line.name, line.origin.source))
 
 
 def _write_tables(folder: Path, lines: Sequence[Line]) -> int:
@@ -107,16 +109,13 @@ def _write_tables(folder: Path, lines: Sequence[Line]) -> int:
             writer.writerow(row | dict(video=printable(row["video"])))
             print(json.dumps(row), file=json_lines)
             shots += 1
-    write_output(folder / library.CSV, table.getvalue().encode())
-    write_output(folder / library.JSON_LINES, json_lines.getvalue().encode())
+    write_output(folder / journals.CSV, table.getvalue().encode())
+    write_output(folder / journals.JSON_LINES, json_lines.getvalue().encode())
     return shots
 
 
-def write_strip(folder: Path, checksum: str, shot: int, pictures: Sequence[Picture]) -> str:
-    """Saves KEPT_FRAMES of a shot's pictures side by side, and returns the path within `folder`.
-
-    The video's `checksum` names the file, together with the number of the `shot`.
-    """
+def preview(pictures: Sequence[Picture]) -> bytes:
+    """Returns a JPEG of KEPT_FRAMES of a shot's pictures, side by side."""
     width, height = CELL
     strip = Image.new("RGB", (KEPT_FRAMES * width, height))
     for cell, t in enumerate(np.linspace(0, len(pictures) - 1, KEPT_FRAMES).round().astype(int)):
@@ -125,21 +124,7 @@ def write_strip(folder: Path, checksum: str, shot: int, pictures: Sequence[Pictu
         image = Image.fromarray(pictures[t].frame).resize((across, down), Image.Resampling.BILINEAR)
         strip.paste(image, (cell * width + (width - across) // 2, (height - down) // 2))
     strip.save(buffer := io.BytesIO(), "JPEG", quality=70)
-    name = f"{PICTURES}/{checksum[:2]}/{checksum}-{shot}.jpg"
-    write_atomically(folder / name, buffer.getvalue(), shared=True)
-    return name
-
-
-def remove_strips(folder: Path, names: Iterable[str]) -> None:
-    """Deletes the pictures that `write_strip` gave these names."""
-    for name in names:
-        if re.fullmatch(rf"{PICTURES}/\w*/\w*-\d+\.jpg", name):
-            (folder / name).unlink(missing_ok=True)
-
-
-def holds_strips(folder: Path, path: Path) -> bool:
-    """Whether `path` is one of a tagged folder's own folders of pictures, and so is no video."""
-    return path.parent == (folder / PICTURES).resolve() and len(path.name) == 2
+    return buffer.getvalue()
 
 
 def write_page(folder: Path, records: Iterable[Record]) -> None:

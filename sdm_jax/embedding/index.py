@@ -1,6 +1,6 @@
-"""Measures how alike videos' motions are.
+"""Outlines each shot's motion, keeps a folder's outlines in one file, and compares them.
 
-Axes: V videos, S transitions, K numbers per transition.
+Axes: V videos, M shots, S transitions, K numbers per transition. It needs only NumPy.
 """
 
 import dataclasses
@@ -13,19 +13,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from sdm_jax.embedding.folder import Manifest, Origin
 from sdm_jax.errors import check_format, named_damage
 from sdm_jax.sdm.readout import PROBED_TOKENS
-from sdm_jax.tagging.shots import transitions_by_shot
+from sdm_jax.tagging.tags import transitions_by_shot
 
+FORMAT_VERSION = 1
 PARTS = 4  # so that left and then right differs from standing still
 # Outlines that are much smaller than these count as no motion, and larger ones by their direction.
 # For a matching model's tokens and its object readout, both are about 2% of the frame a second.
 TOKEN_FLOOR, OBJECT_FLOOR = 0.1, 0.007
 CHUNK = 1024  # outlines at a time, which stay in the cache
 RELATIVE_FLOOR = 0.1  # for any other tokens, as a fraction of the median outline's size
-
-FORMAT_VERSION = 1
-INDEX = "shots.index"
 
 
 def outline(rows: np.ndarray) -> np.ndarray:
@@ -35,13 +34,13 @@ def outline(rows: np.ndarray) -> np.ndarray:
     return np.diff(covered, axis=0) @ rows * PARTS / len(rows)
 
 
-def compared_arrays(manifest: Mapping[str, Any]) -> dict[str, str]:
+def compared_arrays(manifest: Manifest) -> dict[str, str]:
     """Names what is compared for the "camera" and the "object", under a folder's model.
 
     Tokens rank better than what a probe reads from them. The exception is a matching model's
     residual token, which mostly says where the object is, so its readout is used.
     """
-    has_readout = manifest.get("matching") and "object" in manifest["probes"]
+    has_readout = manifest["matching"] and "object" in manifest["probes"]
     return dict(camera="primary", object="object" if has_readout else "residual")
 
 
@@ -82,16 +81,6 @@ def direction_distances(
     return found
 
 
-class IndexedVideo(NamedTuple):
-    """Where a video is, and what it held when it was indexed."""
-
-    source: str  # its absolute path
-    checksum: str  # of all its bytes; the first release kept only the fingerprint
-    stat: str  # of its size and times
-    fingerprint: str = ""
-    tokens: str = ""  # the path of its .npz within the folder, if it has one
-
-
 class IndexedShot(NamedTuple):
     """A shot with at least one transition."""
 
@@ -106,7 +95,7 @@ class Index:
     """The shots of a folder, with the outlines of one kind of motion.
 
     Attributes:
-        videos: The fields of each `IndexedVideo`.
+        videos: The fields of each `Origin`.
         shots: [M, 4]: each shot's row in `videos`, its number, its start and its end.
         outlines: float32 [M, PARTS, K].
     """
@@ -115,12 +104,12 @@ class Index:
     shots: np.ndarray
     outlines: np.ndarray
 
-    def video_of(self, shot: int) -> IndexedVideo:
-        return IndexedVideo(*self.videos[int(self.shots[shot, 0])])
+    def video_of(self, shot: int) -> Origin:
+        return Origin(*self.videos[int(self.shots[shot, 0])])
 
 
 def outlined(
-    arrays: Mapping[str, np.ndarray], bounds: Sequence[float], manifest: Mapping[str, Any]
+    arrays: Mapping[str, np.ndarray], bounds: Sequence[float], manifest: Manifest
 ) -> list[IndexedShot]:
     """Outlines the motion of each shot that has a readable transition.
 
@@ -145,9 +134,9 @@ def outlined(
     ]
 
 
-def encode(videos: Iterable[tuple[IndexedVideo, Iterable[IndexedShot]]]) -> bytes:
+def encode(videos: Iterable[tuple[Origin, Iterable[IndexedShot]]]) -> bytes:
     """Returns the bytes of an index file, which is an uncompressed .npz."""
-    listed: list[IndexedVideo] = []
+    listed: list[Origin] = []
     places: list[tuple[float, ...]] = []
     outlines: dict[str, list[np.ndarray]] = {of: [] for of in PROBED_TOKENS}
     for video, shots in videos:

@@ -1,13 +1,12 @@
-"""Finds the videos among the files and folders of a command line."""
+"""Finds the videos of a command line, and reads those whose outputs are missing or outdated."""
 
 import dataclasses
+import itertools
 import logging
 import os
-import sys
-import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Any
 
 from tqdm import tqdm
 
@@ -15,15 +14,15 @@ from sdm_jax.data.sources.folder import VIDEO_SUFFIXES, find_videos, walk
 from sdm_jax.data.tables import read_shots, read_text
 from sdm_jax.errors import UserError, named, printable
 from sdm_jax.reporting import terminal
+from sdm_jax.tagging.shots import Model, Video, read_videos
 from sdm_jax.video.images import IMAGE_SUFFIXES
+from sdm_jax.video.reading import applied_rate
 
 SOUND_SUFFIXES = (".aac", ".aif", ".aiff", ".flac", ".m4a", ".mp3", ".ogg", ".opus", ".wav", ".wma")
 NEVER_VIDEOS = (*IMAGE_SUFFIXES, ".csv", ".json", ".md", ".npz", ".srt", ".txt")
 
 
-LOG_SECONDS = 15  # between the lines of a log
-
-Item = TypeVar("Item")
+Save = Callable[[Video], None]  # writes the outputs of a video that was read
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +30,6 @@ log = logging.getLogger(__name__)
 @dataclasses.dataclass(frozen=True)
 class Input:
     path: Path  # as the user gave it, or under the folder that they gave
-    files: list[Path]  # that hold its content: itself, or a folder's images
     stem: Path  # of its outputs, which mirror a given folder
     cuts: list[float] | None = None  # the times of its cuts, if the user gave them
 
@@ -53,11 +51,12 @@ def list_inputs(
     if not (given or listed):
         raise UserError("Give some videos or folders, or a file of their paths as --list.")
     found: dict[str, Input] = {}
-    empty, starts = 0, _read_cuts(cuts) if cuts else {}
+    shots = read_shots(cuts) if cuts else {}
+    empty, starts = 0, {video: [x for x in own if x > 0] for video, own in shots.items()}
     with terminal.stage("Listing the videos"):
         for path in [*given, *(_read_list(listed) if listed else ())]:
             is_folder = os.path.isdir(path)  # noqa: PTH112, as `Path.is_dir` raises on some paths.
-            videos = list(_under(path)) if is_folder else [Input(path, [path], Path(path.stem))]
+            videos = list(_under(path)) if is_folder else [Input(path, Path(path.stem))]
             if not videos:
                 empty += 1
                 cure = "Give video files, or folders that hold them."
@@ -75,11 +74,6 @@ def _read_list(path: Path) -> list[Path]:
     return paths
 
 
-def _read_cuts(path: Path) -> dict[str, list[float]]:
-    """Returns the starts of each video's shots after its first, by its absolute path."""
-    return {video: [x for x in shots if x > 0] for video, shots in read_shots(path).items()}
-
-
 def _under(root: Path) -> Iterator[Input]:
     found = list(find_videos(root))
     taken = {file for _, files in found for file in files}
@@ -87,47 +81,60 @@ def _under(root: Path) -> Iterator[Input]:
     others = [path for path in walked if path not in taken]
     # Sound is tried, and so is named: some such files do hold pictures.
     found += [(path, [path]) for path in others if path.suffix.lower() in SOUND_SUFFIXES]
-    if odd := {path.suffix.lower() for path in others} - {
-        *SOUND_SUFFIXES,
-        *NEVER_VIDEOS,
-        *VIDEO_SUFFIXES,
-    }:
+    known = {*SOUND_SUFFIXES, *NEVER_VIDEOS, *VIDEO_SUFFIXES}
+    if odd := {path.suffix.lower() for path in others} - known:
         kinds = printable(", ".join(sorted(x or "no suffix" for x in odd)[:10]))
         log.info("%s: files with %s are left out. Name any that is a video.", root, kinds)
     for path, files in sorted(found):
         relative = path.relative_to(root)
         if files == [path]:
-            yield Input(path, files, relative.with_suffix(""))
+            yield Input(path, relative.with_suffix(""))
         else:
-            yield Input(path, files, relative if relative.name else Path(root.resolve().name))
+            yield Input(path, relative if relative.name else Path(root.resolve().name))
 
 
-class Progress(Generic[Item]):
-    """Counts the videos that are taken from it, and their frames, so one long video shows too."""
+def resume(
+    model: Model,
+    inputs: Sequence[Input],
+    unfinished: Callable[[Input, float | None], Save | None],
+    source_fps: float | None,
+    **reading: Any,
+) -> tuple[int, int]:
+    """Reads and saves the unfinished videos. Counts those that were finished, and the bad ones.
 
-    def __init__(self, videos: Collection[Item], title: str) -> None:
-        self._videos, self._title, self._taken, self._frames = videos, title, 0, 0
-        self._bar = tqdm(None, title, len(videos), unit="video", miniters=0, disable=None)
-        self._logged = time.monotonic()
+    Args:
+        model: Gives the tokens.
+        inputs: The videos.
+        unfinished: Is given a video and, if it states no rate, the one at which it is read. It
+            returns what will save the video's outputs, or None if they are there already.
+        source_fps: The rate of videos that state none.
+        **reading: Further arguments of `read_videos`.
+    """
+    pending: dict[Video, Save] = {}
+    finished, failed, frames = 0, 0, itertools.count(1)
+    bar = tqdm(None, "Reading", len(inputs), unit="video", mininterval=1, miniters=0)
 
-    def __iter__(self) -> Iterator[Item]:
-        for video in self._videos:
-            self._taken += 1
-            self._show(videos=1)
-            yield video
+    def todo() -> Iterator[Video]:
+        nonlocal finished
+        for x in inputs:
+            if save := unfinished(x, applied_rate(x.path, source_fps)):
+                pending[video := Video(x.path, x.cuts)] = save
+                yield video
+            else:
+                finished += 1
+                bar.update()
 
-    def add_frame(self) -> None:
-        self._frames += 1
-        self._show(videos=0)
+    def count_frame() -> None:  # so that one long video shows progress too
+        bar.set_postfix_str(f"{next(frames):,} frames", refresh=False)
+        bar.update(0)
 
-    def close(self) -> None:
-        self._bar.close()
-
-    def _show(self, videos: int) -> None:
-        if sys.stderr.isatty():
-            self._bar.set_postfix_str(f"{self._frames:,} frames", refresh=False)
-            self._bar.update(videos)
-        elif time.monotonic() >= self._logged + LOG_SECONDS:
-            self._logged = time.monotonic()
-            frames = f", {self._frames:,} frames" if self._frames else ""
-            log.info("%s: video %d of %d%s", self._title, self._taken, len(self._videos), frames)
+    with bar:
+        for video in read_videos(model, todo(), source_fps, count_frame, **reading):
+            save = pending.pop(video)
+            if video.error:
+                failed += 1
+                log.error("Skipped %s", printable(str(video.error)))
+            else:
+                save(video)
+            bar.update()
+    return finished, failed

@@ -1,4 +1,8 @@
-"""Makes a video of a clip with the camera's and the object's motion drawn on its frames."""
+"""Makes a video with the motion that its tokens stand for drawn as arrows and a region.
+
+Axes: G points along a side of the frame, D width. Displacements are (right, down), as fractions of
+the frame's width and height.
+"""
 
 import io
 import itertools
@@ -15,7 +19,7 @@ from sdm_jax.layers.grid import places
 from sdm_jax.reporting.maps import movie
 from sdm_jax.sdm.matching import fields
 from sdm_jax.sdm.trained import Encoder, Motion
-from sdm_jax.tagging.evidence import FOCAL_LENGTH
+from sdm_jax.tagging.evidence import FOCAL_LENGTH, pose_flows
 from sdm_jax.video.bars import without_bars
 from sdm_jax.video.cuts import Picture
 from sdm_jax.video.reading import iter_frames
@@ -136,11 +140,9 @@ def pose_field(pose: np.ndarray, extent: np.ndarray) -> np.ndarray:
             is taken to be flat, and one unit away.
         extent: The frame's width and height, in units of its longer side.
     """
-    x, y = ((places(SIDE**2) - 0.5) * extent / FOCAL_LENGTH).T
-    (right, down, forward), (yaw, pitch, roll) = pose[:3], np.radians(pose[3:])
-    u = forward * x - right - yaw * (1 + x * x) + pitch * x * y + roll * y
-    v = forward * y - down + pitch * (1 + y * y) - yaw * x * y - roll * x
-    return (FOCAL_LENGTH * np.column_stack([u, v]) / extent).reshape(SIDE, SIDE, 2)
+    flows = pose_flows((places(SIDE**2) - 0.5) * extent / FOCAL_LENGTH)
+    flow = flows @ np.concatenate([pose[:3], np.radians(pose[3:])])
+    return (FOCAL_LENGTH * flow / extent).reshape(SIDE, SIDE, 2)
 
 
 def _from_fields(model: Encoder, motion: Motion) -> Flow:

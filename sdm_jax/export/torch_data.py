@@ -16,8 +16,8 @@ import torch.utils.data
 from torch import Tensor
 
 from sdm_jax.errors import UserError, named
-from sdm_jax.video.bars import without_bars
-from sdm_jax.video.images import checked_frames, resize
+from sdm_jax.video.bars import pictures_of
+from sdm_jax.video.images import checked_frames
 from sdm_jax.video.reading import at_rate, iter_frames, listed_clips
 
 # A video is a file, a folder of images, or uint8 RGB frames [H, W, 3] of any size.
@@ -113,8 +113,8 @@ def model_frames(
     if isinstance(clip, str | os.PathLike):
         clip, source_fps = iter_frames(clip, fps, None, source_fps=source_fps), None
     arrays = (checked_frames([x.cpu().numpy() if isinstance(x, Tensor) else x]) for x in clip)
-    for frame in without_bars(x[0] for x in at_rate(arrays, fps, source_fps)):
-        yield torch.from_numpy(resize(frame[None], size)[0])
+    for frame in pictures_of((x[0] for x in at_rate(arrays, fps, source_fps)), size):
+        yield torch.from_numpy(frame)
 
 
 def check_count(name: str, count: int, least: int) -> None:

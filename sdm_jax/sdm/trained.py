@@ -30,8 +30,8 @@ from sdm_jax.sdm.readout import PROBED_TOKENS, Readout, check_finite
 from sdm_jax.sdm.variants import build_model
 from sdm_jax.tagging import shots
 from sdm_jax.tagging.shots import Arrays, Row
-from sdm_jax.video.bars import without_bars
-from sdm_jax.video.images import checked_frames, resize
+from sdm_jax.video.bars import pictures_of
+from sdm_jax.video.images import checked_frames
 from sdm_jax.video.reading import (
     at_rate,
     check_window,
@@ -88,7 +88,7 @@ class Encoder:
         window: int = 0,
         source_fps: float | None = None,
     ) -> Motion:
-        """Returns the motion tokens of one video's picture, without any bars around it.
+        """Returns the motion tokens of one video's picture, without any bars or captions.
 
         Args:
             frames: A video file, a folder of images, or uint8 RGB [T, H, W, 3] of any size.
@@ -144,8 +144,6 @@ class Encoder:
         """
         shots.check_can_tag(self)
         (read,) = shots.read_videos(self, [shots.Video(Path(video), cuts)], source_fps)
-        if read.error:
-            raise read.error
         return shots.rows_of(self, read)
 
     def stream(
@@ -175,10 +173,11 @@ class Encoder:
             window: The recurrence restarts for each run of this many frames, or never if it is 0.
         """
         check_window(window)
+        size = self.config.features.image_size
         items = (
             ((key, t), frame, restarts_at(t, window))
             for key, frames in videos
-            for t, frame in enumerate(without_bars(checked_frames([x])[0] for x in frames))
+            for t, frame in enumerate(pictures_of((checked_frames([x])[0] for x in frames), size))
         )
         # Frame 0 ends no transition.
         return ((key, motion) for (key, t), motion, _ in self.transitions(items) if t)
@@ -189,11 +188,11 @@ class Encoder:
         """Yields each item's key, with the tokens and any matches that lead to its frame.
 
         Args:
-            items: Any key, a uint8 frame [H, W, 3], and whether the recurrence restarts for the
-                transition to that frame from the item before it.
+            items: Any key, a uint8 frame [H, W, 3] at the model's size, and whether the recurrence
+                restarts for the transition to that frame from the item before it.
         """
         size, batch = self.config.features.image_size, frames_per_call()
-        resized = ((key, resize(frame[None], size)[0], restart) for key, frame, restart in items)
+        items = iter(items)
         zeros = jnp.zeros(((size // self.backbone.patch_size) ** 2, self.model.channels))
         carry = (zeros, self.model.bind({"params": self.params}).initial_tokens(1))
         # Unless the first carry is committed to a device, the second call compiles again.
@@ -202,7 +201,7 @@ class Encoder:
         outputs: Any = None
         while True:
             # The device works on one batch while the next is decoded.
-            chunk = list(itertools.islice(resized, batch))
+            chunk = list(itertools.islice(items, batch))
             outputs = jax.device_get(outputs)
             for i, key in enumerate(keys):
                 tokens, matches = jax.tree.map(operator.itemgetter(i), outputs)

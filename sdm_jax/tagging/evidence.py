@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sdm_jax.layers import grid
-from sdm_jax.tagging.tags import Measures, Tags, tags_of
+from sdm_jax.tagging.tags import Measures, Tags, length, tags_of
+from sdm_jax.video.bars import CAPTIONS
 
-FOCAL_LENGTH = 0.85  # in frames, of a typical lens
+FOCAL_LENGTH = 0.85  # of a typical lens, in the picture's longer side
 # A transition is readable if this fraction of the patches match, and agree on the camera's motion.
 MIN_AGREEING = 0.055
 MIN_READABLE = 1 / 3  # A shot is tagged if this fraction of its transitions are readable.
@@ -21,7 +22,6 @@ MIN_READABLE = 1 / 3  # A shot is tagged if this fraction of its transitions are
 # are above the second.
 STRUCTURE, CORNER = 0.1, 0.02
 MATCHED, UNMATCHED = 0.3, 0.5  # the most error of a match, and the least of a patch without one
-CAPTIONS = 0.25  # Subtitles and logos lie within this fraction of the top or the bottom.
 # Something moves if the object readout's speed, with these allowances for the fractions of the
 # picture that have changed and that move on their own, is above the first of PARALLAX plus the
 # second times the root of the camera's speed, up to FASTEST.
@@ -55,17 +55,17 @@ class Evidence(NamedTuple):
             return cls(True, aspect)
         displacement, error, (xx, xy, yy) = matches.displacement, matches.error, matches.structure.T
         place, field = grid.places(len(error)) - 0.5, _field(primary, len(error))
-        gap, speed = displacement - field, np.median(_length(field))
+        gap, speed = displacement - field, np.median(length(field))
         textured = (xx + yy > STRUCTURE) & (np.abs(place - field) < 0.47).all(axis=1)
         matched = textured & (error < MATCHED)
-        agrees = matched & (_length(gap) < grid.TOLERANCE + speed / 10)
+        agrees = matched & (length(gap) < grid.TOLERANCE + speed / 10)
 
         outer = np.abs(place[:, 1]) > 0.5 - CAPTIONS
-        stays = _length(displacement) < 0.6 * _length(field)
+        stays = length(displacement) < 0.6 * length(field)
         corner = xx + yy - np.hypot(xx - yy, 2 * xy) > 2 * CORNER
-        apart = matched & corner & ~(outer & stays) & (_length(gap) > 0.003 + speed / 20)
+        apart = matched & corner & ~(outer & stays) & (length(gap) > 0.003 + speed / 20)
         own, others = np.split(grid.neighbourhood(len(error)), [1])
-        alike = apart[others] & (others != own) & (_length(gap[others] - gap) < _length(gap) / 2)
+        alike = apart[others] & (others != own) & (length(gap[others] - gap) < length(gap) / 2)
         movers = apart & alike.any(axis=0)
         changed = (textured & ~outer & (error > UNMATCHED)).sum() / (textured.sum() + 10)
 
@@ -103,11 +103,8 @@ def read_tags(arrays: Mapping[str, np.ndarray], evidence: Sequence[Evidence], fp
     affine = rate * affine if has_matches else _from_pose(pose, extent)
     slopes = np.square(affine[:, [1, 2, 4, 5]]).sum(axis=1) / 12
     speed = np.sqrt(np.square(affine[:, [0, 3]] / extent).sum(axis=1) + slopes).mean()
-    allowed, object_speed = (
-        PARALLAX[0] + PARALLAX[1] * np.sqrt(min(speed, FASTEST)),
-        _length(objects).mean(),
-    )
-    moving, parallax = object_speed / allowed, math.inf
+    allowed = PARALLAX[0] + PARALLAX[1] * np.sqrt(min(speed, FASTEST))
+    moving, parallax = length(objects).mean() / allowed, math.inf
     if has_matches:
         moving += (CHANGED_SPEED * changed + MOVERS_SPEED * movers) / allowed
         moving = min(moving, movers / (MIN_MOVERS[0] + MIN_MOVERS[1] * changed / (1 + 2 * speed)))
@@ -115,6 +112,16 @@ def read_tags(arrays: Mapping[str, np.ndarray], evidence: Sequence[Evidence], fp
         inwards = np.sign(affine[:, 1] + affine[:, 5])[:, None]
         parallax = _parallax((inwards * rate * arrays["primary"][readable]).mean(axis=0), extent)
     return tags_of(Measures(affine, pose, objects, moving, extent, parallax), fps)
+
+
+def pose_flows(points: np.ndarray) -> np.ndarray:
+    """Returns the flow [N, 2, 6] that a unit of each of the camera's six motions causes.
+
+    The points [N, 2] and their flow are in focal lengths, their depth is 1, and angles are radians.
+    """
+    (x, y), one = points.T, np.ones(len(points))
+    across, down = [-one, 0 * x, x, -1 - x * x, x * y, y], [0 * x, -one, y, -x * y, 1 + y * y, -x]
+    return np.array([across, down]).transpose(2, 0, 1)
 
 
 def _robust_affine(places: np.ndarray, displacements: np.ndarray) -> np.ndarray:
@@ -125,7 +132,7 @@ def _robust_affine(places: np.ndarray, displacements: np.ndarray) -> np.ndarray:
     for _ in range(4):
         normal = (weights * design).T @ design + 1e-3 * np.eye(3)
         affine = np.linalg.solve(normal, (weights * design).T @ displacements)
-        errors = _length(displacements - design @ affine)[:, None]
+        errors = length(displacements - design @ affine)[:, None]
         weights = 1 / (1 + np.square(errors / (2 * np.median(errors) + 1e-4)))
     return affine.T.ravel()
 
@@ -163,7 +170,3 @@ def _basis(patches: int, count: int) -> np.ndarray:
 def _extent(aspect: float) -> np.ndarray:
     """Returns the width and the height of a picture whose area is 1."""
     return np.sqrt([aspect, 1 / aspect])
-
-
-def _length(vectors: np.ndarray) -> np.ndarray:
-    return np.linalg.norm(vectors, axis=-1)

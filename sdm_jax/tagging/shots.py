@@ -18,7 +18,8 @@ from sdm_jax.data.prefetching import prefetched
 from sdm_jax.errors import UserError
 from sdm_jax.files import shown_name
 from sdm_jax.tagging.evidence import Evidence, read_tags
-from sdm_jax.tagging.tags import Tags
+from sdm_jax.tagging.tags import Tags, transitions_by_shot
+from sdm_jax.video.bars import without_captions
 from sdm_jax.video.cuts import MarkedVideo, Picture
 from sdm_jax.video.reading import restarts_at
 
@@ -27,6 +28,7 @@ KEPT_FRAMES = 6  # A shot keeps this many to twice as many of its frames, evenly
 SETTLED = 16  # Once a frame has been repeated this often, its tokens are repeated too.
 
 Arrays = dict[str, np.ndarray]
+Preview = Callable[[list[Picture]], bytes]
 Row = dict[str, Any]  # by the names in COLUMNS
 
 
@@ -55,14 +57,16 @@ class Video:
         arrays: `primary` and `residual` [S, D], `cuts` and `steps` [S], and `times` [S + 1], as
             `sdm embed` saves them.
         evidence: What the matches say of each transition.
+        previews: The preview of each shot, by its start, if any were asked for.
         error: What stopped it from being read, if anything did.
     """
 
     path: Path
     cuts: Sequence[float] | None = None
     seconds: float = 0.0
-    arrays: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    arrays: Arrays = dataclasses.field(default_factory=dict)
     evidence: list[Evidence] = dataclasses.field(default_factory=list)
+    previews: dict[float, bytes] = dataclasses.field(default_factory=dict)
     error: UserError | None = None
 
     @property
@@ -105,8 +109,8 @@ def read_videos(
     model: Model,
     videos: Iterable[Video],
     source_fps: float | None = None,
-    on_shot: Callable[[Video, float, list[Picture]], None] | None = None,
     on_transition: Callable[[], None] | None = None,
+    preview: Preview | None = None,
     window: int = 0,
 ) -> Iterator[Video]:
     """Reads each video and yields it, in order. The recurrence restarts in every shot.
@@ -115,8 +119,8 @@ def read_videos(
         model: Gives the tokens.
         videos: The videos to read.
         source_fps: The rate of those that state none.
-        on_shot: Called with the start of each shot that has any pictures, and a few of them.
         on_transition: Called for each transition that gets its tokens, to show progress.
+        preview: Makes a shot's preview from a few of its pictures, if it has any.
         window: The recurrence also restarts for each run of this many frames, unless it is 0.
     """
     fps, size = model.config.features.fps, model.config.features.image_size
@@ -139,8 +143,8 @@ def read_videos(
     def items(video: Video, pictures: Iterator[Picture]) -> Iterator[tuple[Any, np.ndarray, bool]]:
         unfinished.append(reading := _Reading(video))
         t = repeats = 0
-        last = None
-        for picture in _previewed(video, pictures, on_shot) if on_shot else pictures:
+        last = before = None
+        for picture in _previewed(video, pictures, preview) if preview else pictures:
             if last is None:
                 yield None, picture.frame, False
             else:
@@ -151,8 +155,10 @@ def read_videos(
                 reading.plan.append((picture.cut, len(frames)))
                 key = reading, last.shape, picture.shape
                 for i, frame in enumerate(frames):
-                    yield key, frame, restarts_at(t, window) and not i
-            last = picture
+                    hidden = without_captions(before, frame) if t else frame
+                    yield key, hidden, restarts_at(t, window) and not i
+                    before = frame
+            last, before = picture, picture.frame
 
     with contextlib.closing(prefetched((x, decoded(x)) for x in videos)) as ahead:
         frames = itertools.chain.from_iterable(itertools.starmap(items, ahead))
@@ -171,15 +177,13 @@ def read_videos(
     yield from (x.finished(fps) for x in unfinished)
 
 
-def _previewed(
-    video: Video, pictures: Iterable[Picture], show: Callable[[Video, float, list[Picture]], None]
-) -> Iterator[Picture]:
-    """Passes pictures on, and shows a few of each shot's at its end."""
+def _previewed(video: Video, pictures: Iterable[Picture], preview: Preview) -> Iterator[Picture]:
+    """Passes pictures on, and previews a few of each shot's at its end."""
     start, kept, count, stride = 0.0, list[Picture](), 0, 1
     for picture in pictures:
         if picture.cut is not None:
             if picture.cut != start:
-                show(video, start, kept)
+                video.previews[start] = preview(kept)
             start, kept, count, stride = picture.cut, [], 0, 1
         if count % stride == 0:
             kept.append(picture)
@@ -188,7 +192,7 @@ def _previewed(
         count += 1
         yield picture
     if kept:
-        show(video, start, kept)
+        video.previews[start] = preview(kept)
 
 
 def check_can_tag(model: Model) -> None:
@@ -201,30 +205,16 @@ def check_can_tag(model: Model) -> None:
 
 
 def rows_of(model: Model, video: Video) -> list[Row]:
-    """Returns one row of tags for each of a video's shots."""
+    """Returns one row of tags for each of a video's shots, or raises its error."""
+    if video.error:
+        raise video.error
     fps, rows = model.config.features.fps, []
     # Geometry sharpens a true arc, but also makes one of a mover or a caption before a pan.
     arrays = video.arrays | model.motions(video.arrays, refined=False)
     shots = transitions_by_shot(video.bounds, arrays.pop("times"), np.isnan(arrays["cuts"]))
-    for i, ((start, end), own) in enumerate(
-        zip(itertools.pairwise(video.bounds), shots, strict=True)
-    ):
-        evidence = [video.evidence[t] for t in own]
+    for i, (start, end) in enumerate(itertools.pairwise(video.bounds)):
+        own, evidence = shots[i], [video.evidence[t] for t in shots[i]]
         tags = read_tags({name: x[own] for name, x in arrays.items()}, evidence, fps)
         place = dict(shot=i, start_s=round(start, 3), end_s=round(end, 3))
         rows.append(dict(video=shown_name(video.path), **place, **tags._asdict()))
     return rows
-
-
-def transitions_by_shot(
-    bounds: Sequence[float], times: np.ndarray, wanted: np.ndarray
-) -> list[np.ndarray]:
-    """Returns the indices of each shot's transitions, among those that are `wanted` [S].
-
-    Args:
-        bounds: The times at which the shots start, and at which the last one ends.
-        times: The time of each frame, [S + 1].
-        wanted: Which transitions to keep. None of them may span an edit.
-    """
-    middles = ((times[:-1] + times[1:]) / 2)[wanted]
-    return np.split(np.flatnonzero(wanted), np.searchsorted(middles, bounds[1:-1]))

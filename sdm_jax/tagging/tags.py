@@ -9,6 +9,7 @@ Axes: S transitions.
 
 import itertools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -84,6 +85,20 @@ class Measures(NamedTuple):
     parallax: float = math.inf
 
 
+def transitions_by_shot(
+    bounds: Sequence[float], times: np.ndarray, wanted: np.ndarray
+) -> list[np.ndarray]:
+    """Returns the indices of each shot's transitions, among those that are `wanted` [S].
+
+    Args:
+        bounds: The times at which the shots start, and at which the last one ends.
+        times: The time of each frame, [S + 1].
+        wanted: Which transitions to keep. None of them may span an edit.
+    """
+    middles = ((times[:-1] + times[1:]) / 2)[wanted]
+    return np.split(np.flatnonzero(wanted), np.searchsorted(middles, bounds[1:-1]))
+
+
 def tags_of(shot: Measures, fps: float) -> Tags:
     """Tags a shot that has `fps` transitions a second. One with none gets `unknown`."""
     if not (seconds := len(shot.affine) / fps):
@@ -101,11 +116,11 @@ def tags_of(shot: Measures, fps: float) -> Tags:
     travels = _ranked({name: x for name, x in travel.items() if x > floor}, "")
 
     units = np.array([*shot.extent, 1, 1])  # The columns are in the picture's widths and heights.
-    speed = _length(camera / units * REACH).mean()
-    shake = _length((camera - smooth) / units * REACH).mean()
+    speed = length(camera / units * REACH).mean()
+    shake = length((camera - smooth) / units * REACH).mean()
     is_handheld = _jitter(camera) > HANDHELD[0] + HANDHELD[1] * speed
     confidence = _probability(_clearness(smooth, seconds).max()) * _probability(shot.moving)
-    numbers = [speed, _length(shot.objects).mean(), *camera.mean(axis=0) / units, shake, confidence]
+    numbers = [speed, length(shot.objects).mean(), *camera.mean(axis=0) / units, shake, confidence]
     return Tags._make(
         [
             "+".join(_ranked(strengths)),
@@ -174,16 +189,16 @@ def _jitter(camera: np.ndarray) -> float:
     """Returns the typical jerk across the camera's way. Repeated frames only jerk along it."""
     jerks, way = np.diff(camera * REACH, 2, axis=0), (camera * REACH).mean(axis=0)
     across = jerks - np.outer(jerks @ way, way) / (way @ way + MIN_SPEED**2)
-    return float(np.median(_length(across))) if len(across) else 0.0
+    return float(np.median(length(across))) if len(across) else 0.0
 
 
 def _follows(shot: Measures) -> bool:
     """Returns whether the main object moves the way that the camera does."""
     camera = -shot.affine[:, [0, 3]]
-    return (shot.objects * camera).sum() > MIN_FOLLOWING * _length(shot.objects) @ _length(camera)
+    return (shot.objects * camera).sum() > MIN_FOLLOWING * length(shot.objects) @ length(camera)
 
 
-def _length(vectors: np.ndarray) -> np.ndarray:
+def length(vectors: np.ndarray) -> np.ndarray:
     return np.linalg.norm(vectors, axis=-1)
 
 

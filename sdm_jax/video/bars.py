@@ -1,6 +1,6 @@
-"""Crops frames to their picture, without the plain or blurred bars on either side of it.
+"""Finds the picture in a frame, without the plain or blurred bars beside it or the captions on it.
 
-Bars stay in place while the camera moves, so they would look like a still background. They are
+Both stay in place while the camera moves, so they would look like a still background. Bars are
 known by two straight edges, equally far from the middle, outside which there is no detail.
 """
 
@@ -9,15 +9,56 @@ import itertools
 from collections.abc import Iterable, Iterator
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageFilter
+
+from sdm_jax.video.images import resize
 
 BAR_FRAMES = 8  # Bars must stay in place for this many frames.
 BAR_WIDTHS = (0.02, 0.38)  # the least and the most of a side that one bar takes
 # Detail is the mean second difference of a line of pixels, in grey levels up to _MOST_DETAIL.
 _BAR_DETAIL, _EDGE_DETAIL, _MOST_DETAIL = 1.0, 2.5, 16
 _MEASURED_SIDE = 640  # Larger frames are measured at a fraction of their size.
+CAPTIONS = 0.25  # Subtitles and logos lie within this fraction of the top or the bottom.
+# They fill at least this many squares of this side, with edges of this contrast in grey levels.
+_CAPTION_SQUARES, _CAPTION_SIDE, _CAPTION_EDGE = 6, 8, 20
 
 Box = tuple[slice, slice]  # the rows and the columns of a picture
+
+
+def pictures_of(frames: Iterable[np.ndarray], size: int) -> Iterator[np.ndarray]:
+    """Yields a video's uint8 frames [H, W, 3] as a model should see them, [size, size, 3]."""
+    before = None
+    for (frame,) in (resize(x[None], size) for x in without_bars(frames)):
+        yield without_captions(before, frame)
+        before = frame
+
+
+def without_captions(before: np.ndarray | None, frame: np.ndarray) -> np.ndarray:
+    """Hides what has stayed in place near the top or the bottom of a frame whose middle has moved.
+
+    Noise hides it, since a blur would also stay in place, and be matched.
+    """
+    if before is None:
+        return frame
+    greys = np.array([Image.fromarray(x).convert("L") for x in (before, frame)], np.float32)
+    old, new = np.stack(np.gradient(greys, axis=(1, 2)), axis=1)  # each [2, H, W]
+    is_edge = np.abs(new) > _CAPTION_EDGE
+    edges, still = (
+        np.array([Image.fromarray(np.float32(1) * x).reduce(_CAPTION_SIDE) for x in pixels])
+        for pixels in (is_edge, is_edge & (np.abs(new - old) < np.abs(new) / 3))
+    )
+    middle = np.abs((np.arange(rows := edges.shape[1]) + 0.5) / rows - 0.5) < 0.5 - CAPTIONS
+    has_moved = (still[:, middle].sum(axis=(1, 2)) < 0.3 * edges[:, middle].sum(axis=(1, 2))).any()
+    # An edge along the motion looks still too, so those of both directions must stay.
+    found = (still > np.maximum(edges / 2, 0.1)).all(axis=0) & ~middle[:, None]
+    if not has_moved or found.sum() < _CAPTION_SQUARES:
+        return frame
+    image, mask = Image.fromarray(frame), Image.fromarray(np.uint8(255) * found)
+    mask = mask.filter(ImageFilter.MaxFilter(3)).resize(image.size, Image.Resampling.BILINEAR)
+    noise = np.random.default_rng(frame.sum()).integers(-40, 41, (*frame.shape[:2], 1))
+    coarse = noise.repeat(2, axis=0).repeat(2, axis=1)[: image.height, : image.width]
+    hidden = (np.asarray(image.filter(ImageFilter.GaussianBlur(12))) + coarse).clip(0, 255)
+    return np.array(Image.composite(Image.fromarray(hidden.astype(np.uint8)), image, mask))
 
 
 def without_bars(frames: Iterable[np.ndarray]) -> Iterator[np.ndarray]:

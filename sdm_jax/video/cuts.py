@@ -1,4 +1,4 @@
-"""Finds the edits between a video's shots: cuts, fades, dissolves and wipes.
+"""Reads a video's frames in one pass, and marks its edits: cuts, fades, dissolves and wipes.
 
 Optical flow follows the picture through small grey copies of its frames. The loss between two
 frames is the part of their pattern that differs along that flow, from 0 to about 1. It ignores

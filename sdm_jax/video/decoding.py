@@ -1,4 +1,7 @@
-"""Decodes a video file as a player shows it: every frame upright, and with its time."""
+"""Decodes a video as a player shows it: every frame upright, in 8-bit RGB, and with its time.
+
+Axes: H and W pixels.
+"""
 
 import bisect
 import dataclasses
@@ -85,7 +88,28 @@ class DecodedFrame:
     orientation: bytes | None
 
     def __call__(self) -> Image.Image:
-        return _shown(self.path, self.frame, self.track, self.orientation)
+        """Returns the frame in RGB, cropped, with square pixels, and oriented for display."""
+        path, frame, track = self.path, self.frame, self.track
+        left, top, right, bottom = track.margins
+        if min(track.margins) < 0 or left + right >= frame.width or top + bottom >= frame.height:
+            left = top = right = bottom = 0
+        width = max(1, round((frame.width - left - right) * track.aspect))
+        check_frame_size(path, width, frame.height)
+        with as_user_error(path, "a video"):
+            try:
+                # Screen recorders fill the fourth byte of raw pixels in AVI with zeros.
+                image = frame_to_rgb(
+                    frame, opaque=(track.format, track.codec) == ("avi", "rawvideo")
+                )
+            except av.FFmpegError as error:
+                raise UserError(
+                    f"{path}: its colours cannot be turned into RGB ({error.strerror}). "
+                    "Convert it to H.264 in BT.709."
+                ) from error
+            if left or top or right or bottom:
+                image = image.crop((left, top, frame.width - right, frame.height - bottom))
+            image = resize_image(image, width, image.height)
+            return _oriented(image, self.orientation) if self.orientation else image
 
 
 def decode(path: Path, source_fps: float | None = None) -> Iterator[tuple[float, LazyImage]]:
@@ -104,8 +128,8 @@ def decode(path: Path, source_fps: float | None = None) -> Iterator[tuple[float,
             return
         pictures = _pictures(path, Fraction(source_fps or ASSUMED_FPS))
         timed = _sort_times(_timed_frames(path, pictures, notices))
-        for i, (seconds, (load, untimed)) in enumerate(timed):
-            if i == 1 and untimed and not source_fps:
+        for i, (seconds, load) in enumerate(timed):
+            if i == 1 and load.track.untimed and not source_fps:
                 notices.rate_assumed()
             yield float(seconds), load
 
@@ -177,7 +201,10 @@ def _track_pictures(
     rate: Fraction,
     offsets: dict[int, list[int]],
 ) -> Iterator[_Picture | None]:
-    """Yields the frames of one track with their timing, and None wherever there is damage."""
+    """Yields one track's frames in the order they are shown, and None wherever there is damage.
+
+    `offsets` receives the first and last offset of each video track's packets, by track number.
+    """
     nth = list(container.streams.video).index(stream)
     track = _Track(
         stream.sample_aspect_ratio or Fraction(1),
@@ -187,35 +214,21 @@ def _track_pictures(
         has_flag(container, "ts_discont"),
         is_untimed(container, stream),
     )
-    tick = stream.time_base or Fraction(0)
+    decoder, last, tick = track_decoder(stream), None, stream.time_base or Fraction(0)
     usual_duration = 1 / Fraction(stream.guessed_rate or ASSUMED_FPS)
-    for item in _frames(container, stream, track, offsets):
-        if item is None:
-            yield None
-            continue
-        frame, pts = item
+
+    def timed(frame: av.VideoFrame, pts: int | None) -> _Picture:
         if track.untimed:
-            yield _Picture(frame, None, 1 / rate, track)
-        else:
-            stamp = None if pts is None else pts * tick
-            yield _Picture(frame, stamp, max(frame.duration, 0) * tick or usual_duration, track)
+            return _Picture(frame, None, 1 / rate, track)
+        stamp = None if pts is None else pts * tick
+        return _Picture(frame, stamp, max(frame.duration, 0) * tick or usual_duration, track)
 
-
-def _frames(
-    container: InputContainer, stream: av.VideoStream, track: _Track, offsets: dict[int, list[int]]
-) -> Iterator[tuple[av.VideoFrame, int | None] | None]:
-    """Yields frames in the order they are shown, with their timestamps, and None for damage.
-
-    `offsets` receives the first and last offset of each video track's packets, by track number.
-    """
-    decoder, last = track_decoder(stream), None
-
-    def decoded(packet: av.Packet | None) -> Iterator[tuple[av.VideoFrame, int | None] | None]:
+    def decoded(packet: av.Packet | None) -> Iterator[_Picture | None]:
         nonlocal last
         try:
             for frame in decoder.decode(packet):
                 last = last if frame.is_corrupt else frame
-                yield None if frame.is_corrupt else (frame, frame.pts)
+                yield None if frame.is_corrupt else timed(frame, frame.pts)
         except av.FFmpegError:
             yield None
 
@@ -227,7 +240,7 @@ def _frames(
                 continue
             if not packet.size:  # It repeats a frame. A decoder would take it for the end.
                 if last is not None and packet.pts is not None and not decoder.has_b_frames:
-                    yield last, packet.pts
+                    yield timed(last, packet.pts)
             elif packet.is_corrupt and not track.clock_may_break:
                 # MPEG-TS is left out, since it also marks a packet at a join as corrupt.
                 yield None
@@ -240,11 +253,10 @@ def _frames(
 
 def _timed_frames(
     path: Path, pictures: Iterable[_Picture | None], notices: Notices
-) -> Iterator[tuple[Fraction, tuple[LazyImage, bool]]]:
+) -> Iterator[tuple[Fraction, DecodedFrame]]:
     """Puts the undamaged frames on one clock that starts at 0.
 
-    It yields (seconds, (lazy image, whether the track is untimed)). Neighbouring frames may have
-    swapped times, which `_sort_times` repairs.
+    Neighbouring frames may have swapped times, which `_sort_times` repairs.
     """
     recent: deque[Fraction] = deque(maxlen=_REORDER_DEPTH + 1)
     offset = end = Fraction(0)
@@ -274,8 +286,7 @@ def _timed_frames(
         recent.append(seconds)
         inherited = orientation if picture.track.codec in _ORIENTED_ONCE else None
         orientation = _display_matrix(frame) or inherited
-        load = DecodedFrame(path, frame, picture.track, orientation)
-        yield seconds, (load, picture.track.untimed)
+        yield seconds, DecodedFrame(path, frame, picture.track, orientation)
     if not recent:
         raise UserError(f"{path}: no frame decodes, so it is cut short or damaged. Fetch it again.")
 
@@ -293,11 +304,11 @@ def _clock_broke(
 
 
 def _sort_times(
-    timed: Iterable[tuple[Fraction, tuple[LazyImage, bool]]],
-) -> Iterator[tuple[Fraction, tuple[LazyImage, bool]]]:
+    timed: Iterable[tuple[Fraction, DecodedFrame]],
+) -> Iterator[tuple[Fraction, DecodedFrame]]:
     """Sorts the times but keeps the frames' order, since AVI stamps B-frames in stored order."""
     times: list[Fraction] = []
-    frames: deque[tuple[LazyImage, bool]] = deque()
+    frames: deque[DecodedFrame] = deque()
     for seconds, frame in timed:
         bisect.insort(times, seconds)
         frames.append(frame)
@@ -310,30 +321,6 @@ def _display_matrix(frame: av.VideoFrame) -> bytes | None:
     # `frame.side_data` would tie the frame into a cycle, and keep its pixels until a collection.
     matrix = SideDataContainer(frame).get("DISPLAYMATRIX")  # type: ignore[call-arg]
     return None if matrix is None else bytes(matrix)
-
-
-def _shown(
-    path: Path, frame: av.VideoFrame, track: _Track, orientation: bytes | None
-) -> Image.Image:
-    """Returns the frame in RGB, cropped, with square pixels, and oriented for display."""
-    left, top, right, bottom = track.margins
-    if min(track.margins) < 0 or left + right >= frame.width or top + bottom >= frame.height:
-        left = top = right = bottom = 0
-    width = max(1, round((frame.width - left - right) * track.aspect))
-    check_frame_size(path, width, frame.height)
-    with as_user_error(path, "a video"):
-        try:
-            # Screen recorders fill the fourth byte of raw pixels in AVI with zeros.
-            image = frame_to_rgb(frame, opaque=(track.format, track.codec) == ("avi", "rawvideo"))
-        except av.FFmpegError as error:
-            raise UserError(
-                f"{path}: its colours cannot be turned into RGB ({error.strerror}). "
-                "Convert it to H.264 in BT.709."
-            ) from error
-        if left or top or right or bottom:
-            image = image.crop((left, top, frame.width - right, frame.height - bottom))
-        image = resize_image(image, width, image.height)
-        return image if orientation is None else _oriented(image, orientation)
 
 
 def _oriented(image: Image.Image, matrix: bytes) -> Image.Image:

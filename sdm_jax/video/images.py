@@ -1,4 +1,8 @@
-"""Reads images and folders of images, and holds the one resize that every frame goes through."""
+"""Reads images and their folders, and holds the one resize that every frame goes through.
+
+Pillow also reads animated WebP and AVIF and multi-page TIFF, since FFmpeg decodes only one of their
+frames or drops their transparency.
+"""
 
 import contextlib
 import functools
@@ -112,9 +116,9 @@ def read_image(path: str | os.PathLike[str], peak: Callable[[], float] = float) 
         peak: Gives the largest value in the images that must share this one's scale. It is called
             only for float and 32-bit pixels.
     """
-    with as_user_error(path, "an image"), open_image(path) as image:
+    with as_user_error(path, "an image"), _open_image(path) as image:
         check_frame_size(path, *image.size)
-        return display_image(image, peak)
+        return _display_image(image, peak)
 
 
 def lazy_images(files: Sequence[Path]) -> Iterator[LazyImage]:
@@ -125,16 +129,16 @@ def lazy_images(files: Sequence[Path]) -> Iterator[LazyImage]:
         peaks = [0.0]
         for i in set(np.linspace(0, len(files) - 1, _SCALE_SAMPLES).astype(int)):
             # An image that cannot be read is reported later, if it is picked.
-            with contextlib.suppress(Exception), open_image(files[i]) as image:
+            with contextlib.suppress(Exception), _open_image(files[i]) as image:
                 check_frame_size(files[i], *image.size)
-                peaks.append(peak_value(image) if image.mode in ("I", "F") else 0)
+                peaks.append(_peak_value(image) if image.mode in ("I", "F") else 0)
         return max(peaks)
 
     return (functools.partial(read_image, file, peak) for file in files)
 
 
 @contextlib.contextmanager
-def without_warnings() -> Iterator[None]:
+def _without_warnings() -> Iterator[None]:
     """Silences Pillow's warnings on odd tags, and on sizes that `check_frame_size` refuses."""
     # The filters belong to the whole process, so two threads must not swap them at once.
     with _WARNINGS_LOCK, warnings.catch_warnings():
@@ -142,16 +146,16 @@ def without_warnings() -> Iterator[None]:
         yield
 
 
-def open_image(
+def _open_image(
     file: str | os.PathLike[str] | IO[bytes], kinds: Sequence[str] | None = None
 ) -> Image.Image:
     """Opens an image and reads only its header. `kinds` are Pillow's names of formats to try."""
     Image.init()
-    with without_warnings():
+    with _without_warnings():
         return Image.open(file, formats=[x for x in kinds if x in Image.OPEN] if kinds else None)
 
 
-def display_image(image: Image.Image, peak: Callable[[], float] = float) -> Image.Image:
+def _display_image(image: Image.Image, peak: Callable[[], float] = float) -> Image.Image:
     """Converts the current frame of an open image as `read_image` describes."""
     image.load()
     method = _exif_transpose(image)
@@ -167,7 +171,7 @@ def on_white(image: Image.Image) -> Image.Image:
     return Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
 
 
-def peak_value(image: Image.Image) -> float:
+def _peak_value(image: Image.Image) -> float:
     """Returns the largest finite value of a grey image."""
     return float(_grey_values(image).max())
 
@@ -179,7 +183,7 @@ def _exif_transpose(image: Image.Image) -> Image.Transpose | None:
     unusual type.
     """
     try:
-        with without_warnings():
+        with _without_warnings():
             value = image.getexif().get(ExifTags.Base.Orientation, 1)
         return _EXIF_TRANSPOSES.get(value[0] if isinstance(value, bytes) else int(value))
     except Exception:  # Viewers show an image with broken tags as it is stored.
@@ -258,7 +262,7 @@ def animation_kind(path: Path, kinds: tuple[str, ...] = ("WEBP", "AVIF", "TIFF")
                 return None
             if image.format == "TIFF":  # A second page of another size is a thumbnail.
                 size = image.size
-                with without_warnings():
+                with _without_warnings():
                     image.seek(1)
                 return "TIFF" if image.size == size else None
             return image.format
@@ -282,12 +286,12 @@ def animation_frames(
         if is_paged and not source_fps:
             notices.rate_assumed()
         if image.mode in ("I", "F"):  # All pages must share one scale.
-            peak = max(map(peak_value, _pages(path, image, notices)))
+            peak = max(map(_peak_value, _pages(path, image, notices)))
         for i, page in enumerate(_pages(path, image, notices)):
             seconds = i / (source_fps or ASSUMED_FPS) if is_paged else milliseconds / 1000
             milliseconds += page.info.get("duration") or _UNSTATED_MILLISECONDS
             # The next page overwrites this one, so it cannot wait to be converted.
-            yield seconds, functools.partial(Image.Image.copy, display_image(page, lambda: peak))
+            yield seconds, functools.partial(Image.Image.copy, _display_image(page, lambda: peak))
         if is_cut:
             notices.damaged(milliseconds / 1000)
 
@@ -296,7 +300,7 @@ def _pages(path: Path, image: Image.Image, notices: Notices) -> Iterator[Image.I
     """Seeks `image` to each of its frames in order and yields it, stopping at any damage."""
     for i in itertools.count():
         try:
-            with without_warnings():
+            with _without_warnings():
                 image.seek(i)
             check_frame_size(path, *image.size)
             image.load()
@@ -315,7 +319,7 @@ def _open_animation(path: Path, kinds: tuple[str, ...]) -> tuple[Image.Image, bo
     with path.open("rb") as file:
         head = file.read(21)
     if head[8:16] != b"WEBPVP8X" or not head[-1] & _WEBP_ANIMATED:
-        return open_image(path, kinds), False
+        return _open_image(path, kinds), False
     data, end = bytearray(path.read_bytes()), 12
     # Without this flag, Pillow shows black where no frame covers the transparent canvas.
     data[20] |= _WEBP_ALPHA
@@ -328,4 +332,4 @@ def _open_animation(path: Path, kinds: tuple[str, ...]) -> tuple[Image.Image, bo
             end = after
         data[4:8] = (end - 8).to_bytes(4, "little")
         data[end:] = b""
-    return open_image(io.BytesIO(data), kinds), is_cut
+    return _open_image(io.BytesIO(data), kinds), is_cut

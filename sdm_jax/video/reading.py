@@ -98,11 +98,19 @@ def iter_timed_frames(
         )
     with as_user_error(path, "a video"):
         timed = _within_limits(path, _timed_images(path, source_fps))
-    timed = _unless_sparse(path, timed, float(fps), source_fps)
-    if watch:
-        timed = _watched(timed, watch)
-    picked = pick_by_time(((time, (time, load)) for time, load in timed), float(fps))
-    return _to_arrays(path, picked, size)
+
+    def watched() -> Iterator[tuple[float, tuple[float, LazyImage]]]:
+        previous, checked = 0.0, False
+        for time, load in timed:
+            # At the first long gap, before anything works on its repeats.
+            if not checked and (checked := (time - previous) * float(fps) > MAX_REPEATS):
+                _check_dense(path, float(fps), source_fps)
+            if watch:
+                watch(time, load)
+            previous = time
+            yield time, (time, load)
+
+    return _to_arrays(path, pick_by_time(watched(), float(fps)), size)
 
 
 def at_rate(frames: Iterable[Frame], fps: float, source_fps: float | None) -> Iterator[Frame]:
@@ -223,14 +231,6 @@ def _timed_images(
     return ((i / float(source_fps), load) for i, load in enumerate(lazy_images(files)))
 
 
-def _watched(
-    timed: Iterable[tuple[float, LazyImage]], watch: Callable[[float, LazyImage], None]
-) -> Iterator[tuple[float, LazyImage]]:
-    for time, load in timed:
-        watch(time, load)
-        yield time, load
-
-
 def _within_limits(
     path: str | os.PathLike[str], timed: Iterable[tuple[float, Frame]]
 ) -> Iterator[tuple[float, Frame]]:
@@ -252,30 +252,16 @@ def _within_limits(
     _check_mean_rate(path, intervals, previous)
 
 
-def _unless_sparse(
-    path: str | os.PathLike[str],
-    timed: Iterable[tuple[float, LazyImage]],
-    fps: float,
-    source_fps: float | None,
-) -> Iterator[tuple[float, LazyImage]]:
-    """Passes timed frames on, but refuses a long video that would be nearly all repeats at `fps`.
-
-    It looks through the whole video at its first long gap, before anything works on the repeats.
-    """
-    previous, checked = 0.0, False
-    for time, load in timed:
-        if not checked and (time - previous) * fps > MAX_REPEATS:
-            with silenced():
-                times = [t for t, _ in _within_limits(path, _timed_images(path, source_fps))]
-            if times[-1] > MAX_GAP and times[-1] * fps > MAX_REPEATS * len(times):
-                raise UserError(
-                    f"{path}: has only {len(times):,} frames in {times[-1] / 3600:.1f} hours, so "
-                    f"at {fps:g} a second nearly all would be repeats. Save it at the rate at "
-                    "which it should be played."
-                )
-            checked = True
-        previous = time
-        yield time, load
+def _check_dense(path: str | os.PathLike[str], fps: float, source_fps: float | None) -> None:
+    """Looks through a whole video, and refuses a long one that would be nearly all repeats."""
+    with silenced():
+        times = [t for t, _ in _within_limits(path, _timed_images(path, source_fps))]
+    if times[-1] > MAX_GAP and times[-1] * fps > MAX_REPEATS * len(times):
+        raise UserError(
+            f"{path}: has only {len(times):,} frames in {times[-1] / 3600:.1f} hours, so at "
+            f"{fps:g} a second nearly all would be repeats. Save it at the rate at which it "
+            "should be played."
+        )
 
 
 def _check_mean_rate(path: str | os.PathLike[str], intervals: int, seconds: float) -> None:

@@ -13,8 +13,8 @@ from PIL import Image
 
 import sdm_jax
 from sdm_jax.commands import embed
-from sdm_jax.embedding import records
 from sdm_jax.main import main
+from sdm_jax.sdm import loading
 from sdm_jax.tagging import shots
 from tests.helpers import snapshot, write_video
 from tests.models import exported, random_model, small_model
@@ -28,7 +28,7 @@ def run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
     def start(*arguments, model=None):
-        for module in (embed, records):
+        for module in (embed, loading):
             monkeypatch.setattr(module, "load", lambda _: model or small_model())
         return main(["embed", "--model=m", "--out=out", *map(str, arguments)])
 

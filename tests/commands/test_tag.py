@@ -13,8 +13,9 @@ import numpy as np
 import pytest
 
 from sdm_jax.commands import embed, tag
-from sdm_jax.embedding import gallery, inputs, records
+from sdm_jax.embedding import gallery
 from sdm_jax.main import main
+from sdm_jax.sdm import loading
 from sdm_jax.sdm.trained import Motion
 from sdm_jax.tagging import shots
 from sdm_jax.tagging.tags import Tags
@@ -34,7 +35,7 @@ def run(tmp_path, monkeypatch):
 
     def start(*arguments, model=None):
         opened = []
-        for module in (tag, embed, records):
+        for module in (tag, embed, loading):
             monkeypatch.setattr(module, "load", lambda _: model or small_model())
         monkeypatch.setattr(shots, "MarkedVideo", lambda x, *a: opened.append(x) or marked(x, *a))
         return main(["tag", "--out=out", *map(str, arguments)]), sorted(x.name for x in opened)
@@ -52,14 +53,13 @@ def nearest(capsys, *arguments):
     return json.loads(capsys.readouterr().out)["nearest"]
 
 
-def test_a_joined_video_has_the_rows_of_its_parts_everywhere(run, capsys, monkeypatch):
+def test_a_joined_video_has_the_rows_of_its_parts_everywhere(run, capsys):
     frames = two_shots(6, 8)
     parts = [
         write_frames(Path(f"in/{i}.mkv"), x, 2) for i, x in enumerate([frames[:6], frames[6:]])
     ]
     joined = write_frames(Path("in/joined.mkv"), frames, 2)
-    monkeypatch.setattr(inputs, "LOG_SECONDS", 0)
-    assert run("in")[0] == 0 and "Tagging: video 3 of 3" in capsys.readouterr().err
+    assert run("in")[0] == 0 and "3/3" in capsys.readouterr().err
     first, second, *both = rows()
     assert [(x["shot"], x["start_s"], x["end_s"]) for x in both] == [(0, 0, 3), (1, 3, 7)]
     for part, shot in zip((first, second), both, strict=True):
@@ -127,6 +127,16 @@ def test_a_folder_or_a_model_that_does_not_fit_is_refused(run, capsys):
     assert main(["embed", "a.mkv", "--out=out"]) == 2
     Path("out/tagging.json").unlink()  # The journals then hold another model's tags.
     assert run(video, model=random_model(seed=1)) == (0, ["a.mkv"])
+
+
+def test_a_folder_keeps_the_dtype_that_it_was_made_with(run, capsys):
+    run("absent.mkv")
+    for command in ("tag", "embed"):
+        arguments = [command, "absent.mkv", f"--out={command}"]
+        main([*arguments, "--dtype=bfloat16"])
+        main([*arguments, "--dtype=bfloat16"])
+        assert "--dtype" not in capsys.readouterr().err
+        assert main(arguments) == 2 and "made with --dtype bfloat16" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("name", ["shots.csv", "shots.jsonl", "shots.index", "index.html"])

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import ndimage
 
-from sdm_jax.video.bars import inside_bars, without_bars
+from sdm_jax.video.bars import inside_bars, pictures_of, without_bars
 from tests.pictures import clouds, filmed
 
 PAN = filmed(0.02, frames=10, size=(160, 120))
@@ -42,3 +42,15 @@ def test_bars_come_and_go_with_their_shots():
     assert [len(x) for x in without_bars(frames)] == [160] * 3 + [120] * 10 + [160] * 3
     assert inside_bars(frames) == np.s_[0:160, 0:160]
     assert inside_bars(frames[3:-3]) == np.s_[20:140, 0:160]
+
+
+def test_a_caption_is_hidden_only_while_the_picture_moves():
+    caption = 255 * np.random.default_rng(0).integers(0, 2, (8, 48, 1)).repeat(2, 0).repeat(2, 1)
+    pan, fixed = PAN[[0, 1, 2], :, :120], PAN[[0, 0, 0], :, :120]
+    np.testing.assert_array_equal(list(pictures_of(pan, 120)), pan)
+    pan[:, 96:112, 8:104] = fixed[:, 96:112, 8:104] = caption
+    np.testing.assert_array_equal(list(pictures_of(fixed, 120)), fixed)
+    first, *later = pictures_of(pan, 120)
+    np.testing.assert_array_equal([x[:80] for x in (first, *later)], pan[:, :80])
+    texts = [x[96:112, 8:104, 0].ravel() for x in (first, *later)]
+    assert np.abs(np.triu(np.corrcoef(texts), 1)).max() < 0.2

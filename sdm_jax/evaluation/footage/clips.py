@@ -1,6 +1,6 @@
 """Loads clips whose motion is known: videos with a CSV beside them, or rendered natural scenes.
 
-Axes: T frames, S = T - 1 transitions, H and W pixels.
+Axes: T frames, S = T - 1 transitions or rows of a table, H and W pixels.
 """
 
 import difflib

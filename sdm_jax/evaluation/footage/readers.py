@@ -6,8 +6,9 @@ the "object" [T - 1, 2 or 3].
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 
+import cv2
 import jax
 import numpy as np
 from scipy.spatial.transform import Rotation
@@ -18,12 +19,13 @@ from sdm_jax.layers.grid import places
 from sdm_jax.sdm.matching.matches import match_pair
 from sdm_jax.sdm.readout import PROBED_TOKENS
 from sdm_jax.sdm.trained import Encoder
+from sdm_jax.tagging.evidence import FOCAL_LENGTH, pose_flows
 from sdm_jax.video.images import resize
 
-FOCAL_LENGTH = 0.85  # The baselines assume this focal length, in units of the frame's longer side.
 OUTLIERS = 0.1  # This fraction of the frame, which fits the background worst, counts as the object.
 FLOW_SPACING = 10  # A dense flow is sampled at points this many pixels apart.
 
+Points = np.ndarray  # float32 [N, 2], in pixels
 Reader = Callable[[np.ndarray], Motion]
 
 
@@ -79,11 +81,7 @@ def _rigid_fit(
     The patches' positions [N, 2] and their flow [N, 2] are in focal lengths. A patch counts for
     less the larger its matching error [N] is.
     """
-    (x, y), one = (positions - flow / 2).T, np.ones(len(positions))
-    # This is the flow that a unit of each of the camera's six motions causes, at a depth of 1.
-    jacobian = np.array(
-        [[-one, 0 * x, x, -1 - x * x, x * y, y], [0 * x, -one, y, -x * y, 1 + y * y, -x]]
-    ).transpose(2, 0, 1)
+    jacobian = pose_flows(positions - flow / 2)
     confidence = weights = 0.05 / (error + 0.05)
     for scale in (0.08, 0.04, 0.02, 0.01, 0.01):
         normal = np.einsum("n,nai,naj->ij", weights, jacobian, jacobian) + 1e-6 * np.eye(6)
@@ -100,33 +98,33 @@ def optical_flow(frames: np.ndarray) -> Motion:
     The camera's motion comes from an essential matrix. The object's is the flow that a homography
     leaves unexplained.
     """
-    import cv2
-
     height, width = frames.shape[1:3]
     motion, focal = no_motion(frames), FOCAL_LENGTH * max(height, width)
     if min(height, width) < 4 * FLOW_SPACING:  # There would be too few points to fit.
         return motion
     camera_matrix = np.array([[focal, 0, width / 2], [0, focal, height / 2], [0, 0, 1]])
-    rows, columns = np.indices((height, width))[:, 4::FLOW_SPACING, 4::FLOW_SPACING].reshape(2, -1)
-    before = np.column_stack([columns, rows]).astype(np.float32)
-    estimator = cv2.DISOpticalFlow.create(cv2.DISOPTICAL_FLOW_PRESET_MEDIUM)
-    greys = (cv2.cvtColor(frame, cv2.COLOR_RGB2GRAY) for frame in frames)
-    for t, pair in enumerate(itertools.pairwise(greys)):
-        flow = estimator.calc(*pair, None)[rows, columns]  # type: ignore[call-overload]
-        after = before + flow
+    for t, (before, after) in enumerate(sampled_flow(frames, FLOW_SPACING)):
         homography, _ = cv2.findHomography(before, after, cv2.RANSAC, ransacReprojThreshold=2.0)
         if homography is not None:
             explained = cv2.perspectiveTransform(before[None], homography)[0]
             motion["object"][t] = _mean_of_outliers(after - explained) / width
-        if np.median(np.hypot(*flow.T)) >= 0.5:  # Under half a pixel counts as a fixed camera.
+        if np.median(np.hypot(*(after - before).T)) >= 0.5:  # Less counts as a fixed camera.
             motion["camera"][t] = _relative_pose(before, after, camera_matrix)
     return motion
 
 
+def sampled_flow(frames: Iterable[np.ndarray], spacing: int) -> Iterator[tuple[Points, Points]]:
+    """Yields points `spacing` pixels apart in each frame, and where DIS flow takes them next."""
+    estimator = cv2.DISOpticalFlow.create(cv2.DISOPTICAL_FLOW_PRESET_MEDIUM)
+    for pair in itertools.pairwise(cv2.cvtColor(frame, cv2.COLOR_RGB2GRAY) for frame in frames):
+        rows, columns = np.indices(pair[0].shape)[:, 4::spacing, 4::spacing].reshape(2, -1)
+        before = np.column_stack([columns, rows]).astype(np.float32)
+        flow = estimator.calc(*pair, None)  # type: ignore[call-overload]
+        yield before, before + flow[rows, columns]
+
+
 def _relative_pose(before: np.ndarray, after: np.ndarray, camera_matrix: np.ndarray) -> np.ndarray:
     """Estimates the camera's motion [6] from matching pixels [N, 2], with a unit translation."""
-    import cv2
-
     points = (before, after, camera_matrix)
     essential, mask = cv2.findEssentialMat(*points, method=cv2.USAC_MAGSAC, threshold=0.7)
     if essential is None:

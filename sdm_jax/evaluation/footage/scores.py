@@ -9,10 +9,8 @@ from typing import Any
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-LARGE_ROTATION = 2.0  # Only rotations of more than this many degrees are scored.
-LARGE_DISPLACEMENT = (
-    0.015  # Only objects that move more than this fraction of the width are scored.
-)
+LARGE_ROTATION = 2.0  # Rotations of fewer degrees than this are not scored.
+LARGE_DISPLACEMENT = 0.015  # Nor are objects that move less than this fraction of the width.
 NAMES = ("turn_error", "turn_sign", "heading_30", "object_45", "still_turn_deg")
 
 # A motion holds that of the "camera" [M, 6] and that of the "object" [M, 2 or more].

@@ -15,6 +15,7 @@ from tqdm import tqdm
 
 from sdm_jax.data.tables import is_number, read_shots
 from sdm_jax.errors import UserError
+from sdm_jax.evaluation.footage.readers import Points, sampled_flow
 from sdm_jax.sdm.trained import Encoder
 from sdm_jax.tagging.shots import Row, Video, check_can_tag, read_videos, rows_of
 from sdm_jax.tagging.tags import Measures, tags_of
@@ -40,10 +41,7 @@ def evaluate(model: Encoder, table: Path, baselines: bool) -> dict[str, Scores]:
         raise UserError(f"{table}: has no shots. Give one row for each.")
 
     def with_model(paths: Iterable[Path]) -> Iterator[list[Row]]:
-        for video in read_videos(model, map(Video, paths)):
-            if video.error:
-                raise video.error
-            yield rows_of(model, video)
+        return (rows_of(model, video) for video in read_videos(model, map(Video, paths)))
 
     taggers: dict[str, Tagger] = {"model": with_model, "optical flow": lambda x: map(flow_tags, x)}
     results = {}
@@ -101,10 +99,8 @@ def flow_tags(path: Path, fps: float = 3, size: int = 224) -> list[Row]:
     logging.getLogger("pyscenedetect").setLevel(logging.WARNING)
     scenes = scenedetect.detect(str(path), scenedetect.AdaptiveDetector(min_scene_len=1))
     bounds = [0.0, *(start.seconds for start, _ in scenes[1:]), math.inf]
-    estimator = cv2.DISOpticalFlow.create(cv2.DISOPTICAL_FLOW_PRESET_MEDIUM)
-    greys = (cv2.cvtColor(x, cv2.COLOR_RGB2GRAY) for x in iter_frames(path, fps, size))
-    flows = (estimator.calc(*x, None) for x in itertools.pairwise(greys))  # type: ignore[call-overload]
-    motion = fps * np.reshape([_motion(flow) for flow in flows], (-1, 7))
+    flows = sampled_flow(iter_frames(path, fps, size), SPACING)
+    motion = fps * np.reshape([_motion(*points, size) for points in flows], (-1, 7))
     rows, times = [], np.arange(len(motion) + 1) / fps
     for start, end in itertools.pairwise(bounds):
         affine, speeds = np.hsplit(motion[(times[:-1] >= start) & (times[1:] < end)], [6])
@@ -118,12 +114,8 @@ def flow_tags(path: Path, fps: float = 3, size: int = 224) -> list[Row]:
     return rows
 
 
-def _motion(flow: np.ndarray) -> np.ndarray:
-    """Returns the background's affine motion [6] and the object's speed, from a flow [H, H, 2]."""
-    size = len(flow)
-    rows, columns = np.indices((size, size))[:, 4::SPACING, 4::SPACING].reshape(2, -1)
-    before = np.column_stack([columns, rows]).astype(np.float32)
-    after = before + flow[rows, columns]
+def _motion(before: Points, after: Points, size: int) -> np.ndarray:
+    """Returns the background's affine motion [6] and the object's speed, in sides of the frame."""
     homography, _ = cv2.findHomography(before, after, cv2.RANSAC, ransacReprojThreshold=1.0)
     if homography is None:
         return np.zeros(7)

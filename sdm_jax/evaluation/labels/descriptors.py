@@ -1,4 +1,4 @@
-"""Describes whole videos, by a model's tokens or by its frozen backbone.
+"""Describes whole videos, by a model's tokens or by its frozen backbone, and caches the results.
 
 Axes: T frames, S transitions, C channels, D a descriptor's width.
 """
@@ -55,11 +55,8 @@ def by_tokens(model: Encoder, videos: Iterable[Path], rate: float | None) -> Ite
 
 def by_backbone(model: Encoder, videos: Iterable[Path], rate: float | None) -> Iterator[Outcome]:
     """Does the same for BASELINES."""
-    backbone, fps, size = (
-        model.backbone,
-        model.config.features.fps,
-        model.config.features.image_size,
-    )
+    backbone, features = model.backbone, model.config.features
+    fps, size = features.fps, features.image_size
     channels = backbone.channels - backbone.vit.brightness**2
     last_block = slice(channels - channels // len(backbone.blocks), channels)
 
@@ -67,9 +64,6 @@ def by_backbone(model: Encoder, videos: Iterable[Path], rate: float | None) -> I
     def pool(params: Any, frames: np.ndarray) -> jax.Array:
         patches, cls = backbone.apply(params, frames)
         return jax.numpy.stack([cls[:, last_block], patches.mean(axis=1)[:, last_block]], axis=1)
-
-    def decoded(path: Path) -> Iterator[Any]:
-        yield from MarkedVideo(path, fps, size, rate).pictures()
 
     def describe(path: Path, marked: Iterator[Any]) -> Described:
         pooled, joined = [], []
@@ -87,7 +81,8 @@ def by_backbone(model: Encoder, videos: Iterable[Path], rate: float | None) -> I
             described[f"{name}_diff"] = over_time(later - earlier)
         return described
 
-    with contextlib.closing(prefetched((path, decoded(path)) for path in videos)) as ahead:
+    decoded = ((path, MarkedVideo(path, fps, size, rate).pictures()) for path in videos)
+    with contextlib.closing(prefetched(decoded)) as ahead:
         for path, marked in ahead:
             try:
                 yield path, describe(path, marked)

@@ -1,6 +1,9 @@
-"""Divides labelled videos into a test split and folds. Related videos always stay together.
+"""Splits labelled videos, and fits a linear probe by cross-validation with ProbeMotion's optimiser.
 
-Axes: M videos.
+Related videos always stay together. Users label far fewer videos than a descriptor has numbers, so
+a probe reads only the leading principal components. No fit sees the test split.
+
+Axes: M videos, D descriptor width, P components, K classes or 1.
 """
 
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""A probe that was fitted to a user's labels, and its file."""
+"""A probe that was fitted to a user's labels, its file, and the tables of its predictions."""
 
 import csv
 import dataclasses

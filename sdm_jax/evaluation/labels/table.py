@@ -1,4 +1,4 @@
-"""Finds the video that a cell of a table names."""
+"""Reads a CSV of videos and their labels, as a spreadsheet saves it, and finds those videos."""
 
 import collections
 import functools
