@@ -1,5 +1,6 @@
 import csv
 import dataclasses
+import functools
 import json
 import os
 import wave
@@ -13,6 +14,8 @@ from PIL import Image
 
 import sdm_jax
 from sdm_jax.commands import embed
+from sdm_jax.embedding import motion
+from sdm_jax.embedding.motion import plot
 from sdm_jax.main import main
 from sdm_jax.sdm import loading
 from sdm_jax.tagging import shots
@@ -24,8 +27,9 @@ NAMES = ["a b.mkv", "café 東京.mkv", 'it\'s "so", $x$.mkv', "-2.MKV", "=1+1.m
 
 @pytest.fixture
 def run(tmp_path, monkeypatch):
-    """Embeds into ./out with a model that is compiled only once."""
+    """Embeds into ./out with a model that is compiled only once, and with blank plots."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(motion, "plot", lambda *_: b"")
 
     def start(*arguments, model=None):
         for module in (embed, loading):
@@ -33,6 +37,11 @@ def run(tmp_path, monkeypatch):
         return main(["embed", "--model=m", "--out=out", *map(str, arguments)])
 
     return start
+
+
+@functools.cache
+def without_probes():
+    return dataclasses.replace(small_model(), probes={})
 
 
 def outputs(suffix=".npz"):
@@ -89,11 +98,13 @@ def test_good_videos_are_done_and_each_bad_one_gets_one_line(run, capsys):
 @pytest.mark.parametrize(
     "name", [*NAMES[1:5], os.fsdecode(b"\xe9\n.mkv"), "x" * 251 + ".mkv"], ids=ascii
 )
-def test_a_name_stays_text_in_the_table(run, name):
+def test_a_name_stays_text_in_the_table_and_the_plot(run, name, monkeypatch):
+    monkeypatch.setattr(motion, "plot", plot)
     write_video(Path(name).absolute(), 4, seed=0)
     assert run("--", name) == 0
     with Path("out", *outputs(".csv")).open(encoding="utf-8-sig", newline="") as file:
         rows = list(csv.DictReader(file))
+    Image.open(Path("out", *outputs(".png"))).verify()
     shown = name if name.isprintable() else "\\udce9\\n.mkv"
     assert [(x["video"], float(x["end_s"])) for x in rows] == [
         (f"./{shown}", t) for t in (0.5, 1, 1.5)
@@ -123,7 +134,7 @@ def test_a_second_run_does_only_what_changed(run, monkeypatch):
     for t, frame in enumerate(sdm_jax.read_video("in/sub/0.mkv", size=None)[0]):
         Image.fromarray(frame).save(f"in/images/{t}.png")
     options = ["--window=3", "--source-fps=2"]
-    assert run("in", *options, model=dataclasses.replace(small_model(), probes={})) == 0
+    assert run("in", *options, model=without_probes()) == 0
     assert not outputs(".csv")
     write_video(Path("in/sub/1.mkv"), 6, seed=9)
     Path("in").rename("moved")
@@ -168,7 +179,7 @@ def test_a_subfolder_of_another_models_tokens_is_neither_reused_nor_compared(run
 
 def test_new_probes_reach_every_video_in_the_folder(run):
     first, second = (write_video(Path(f"{i}.mkv"), 3, seed=i) for i in range(2))
-    assert run(first, model=dataclasses.replace(small_model(), probes={})) == run(second) == 0
+    assert run(first, model=without_probes()) == run(second) == 0
     assert outputs(".csv") == ["0.motion.csv", "1.motion.csv"]
 
 
@@ -181,10 +192,11 @@ def test_a_huge_frame_is_refused_by_its_header(run, capsys):
 @pytest.mark.parametrize("probes", [True, False])
 def test_similar_finds_a_copy_first(tmp_path, monkeypatch, capsys, refusal, probes):
     monkeypatch.chdir(tmp_path)
-    model = small_model() if probes else dataclasses.replace(small_model(), probes={})
+    model = small_model() if probes else without_probes()
     for i in range(4):
         write_video(Path(f"in/{i}.mkv"), 5, seed=i % 3)
-    assert main(["embed", "in", f"--model={exported(model, tmp_path / 'm')}", "--out=out"]) == 0
+    options = ["--out=out", "--no-plots"]
+    assert main(["embed", "in", f"--model={exported(model, tmp_path / 'm')}", *options]) == 0
     for video, by in [("in/0.mkv", "camera"), ("out/0.npz", "object")]:
         capsys.readouterr()
         assert main(["similar", video, "--among=out", f"--by={by}", "--top=2", "--json"]) == 0
@@ -208,7 +220,7 @@ def nearest(capsys, video, *options):
 
 def test_similar_never_answers_for_content_that_is_gone(run, capsys, refusal):
     videos = [write_video(Path(f"in/{i}.mkv"), 3, seed=i) for i in range(6)]
-    assert run("in", model=dataclasses.replace(small_model(), probes={})) == 0
+    assert run("in", model=without_probes()) == 0
     videos[1].unlink()
     videos[2].write_text("no longer a video")
     write_video(videos[3], 4, seed=9)
@@ -256,7 +268,7 @@ def test_outputs_follow_their_videos_and_the_model(run):
     videos[0].write_text("no longer a video")
     assert run("in") == 2 and not list(Path("out").glob("0.*"))
     write_video(videos[1], 5, seed=7)
-    assert run(videos[1], model=dataclasses.replace(small_model(), probes={})) == 0
+    assert run(videos[1], model=without_probes()) == 0
     assert outputs() == ["1.npz", "2.npz"] and not outputs(".csv") + outputs(".png")
 
 

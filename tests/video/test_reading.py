@@ -259,7 +259,7 @@ def test_huge_frames_are_refused(tmp_path, refused, monkeypatch):
     refused(join(tmp_path / "c.h264", small, huge), "limit of 8192")
     wide = write(tmp_path / "wide.mp4", numbered(1, width=4000), sample_aspect_ratio=Fraction(3))
     refused(wide, "12000x48 is past the limit")
-    monkeypatch.delattr(decoding, "_frames")  # Where the header tells, decoding never starts.
+    monkeypatch.delattr(decoding, "_track_pictures")  # If the header tells, nothing is decoded.
     refused(huge, "8200x16 is past the limit of 8192")
 
 
@@ -327,8 +327,10 @@ def test_memory_does_not_grow_with_length(tmp_path):
 def test_only_picked_frames_are_converted_and_once(tmp_path, monkeypatch):
     path = write(tmp_path / "a.mkv", numbered(4), millis=[0, 100, 200, 3000])
     converted = []
-    convert = decoding._shown
-    monkeypatch.setattr(decoding, "_shown", lambda *a: converted.append(a) or convert(*a))
+    convert = decoding.frame_to_rgb
+    monkeypatch.setattr(
+        decoding, "frame_to_rgb", lambda *a, **k: converted.append(a) or convert(*a, **k)
+    )
     assert shown(path) == [0, 2, 2, 2, 2, 2, 3]
     assert len(converted) == 3
 
