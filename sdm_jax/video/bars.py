@@ -19,8 +19,8 @@ BAR_WIDTHS = (0.02, 0.38)  # the least and the most of a side that one bar takes
 _BAR_DETAIL, _EDGE_DETAIL, _MOST_DETAIL = 1.0, 2.5, 16
 _MEASURED_SIDE = 640  # Larger frames are measured at a fraction of their size.
 CAPTIONS = 0.25  # Subtitles and logos lie within this fraction of the top or the bottom.
-# They fill at least this many squares of this side, with edges of this contrast in grey levels.
-_CAPTION_SQUARES, _CAPTION_SIDE, _CAPTION_EDGE = 6, 8, 20
+_FEWEST_SQUARES, _SQUARE = 6, 8  # They fill at least this many squares, of this side in pixels.
+_FAINT_EDGE, _SHARP_EDGE = 8, 20  # in grey levels a pixel; those of a caption are sharp
 
 Box = tuple[slice, slice]  # the rows and the columns of a picture
 
@@ -42,16 +42,23 @@ def without_captions(before: np.ndarray | None, frame: np.ndarray) -> np.ndarray
         return frame
     greys = np.array([Image.fromarray(x).convert("L") for x in (before, frame)], np.float32)
     old, new = np.stack(np.gradient(greys, axis=(1, 2)), axis=1)  # each [2, H, W]
-    is_edge = np.abs(new) > _CAPTION_EDGE
+    contrast, change, margin = np.abs(new), np.abs(new - old), round(CAPTIONS * len(frame))
+    faint = contrast > _FAINT_EDGE
+    # An edge along the motion looks still too, so each direction is judged by itself.
     edges, still = (
-        np.array([Image.fromarray(np.float32(1) * x).reduce(_CAPTION_SIDE) for x in pixels])
-        for pixels in (is_edge, is_edge & (np.abs(new - old) < np.abs(new) / 3))
+        x[:, margin : len(frame) - margin].sum(axis=(1, 2))
+        for x in (faint, faint & (change < contrast / 3))
     )
-    middle = np.abs((np.arange(rows := edges.shape[1]) + 0.5) / rows - 0.5) < 0.5 - CAPTIONS
-    has_moved = (still[:, middle].sum(axis=(1, 2)) < 0.3 * edges[:, middle].sum(axis=(1, 2))).any()
-    # An edge along the motion looks still too, so those of both directions must stay.
-    found = (still > np.maximum(edges / 2, 0.1)).all(axis=0) & ~middle[:, None]
-    if not has_moved or found.sum() < _CAPTION_SQUARES:
+    if (still >= 0.3 * edges).all():
+        return frame
+    sharp = contrast > _SHARP_EDGE
+    edges, still = (
+        np.array([Image.fromarray(np.float32(1) * x).reduce(_SQUARE) for x in pixels])
+        for pixels in (sharp, sharp & (change < contrast / 6))
+    )
+    found = (still > np.maximum(edges / 2, 0.1)).all(axis=0)
+    found[margin // _SQUARE : len(found) - margin // _SQUARE] = False
+    if found.sum() < _FEWEST_SQUARES:
         return frame
     image, mask = Image.fromarray(frame), Image.fromarray(np.uint8(255) * found)
     mask = mask.filter(ImageFilter.MaxFilter(3)).resize(image.size, Image.Resampling.BILINEAR)

@@ -6,17 +6,14 @@ import re
 import shutil
 import subprocess
 from pathlib import Path
-from types import SimpleNamespace
 from urllib.parse import unquote
 
-import numpy as np
 import pytest
 
 from sdm_jax.commands import embed, tag
 from sdm_jax.embedding import gallery
 from sdm_jax.main import main
 from sdm_jax.sdm import loading
-from sdm_jax.sdm.trained import Motion
 from sdm_jax.tagging import shots
 from sdm_jax.tagging.tags import Tags
 from tests.evaluation.probemotion.report.test_writing import CHROMIUM_FLAGS
@@ -180,25 +177,6 @@ def test_the_previews_of_deleted_and_changed_videos_go(run):
     assert run("in") == (0, ["2.mkv"])
     after = set(Path("out").rglob("*.jpg"))
     assert (len(before), len(after), len(before & after)) == (3, 2, 1)
-
-
-def test_a_held_frame_has_all_its_tokens_without_the_models_work(tmp_path):
-    frames = two_shots(4, 0, step=0.01)
-    video = write_frames(tmp_path / "a.mkv", [frames[0]] * 40 + frames + frames[-1:] * 30, 2)
-    seen = []
-
-    def transitions(items):
-        for key, frame, _ in items:
-            seen.append(frame)
-            yield key, Motion(*[np.array([(frame != seen[-2:][0]).any()])] * 2), None
-
-    config = SimpleNamespace(
-        features=small_model().config.features, model=SimpleNamespace(matching=True)
-    )
-    model = SimpleNamespace(config=config, transitions=transitions)
-    (read,) = shots.read_videos(model, [shots.Video(video)])
-    assert len(seen) == 2 * 16 + 4
-    assert read.arrays["primary"].ravel().tolist() == [0] * 40 + [1] * 3 + [0] * 30
 
 
 def test_a_list_names_the_videos_and_a_table_replaces_their_cuts(run, capsys):

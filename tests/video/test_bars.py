@@ -44,13 +44,17 @@ def test_bars_come_and_go_with_their_shots():
     assert inside_bars(frames[3:-3]) == np.s_[20:140, 0:160]
 
 
+def captioned(frames):
+    frames, bits = frames.copy(), np.random.default_rng(0).integers(0, 2, (8, 48, 1))
+    frames[:, 96:112, 8:104] = 255 * bits.repeat(2, axis=0).repeat(2, axis=1)
+    return frames
+
+
 def test_a_caption_is_hidden_only_while_the_picture_moves():
-    caption = 255 * np.random.default_rng(0).integers(0, 2, (8, 48, 1)).repeat(2, 0).repeat(2, 1)
-    pan, fixed = PAN[[0, 1, 2], :, :120], PAN[[0, 0, 0], :, :120]
-    np.testing.assert_array_equal(list(pictures_of(pan, 120)), pan)
-    pan[:, 96:112, 8:104] = fixed[:, 96:112, 8:104] = caption
-    np.testing.assert_array_equal(list(pictures_of(fixed, 120)), fixed)
-    first, *later = pictures_of(pan, 120)
-    np.testing.assert_array_equal([x[:80] for x in (first, *later)], pan[:, :80])
-    texts = [x[96:112, 8:104, 0].ravel() for x in (first, *later)]
+    pan, fixed = PAN[:3, :, :120], captioned(PAN[[0, 0, 0], :, :120])
+    for frames in (pan, fixed):
+        np.testing.assert_array_equal(list(pictures_of(frames, 120)), frames)
+    seen = np.array(list(pictures_of(captioned(pan), 120)))
+    np.testing.assert_array_equal(seen[:, :80], pan[:, :80])
+    texts = np.diff(seen[:, 96:112, 8:104, 0].astype(int)).reshape(3, -1)
     assert np.abs(np.triu(np.corrcoef(texts), 1)).max() < 0.2

@@ -4,19 +4,15 @@ A reader takes uint8 frames [T, H, W, 3], and returns the motion of the "camera"
 the "object" [T - 1, 2 or 3].
 """
 
-import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 
 import cv2
-import jax
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from sdm_jax.backbones.backbone import CHUNK
 from sdm_jax.evaluation.footage.scores import Motion
 from sdm_jax.layers.grid import places
-from sdm_jax.sdm.matching.matches import match_pair
 from sdm_jax.sdm.readout import PROBED_TOKENS
 from sdm_jax.sdm.trained import Encoder
 from sdm_jax.tagging.evidence import FOCAL_LENGTH, pose_flows
@@ -48,26 +44,21 @@ def no_motion(frames: np.ndarray) -> Motion:
 
 
 def untrained_matching(model: Encoder) -> Reader:
-    """Returns a baseline reader that matches patches on the model's features and learns nothing.
+    """Returns a baseline reader that takes a matching model's matches, and nothing that it learned.
 
     It explains the matches by one small rigid motion of the camera in front of a flat scene.
     """
-    match = jax.jit(functools.partial(match_pair, cells=model.backbone.vit.brightness))
 
     def read(frames: np.ndarray) -> Motion:
         height, width = frames.shape[1:3]
-        size = model.config.features.image_size
-        chunks = (frames[start : start + CHUNK] for start in range(0, len(frames), CHUNK))
-        features = (x for chunk in chunks for x in model.backbone(resize(chunk, size)))
-        maps = (model.projection(x) if model.projection else x for x in features)
         extent = np.array([width, height]) / max(width, height) / FOCAL_LENGTH
-        cameras, objects = [], []
-        for source, target in itertools.pairwise(maps):
-            displacement, error, *_ = jax.device_get(match(source, target))
-            positions = (places(len(error)) - 0.5) * extent
-            camera_motion, object_motion = _rigid_fit(positions, displacement * extent, error)
-            cameras.append(camera_motion)
-            objects.append(object_motion)
+        items = ((None, x, False) for x in resize(frames, model.config.features.image_size))
+        fits = [
+            _rigid_fit((places(len(x.error)) - 0.5) * extent, x.displacement * extent, x.error)
+            for _, _, x in itertools.islice(model.transitions(items), 1, None)
+            if x
+        ]
+        cameras, objects = zip(*fits, strict=True)
         return dict(camera=np.array(cameras), object=np.array(objects))
 
     return read
