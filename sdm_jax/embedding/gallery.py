@@ -27,14 +27,14 @@ from sdm_jax.tagging.shots import COLUMNS, KEPT_FRAMES
 from sdm_jax.tagging.tags import MOVES, STATIC
 from sdm_jax.video.cuts import Picture
 
-log = logging.getLogger(__name__)
-
 CELL = (256, 144)  # pixels, for each frame of a strip
 TEMPLATE = Path(__file__).with_name("gallery.html")
 FIELDS = (
     *("shot", "start_s", "end_s", "camera", "objects", "moves", "steadiness", "tracking"),
     *("camera_speed", "object_speed", "shake", "confidence"),
 )
+
+log = logging.getLogger(__name__)
 
 
 def check_replaceable(folder: Path) -> None:

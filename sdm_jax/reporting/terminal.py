@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-EVERY = 20.0  # seconds
+EVERY = 20.0  # seconds between the lines of a stage
 
 log = logging.getLogger(__name__)
 

@@ -28,7 +28,7 @@ WORLD_FRAMES, WORLD_SIZE = 3, 224
 COLUMNS = dict(camera=(*TRANSLATIONS, *ROTATIONS), object=TRANSLATIONS[:2])
 MAX_FRAMES = 5_000  # One video may have at most this many frames.
 _OF_A_CAMERA = re.compile("forward|yaw|pitch|roll")
-_BESIDE_MOTION = ("", "video", "start_s", "end_s", "cut")  # `sdm embed` writes these too.
+_BESIDE_MOTION = ("", "video", "start_s", "end_s", "cut", "readable")  # as from `sdm embed`
 _NEEDED = f"the camera's columns ({', '.join(COLUMNS['camera'])}) or an object's (right, down)"
 
 

@@ -27,14 +27,12 @@ from sdm_jax.video import looks
 from sdm_jax.video.cuts import MarkedVideo
 from sdm_jax.video.images import list_images
 
+FORMAT_VERSION = 2  # It is part of every key, so a cache's older entries are never read.
 TOKENS = ("primary", "residual", "both")
 BASELINES = ("cls_concat", "cls_diff", "mean_concat", "mean_diff")
 
 Described = dict[str, np.ndarray]  # These are one video's descriptors [D] by name.
 Outcome = tuple[Path, Described | UserError]
-
-FORMAT_VERSION = 1  # It is part of every key, so entries of other versions are never read.
-
 Describe = Callable[[Encoder, Iterable[Path], float | None], Iterator[Outcome]]
 
 log = logging.getLogger(__name__)

@@ -31,14 +31,12 @@ from sdm_jax.reporting.terminal import columns, stage
 from sdm_jax.sdm.loading import load
 from sdm_jax.training.workdir import writing
 
-CACHE, VIDEOS = "descriptors.sqlite", "split.csv"
-
-log = logging.getLogger(__name__)
-
-FORMAT_VERSION = 1
-SCORES = "scores.json"
+FORMAT_VERSION = 1  # of the scores
+CACHE, VIDEOS, SCORES = "descriptors.sqlite", "split.csv", "scores.json"
 CONSTANT = "constant"  # This baseline always answers the most common class, or the mean.
 FEW = 30  # With fewer unrelated test videos than this, a bootstrap interval tends to be too narrow.
+
+log = logging.getLogger(__name__)
 
 
 def run(

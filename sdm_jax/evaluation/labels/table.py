@@ -17,10 +17,9 @@ from sdm_jax.video.images import list_images
 VIDEO_HEADER = re.compile(r"(video|clip|file|path)s?[ _-]?(file)?[ _-]?(name|path)?")
 LABEL_HEADERS = ("label", "labels", "class", "category", "target", "predicted")
 SAMPLE = 50  # This many rows are searched for the column of videos.
+MOST_CODES = 10  # Whole numbers with at most this many different values are taken for classes.
 
 log = logging.getLogger(__name__)
-
-MOST_CODES = 10  # Whole numbers with at most this many different values are taken for classes.
 
 
 class Finder:
