@@ -118,7 +118,7 @@ def get_config() -> ConfigDict:
             fps=0.0,  # its videos' frame rate; 0 means their own: 12 for MOVi and 24 for DAVIS
             export="",  # `sdm render` also writes the ray-cast clips here, as a dataset
         ),
-        # These are the folders of datasets as downloaded. docs/datasets.md gives the layouts.
+        # These are the folders of datasets as downloaded. docs/reproducing.md has layouts.
         ssv2="",
         dl3dv="",
         dl3dv_fps=0.0,  # the frame rate of scenes whose duration is unknown; 0 leaves them out

@@ -75,7 +75,7 @@ class Backbone:
             chunk = frames[start : start + CHUNK]
             # A short chunk is padded, so that one compilation serves every T.
             padded = np.pad(chunk, [(0, CHUNK - len(chunk)), (0, 0), (0, 0), (0, 0)])
-            result = np.asarray(self._patch_features(self.params, padded))
+            result = np.asarray(_patch_features(self.vit, self.params, padded))
             features[start : start + CHUNK] = result[: len(chunk)]
         return features
 
@@ -133,10 +133,6 @@ class Backbone:
         params = traverse_util.unflatten_dict(tensors, sep="/")
         return cls(metadata["name"], vit, jax.device_put(params))
 
-    @functools.cached_property
-    def _patch_features(self) -> jax.stages.Wrapped:
-        return jax.jit(lambda params, frames: self.apply(params, frames)[0])
-
     @property
     def architecture(self) -> dict[str, Any]:
         """The ViT's fields, apart from Flax's own and those that each run may choose."""
@@ -163,6 +159,11 @@ class Backbone:
                 f"multiples of the patch size, {size}; resize them, for example to "
                 f"{height}x{width}."
             )
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _patch_features(vit: ViT, params: dict[str, Any], frames: jax.Array) -> jax.Array:
+    return Backbone("", vit, params).apply(params, frames)[0]
 
 
 def vit_of(architecture: dict[str, Any]) -> ViT:

@@ -68,60 +68,15 @@ class Sampling:
         return list(at_rate(range(count), self.fps, self.arrays_fps))
 
 
-class Footage:
-    """A video's length, and its frames around the times of the array's frames that are compared.
-
-    Programs differ in which frame they pick for a time, so any within half a period will do.
-
-    Attributes:
-        seconds: The time from the first frame to the last.
-    """
-
-    def __init__(self, path: Path, sampling: Sampling, count: int) -> None:
-        picked = sampling.frames(count)[: LAST_FRAME + 1]
-        times = {i: i / sampling.arrays_fps for i in (0, picked[len(picked) // 2], picked[-1])}
-        self._near: dict[int, list[tuple[float, np.ndarray]]] = {i: [] for i in times}
-        self.seconds, size, reach = 0.0, sampling.image_size, 0.5 / sampling.fps + 1e-3
-        latest: dict[int, tuple[float, LazyImage]] = {}
-
-        def watch(time: float, load: LazyImage) -> None:
-            self.seconds = time
-            for i, wanted in times.items():
-                if abs(time - wanted) <= reach:
-                    image = np.array(resize_image(load(), size, size))
-                    self._near[i].append((abs(time - wanted), image))
-                elif time < wanted:
-                    latest[i] = (wanted - time, load)
-
-        frames = iter_timed_frames(path, sampling.fps, size, sampling.source_fps, watch)
-        collections.deque(frames, maxlen=0)
-        for i, (distance, load) in latest.items():
-            if not self._near[i]:  # A frame that is held for long is still on show.
-                self._near[i].append((distance, np.array(resize_image(load(), size, size))))
-
-    def pairs(self, array: ArrayFile, layout: Layout, backbone: Backbone) -> list[Pair]:
-        """Pairs each compared frame of the array with the frame nearby that is most like it."""
-        return [self._pair(i, layout.read(array, i), backbone) for i in self._near]
-
-    def _pair(self, frame: int, tokens: np.ndarray, backbone: Backbone) -> Pair:
-        images = [image for _, image in sorted(self._near[frame], key=lambda near: near[0])]
-        tried: list[Pair] = []
-        for start in range(0, len(images), CHUNK):
-            for computed in backbone(np.stack(images[start : start + CHUNK])):
-                saved = tokens[-len(computed) :]
-                pair = Pair(frame, saved, computed, _correlations(saved, computed, backbone.vit))
-                tried = [max([*tried, pair], key=lambda x: x.likeness)]
-            if tried[0].likeness > SAME_FRAME:
-                break
-        return tried[0]
-
-
 class _Sample(NamedTuple):
+    """An array in one layout, beside its video."""
+
     array: ArrayFile
     video: str
-    seconds: float  # This is the video's length.
+    seconds: float  # from the video's first frame to its last
     layout: Layout
     pairs: list[Pair]
+    is_as_long: bool  # Only their lengths show the rate of a still video's array.
 
 
 def check(
@@ -141,7 +96,10 @@ def check(
     samples, errors = [], []
     for path, video in candidates:
         try:
-            samples.append(_sample(open_array(path), video, backbone, sampling))
+            array = open_array(path)
+            layouts = possible_layouts(array, backbone.vit, sampling.image_size)
+            tried = (_sample(array, x, video, backbone, sampling) for x in layouts)
+            samples.append(max(tried, key=lambda x: (x.is_as_long, *(y.likeness for y in x.pairs))))
         except UserError as error:
             errors.append(error)
         if len(samples) == SAMPLES:
@@ -151,7 +109,7 @@ def check(
     [(layout, _)] = collections.Counter(x.layout for x in samples).most_common(1)
     samples = [x for x in samples if x.layout == layout]
     for sample in samples:
-        if not _is_as_long(sample, sampling):
+        if not sample.is_as_long:
             rate = sampling.arrays_fps
             raise UserError(
                 f"{sample.array.name}: has {layout.count_frames(sample.array)} frames, but the "
@@ -180,20 +138,43 @@ def check(
     return conversion.expecting(np.concatenate([pair.saved for pair in pairs]))
 
 
-def _sample(array: ArrayFile, video: Path, backbone: Backbone, sampling: Sampling) -> _Sample:
-    """Pairs an array with its video, in the possible layout that suits the video best."""
-    samples = []
-    for layout in possible_layouts(array, backbone.vit, sampling.image_size):
-        footage = Footage(video, sampling, layout.count_frames(array))
-        pairs = footage.pairs(array, layout, backbone)
-        samples.append(_Sample(array, printable(str(video)), footage.seconds, layout, pairs))
-    return max(samples, key=lambda x: (_is_as_long(x, sampling), *(y.likeness for y in x.pairs)))
+def _sample(
+    array: ArrayFile, layout: Layout, video: Path, backbone: Backbone, sampling: Sampling
+) -> _Sample:
+    """Pairs three of an array's frames with the video's frames that are most like them.
+
+    Programs differ in which frame they pick for a time, so any within half a period will do.
+    """
+    count, rate, size = layout.count_frames(array), sampling.arrays_fps, sampling.image_size
+    picked = sampling.frames(count)[: LAST_FRAME + 1]
+    near: dict[int, list[np.ndarray]] = {i: [] for i in (0, picked[len(picked) // 2], picked[-1])}
+    seconds = 0.0
+
+    def watch(time: float, load: LazyImage) -> None:
+        nonlocal seconds
+        seconds = time
+        for i in (i for i in near if abs(time - i / rate) <= 0.5 / sampling.fps + 1e-3):
+            near[i].append(np.array(resize_image(load(), size, size)))
+
+    for i, (_, ours) in enumerate(iter_timed_frames(video, rate, size, sampling.source_fps, watch)):
+        if i in near:  # The frame that we would pick is the likeliest, and may be held for long.
+            near[i].insert(0, ours)
+    pairs = [_pair(i, layout.read(array, i), x, backbone) for i, x in near.items() if x]
+    is_as_long = abs(count - 0.5 - seconds * rate) <= 1 + RATE_TOLERANCE * seconds * rate
+    return _Sample(array, printable(str(video)), seconds, layout, pairs, is_as_long)
 
 
-def _is_as_long(sample: _Sample, sampling: Sampling) -> bool:
-    """Returns whether an array lasts as long as its video. Only that shows a still one's rate."""
-    count, periods = sample.layout.count_frames(sample.array), sample.seconds * sampling.arrays_fps
-    return abs(count - 0.5 - periods) <= 1 + RATE_TOLERANCE * periods
+def _pair(frame: int, tokens: np.ndarray, images: list[np.ndarray], backbone: Backbone) -> Pair:
+    """Pairs a frame's saved tokens [L, C] with the features of the image that is most like it."""
+    tried: list[Pair] = []
+    for start in range(0, len(images), CHUNK):
+        for computed in backbone(np.stack(images[start : start + CHUNK])):
+            saved = tokens[-len(computed) :]
+            pair = Pair(frame, saved, computed, _correlations(saved, computed, backbone.vit))
+            tried = [max([*tried, pair], key=lambda x: x.likeness)]
+        if tried[0].likeness > SAME_FRAME:
+            break
+    return tried[0]
 
 
 def _fit(pairs: Sequence[Pair], layout: Layout, vit: ViT) -> Conversion:

@@ -10,10 +10,7 @@ import contextlib
 import functools
 import itertools
 import os
-import queue
-import threading
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -23,17 +20,17 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from tqdm import tqdm
 
 from sdm_jax.backbones.backbone import Backbone
+from sdm_jax.backbones.vit import ViT
 from sdm_jax.data import shards, stored_cuts
 from sdm_jax.data.batch import quantise
+from sdm_jax.data.prefetching import prefetched
 from sdm_jax.data.projection import Projection
 from sdm_jax.data.sources.source import Video
 from sdm_jax.data.store import SHARDS, Store
 from sdm_jax.errors import UserError
 
 CPU_BATCH, ACCELERATOR_BATCH = 8, 64  # These are frames per device.
-THREADS = min(os.cpu_count() or 1, 16)
-FRAMES_AHEAD = 32  # This many frames are queued for each video that is being decoded.
-VIDEOS_AHEAD = 4 * THREADS
+VIDEOS_AHEAD = 2 * min(os.cpu_count() or 1, 16)  # Each is decoded by a thread of its own.
 BATCHES_AHEAD = 2  # The devices work on these while an earlier one is written.
 
 Encoded = dict[str, tuple[jax.Array, ...]]  # It holds [B, ...] arrays for each part of a shard.
@@ -58,52 +55,36 @@ def extract_videos(
     Args:
         store: The store to add to.
         source: The name of the videos' source.
-        videos: The videos to extract, by fingerprint.
+        videos: The videos to extract, by fingerprint. Stored ones are only searched for cuts.
         backbone: Encodes the frames. With None, the frames themselves are stored.
         find_cuts: Whether to save the videos' cuts too, which are found in the same pass.
 
     Returns:
         The error message of each video that could not be read, by fingerprint.
     """
-    failures = {}
-    decoded = _decode(videos.values(), store, find_cuts)
+    folder, failures = store.folder / source, {}
+    stored = shards.scan(folder / SHARDS) if find_cuts else {}
+    decoding = ((key, _decode(store, x, find_cuts, key in stored)) for key, x in videos.items())
     with (
-        contextlib.closing(decoded),
-        shards.writing(store.folder / source / SHARDS) as writer,
-        stored_cuts.writing(store.folder / source) as save_cuts,
+        contextlib.closing(prefetched(decoding, VIDEOS_AHEAD)) as decoded,
+        contextlib.closing(shards.Writer(folder / SHARDS)) as writer,
+        stored_cuts.writing(folder) as save_cuts,
     ):
         if any(video.features for video in videos.values()):
             stream = _given_records(store, videos.values())
         else:
-            stream = _records(store, backbone, decoded)
+            stream = _records(store, backbone, (x for _, items in decoded for x in items))
         for fingerprint in tqdm(videos, f"Extracting {source}", unit="video", mininterval=1):
             while not isinstance(item := next(stream), _End):
                 writer.append(fingerprint, item)
             if item.error:
                 writer.drop()
                 failures[fingerprint] = str(item.error)
-            else:
+            elif fingerprint not in stored:
                 writer.keep(fingerprint)
             if item.cuts is not None:
                 save_cuts(fingerprint, item.cuts)
         writer.commit()
-    return failures
-
-
-def add_cuts(store: Store, source: str, videos: Mapping[str, Video]) -> dict[str, str]:
-    """Decodes videos that are already stored, only to save their cuts.
-
-    The arguments and the result are those of `extract_videos`.
-    """
-    failures = {}
-    decoded = _decode(videos.values(), store, find_cuts=True)
-    with contextlib.closing(decoded), stored_cuts.writing(store.folder / source) as save_cuts:
-        ends = (item for item in decoded if isinstance(item, _End))
-        for fingerprint in tqdm(videos, f"Finding cuts in {source}", unit="video", mininterval=1):
-            if (end := next(ends)).error:
-                failures[fingerprint] = str(end.error)
-            else:
-                save_cuts(fingerprint, end.cuts or [])
     return failures
 
 
@@ -131,9 +112,10 @@ def _records(
     replicated = NamedSharding(mesh, PartitionSpec())
     by_frame = NamedSharding(mesh, PartitionSpec("frames"))
     params, projection = jax.device_put((backbone.params, store.projection), replicated)
+    vit = backbone.vit
 
     def on_devices(frames: np.ndarray) -> Encoded:
-        return _encode_apart(backbone, mesh, params, projection, jax.device_put(frames, by_frame))
+        return _encode_apart(vit, mesh, params, projection, jax.device_put(frames, by_frame))
 
     return _in_batches(items, on_devices, mesh.size * frames_per_call())
 
@@ -144,19 +126,19 @@ def frames_per_call() -> int:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _encode_apart(backbone: Backbone, mesh: Mesh, *arguments: Any) -> Encoded:
+def _encode_apart(vit: ViT, mesh: Mesh, *arguments: Any) -> Encoded:
     """Runs `encode` on each device alone, since XLA cannot always split cuDNN attention."""
     whole, by_frame = PartitionSpec(), PartitionSpec("frames")
     specs: Any = dict(in_specs=(whole, whole, by_frame), out_specs=by_frame, check_vma=False)
-    return jax.shard_map(functools.partial(encode, backbone), mesh=mesh, **specs)(*arguments)
+    return jax.shard_map(functools.partial(encode, vit), mesh=mesh, **specs)(*arguments)
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def encode(
-    backbone: Backbone, params: dict[str, Any], projection: Projection | None, frames: jax.Array
+    vit: ViT, params: dict[str, Any], projection: Projection | None, frames: jax.Array
 ) -> Encoded:
     """Encodes uint8 [B, H, W, 3] frames as quantised patches, CLS tokens and mean patches."""
-    patches, cls = (x.astype(jnp.float32) for x in backbone.apply(params, frames))
+    patches, cls = (x.astype(jnp.float32) for x in Backbone("", vit, params).apply(params, frames))
     return _pack(projection, patches, cls)
 
 
@@ -180,8 +162,8 @@ def _in_batches(
         group.append(item)
         if not isinstance(item, _End):
             frames.append(item)
-        if len(frames) == batch:
-            running.append(_unpack(group, encode(np.stack(frames))))
+        if len(frames) in (0, batch):  # An end that follows no frame need not wait for a batch.
+            running.append(_unpack(group, encode(np.stack(frames)) if frames else {}))
             group, frames = [], []
         if len(running) > BATCHES_AHEAD:
             yield from running.popleft()
@@ -205,50 +187,21 @@ def _unpack(group: list[np.ndarray | _End], encoded: Encoded) -> Iterator[shards
             yield {part: [field[row] for field in fields] for part, fields in arrays.items()}
 
 
-def _decode(videos: Iterable[Video], store: Store, find_cuts: bool) -> Generator[np.ndarray | _End]:
-    """Yields each video's frames, uint8 [H, W, 3], and then its `_End`.
-
-    Threads decode several videos at once, but the order never depends on their timing.
-    """
-    stop, fps, size = threading.Event(), store.manifest["fps"], store.manifest["image_size"]
-
-    def fill(video: Video, frames: queue.Queue) -> _End:
-        try:
-            if find_cuts and video.marked:
-                marked = video.marked(fps, size)
-            else:
-                marked = ((frame, None) for frame in video.frames(fps, size))
-            cuts = []
-            for index, (frame, cut) in enumerate(marked):
-                if stop.is_set():
-                    break
-                if index and cut is not None:
-                    cuts.append(index)
-                frames.put(frame)
-            return _End(None, cuts if find_cuts else None)
-        except UserError as error:
-            return _End(error)
-        finally:
-            frames.put(None)
-
-    waiting = iter(videos)
-    started: collections.deque[tuple[queue.Queue, Future[_End]]] = collections.deque()
-    with ThreadPoolExecutor(THREADS) as pool:
-        try:
-            while True:
-                for video in itertools.islice(waiting, VIDEOS_AHEAD - len(started)):
-                    frames: queue.Queue = queue.Queue(FRAMES_AHEAD)
-                    started.append((frames, pool.submit(fill, video, frames)))
-                if not started:
-                    return
-                frames, end = started[0]
-                while (frame := frames.get()) is not None:
-                    yield frame
-                yield end.result()
-                started.popleft()
-        finally:
-            stop.set()
-            for frames, end in started:
-                end.cancel()
-                while not frames.empty():  # This frees a thread that waits for room in the queue.
-                    frames.get()
+def _decode(
+    store: Store, video: Video, find_cuts: bool, stored: bool
+) -> Iterator[np.ndarray | _End]:
+    """Yields a video's frames, uint8 [H, W, 3], unless it is `stored`, and then its `_End`."""
+    options, cuts = (store.manifest["fps"], store.manifest["image_size"]), []
+    try:
+        if find_cuts and video.marked:
+            marked = video.marked(*options)
+        else:
+            marked = ((frame, None) for frame in video.frames(*options))
+        for index, (frame, cut) in enumerate(marked):
+            if index and cut is not None:
+                cuts.append(index)
+            if not stored:
+                yield frame
+        yield _End(None, cuts if find_cuts else None)
+    except UserError as error:
+        yield _End(error)

@@ -14,7 +14,7 @@ Item = TypeVar("Item")
 
 
 def prefetched(
-    videos: Iterable[tuple[Key, Iterable[Item]]],
+    videos: Iterable[tuple[Key, Iterable[Item]]], ahead: int = VIDEOS_AHEAD
 ) -> Generator[tuple[Key, Iterator[Item]]]:
     """Yields the same pairs of a key and its frames, in order, in bounded memory.
 
@@ -25,7 +25,7 @@ def prefetched(
     remaining = iter(videos)
     try:
         while True:
-            while len(started) < VIDEOS_AHEAD and (video := next(remaining, None)):
+            while len(started) < ahead and (video := next(remaining, None)):
                 started.append((video[0], _Reader(video[1])))
             if not started:
                 return

@@ -1,10 +1,7 @@
 """Brings a config's feature store up to date with its sources."""
 
 import contextlib
-import dataclasses
 import functools
-import itertools
-import json
 import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -18,13 +15,13 @@ from sdm_jax.backbones.backbone import Backbone
 from sdm_jax.backbones.loading import load_backbone
 from sdm_jax.data import holdout, manifest, shards, stored_cuts
 from sdm_jax.data.batch import count_bytes
-from sdm_jax.data.extract import add_cuts, extract_videos
+from sdm_jax.data.extract import extract_videos
 from sdm_jax.data.feeds import AUTO, frame_bytes, store_folder
 from sdm_jax.data.projection import Projection
 from sdm_jax.data.sources.source import Source, Video
-from sdm_jax.data.store import SHARDS, SPLITS_FILE, Store, Table, layout
+from sdm_jax.data.store import SHARDS, Store, Table, layout
 from sdm_jax.errors import UserError
-from sdm_jax.files import write_atomically
+from sdm_jax.files import named_errors
 
 SMALL_BYTES = 20e9  # Training extracts up to this much itself. A larger job is started by hand.
 
@@ -108,25 +105,23 @@ def extract(
     for source in sources:
         source.check(backbone)
 
-    def own(videos: dict[str, Video]) -> dict[str, Video]:
-        return {key: video for key, video in videos.items() if int(key, 16) % workers == worker}
+    def own(videos: Sequence[Video]) -> list[Video]:
+        return [video for video in videos if int(video.fingerprint, 16) % workers == worker]
 
-    def own_pending(source: Source, videos: Sequence[Video]) -> dict[str, Video]:
-        return own(_pending(folder, source, videos))
-
-    with _named_errors(folder), contextlib.ExitStack() as whole_job:
+    with named_errors(folder, "config.data.root"), contextlib.ExitStack() as whole_job:
         # A lone worker holds the lock throughout, so that a second `train` or `extract` waits and
         # repeats nothing. Several workers hold it only around the files that they share.
         if workers == 1:
             whole_job.enter_context(_writing(folder))
         locked = contextlib.nullcontext if workers == 1 else functools.partial(_writing, folder)
         for source, videos in listed:
-            if mine := own_pending(source, videos):
+            if mine := _pending(folder / source.name, own(videos)):
                 source.provide(mine.values())
+                holdout.save_looks(folder / source.name, mine.values())  # The workers share this.
         with locked():
             store = manifest.open_matching(folder, wanted, projection)
             listed = [
-                (source, _with_splits(config, folder / source.name / SPLITS_FILE, videos))
+                (source, holdout.with_splits(config, folder / source.name, videos))
                 for source, videos in listed
             ]
             if store is None:
@@ -136,23 +131,15 @@ def extract(
         lines = []
         for source, videos in listed:
             shards.sweep(folder / source.name / SHARDS)
-            mine, cuts = own_pending(source, videos), stored_cuts.are_wanted(config, source)
+            cuts = stored_cuts.are_wanted(config, source)
+            mine = _pending(folder / source.name, own(videos), cuts)
             failures = extract_videos(store, source.name, mine, backbone, cuts) if mine else {}
-            if cuts:  # Videos that were stored earlier may lack theirs.
-                done = stored_cuts.read(folder / source.name).keys() | failures.keys()
-                if rest := own({v.fingerprint: v for v in videos if v.fingerprint not in done}):
-                    failures |= add_cuts(store, source.name, rest)
-                    mine |= rest
             with locked():
                 _index(store, source, videos, failures, cuts)
             for video in videos:
-                key = video.fingerprint
-                if key not in failures:
-                    continue
-                if mine[key] is video:
-                    lines.append(failures[key])
-                else:
-                    lines.append(f"{video.name}: is a copy of {failures[key]}")
+                if cause := failures.get(video.fingerprint):
+                    is_a_copy = mine[video.fingerprint] is not video
+                    lines.append(f"{video.name}: is a copy of {cause}" if is_a_copy else cause)
         return lines
 
 
@@ -166,14 +153,21 @@ def is_current(store: Store | None, source: Source, cuts: bool = False) -> bool:
     return table.stamp == source.stamp
 
 
-def _pending(folder: Path, source: Source, videos: Sequence[Video]) -> dict[str, Video]:
-    """Returns the videos that no committed shard holds yet, by fingerprint."""
-    done = shards.scan(folder / source.name / SHARDS)
+def _finished(folder: Path, cuts: bool) -> dict[str, shards.Place]:
+    """Returns the videos in a source's folder that are stored, with any `cuts`, by fingerprint."""
+    places = shards.scan(folder / SHARDS)
+    searched = stored_cuts.read(folder) if cuts else places
+    return {key: place for key, place in places.items() if key in searched}
+
+
+def _pending(folder: Path, videos: Sequence[Video], cuts: bool = False) -> dict[str, Video]:
+    """Returns those of the videos that are not finished, by fingerprint."""
+    done = _finished(folder, cuts)
     return {video.fingerprint: video for video in videos if video.fingerprint not in done}
 
 
 def _refuse_large(folder: Path, wanted: dict[str, Any], source: Source, command: str) -> None:
-    count = len(_pending(folder, source, source.videos()))
+    count = len(_pending(folder / source.name, source.videos()))
     training_fields = next(iter(layout(wanted).values()))
     size = count * source.typical_frames * count_bytes(training_fields[0])
     if size > SMALL_BYTES:
@@ -204,54 +198,11 @@ def _writing(folder: Path) -> Iterator[None]:
         lock.release()
 
 
-@contextlib.contextmanager
-def _named_errors(folder: Path) -> Iterator[None]:
-    """Turns an OSError into a UserError that names the store."""
-    try:
-        yield
-    except OSError as error:
-        raise UserError(
-            f"{folder}: cannot be written ({error.strerror}). Make room or choose another "
-            "config.data.root, and run again: finished videos are kept."
-        ) from error
-
-
-def _with_splits(config: ConfigDict, path: Path, videos: list[Video]) -> list[Video]:
-    """Returns the videos, with a split assigned to each that has none.
-
-    The file at `path` remembers every split that was ever assigned.
-    """
-    undecided = {video.fingerprint: video for video in videos if video.held_out is None}
-    if not undecided:
-        return videos
-    try:
-        settled = dict(json.loads(path.read_bytes())) if path.exists() else {}
-    except (TypeError, ValueError) as error:
-        raise UserError(
-            f"{path}: is damaged. Restore it, or delete it to hold out anew."
-        ) from error
-
-    def fills_a_clip(key: str) -> bool:
-        try:
-            video, options = undecided[key], (config.features.fps, config.features.image_size)
-            frames: Iterator[Any] = video.features() if video.features else video.frames(*options)
-            return next(itertools.islice(frames, config.data.frames - 1, None), None) is not None
-        except UserError:
-            return False
-
-    splits = holdout.assign_splits(undecided, settled, fills_a_clip)
-    write_atomically(path, json.dumps(settled | splits).encode(), shared=True)
-    return [dataclasses.replace(v, held_out=splits.get(v.fingerprint, v.held_out)) for v in videos]
-
-
 def _index(
     store: Store, source: Source, videos: list[Video], failures: dict[str, str], cuts: bool
 ) -> None:
     """Writes the source's table, unless other workers still have videos to extract."""
-    places = shards.scan(store.folder / source.name / SHARDS)
-    if cuts:  # A video is then finished only once its cuts are known too.
-        searched = stored_cuts.read(store.folder / source.name)
-        places = {key: place for key, place in places.items() if key in searched}
+    places = _finished(store.folder / source.name, cuts)
     if left := {video.fingerprint for video in videos} - places.keys() - failures.keys():
         log.info("%s: %d videos are left to other workers.", source.name, len(left))
         return

@@ -14,7 +14,7 @@ import re
 import socket
 import time
 import uuid
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -43,9 +43,13 @@ class Place(NamedTuple):
 
 
 class Writer:
-    """Appends frames to new shards, and commits them between videos."""
+    """Appends frames to new shards, and commits them between videos. Close it when you are done.
+
+    Any number of processes may write to one folder at once.
+    """
 
     def __init__(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
         self._folder = folder
         self._files: dict[str, BinaryIO] = {}
         self._videos: dict[str, tuple[int, int]] = {}
@@ -164,14 +168,6 @@ def sweep(folder: Path) -> None:
             if is_gone(name, last_write) and not _committed(folder / f"{name}.json"):
                 for path in paths:
                     path.unlink()
-
-
-@contextlib.contextmanager
-def writing(folder: Path) -> Iterator[Writer]:
-    """Gives a writer of new shards in `folder`. Any number of processes may write at once."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with contextlib.closing(Writer(folder)) as writer:
-        yield writer
 
 
 def _committed(sidecar: Path) -> dict[str, Place]:

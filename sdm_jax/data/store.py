@@ -1,4 +1,4 @@
-"""Reads a feature store. docs/store.md gives the layout.
+"""Reads a feature store. docs/scaling.md gives the layout.
 
 Axes: V videos, T frames, N patches, C stored channels, F backbone channels.
 """
@@ -23,7 +23,7 @@ from sdm_jax.files import write_atomically
 
 FORMAT_VERSION = 1
 MANIFEST, PROJECTION = "manifest.json", "projection.safetensors"
-INDEX, SPLITS_FILE, SHARDS = "index.npz", "sides.json", "shards"  # Each source's folder has these.
+INDEX, SHARDS = "index.npz", "shards"  # Each source's folder has these.
 NEW_STORE = "make another store with --config.data.store=NEW"
 
 
@@ -86,33 +86,18 @@ class Store:
     def frame_bytes(self) -> int:
         return batch.count_bytes(self.fields)
 
-    @property
-    def patches(self) -> int:
-        return self.manifest["patches"]
-
-    @property
-    def channels(self) -> int:
-        """The number of channels that are stored, after any projection."""
-        return self.manifest["projection"] or self.manifest["backbone_channels"]
-
     def has(self, source: str) -> bool:
         """Returns whether an extraction of the source has finished."""
         return (self.folder / source / INDEX).exists()
 
     def table(self, source: str) -> "Table":
         """Returns the source's videos as of its last finished extraction."""
+        if not self.has(source):
+            raise UserError(f"{self.folder}: has no finished {source!r}. Run {shards.EXTRACT}.")
         path = self.folder / source / INDEX
-        try:
-            with path.open("rb") as file, np.load(file, allow_pickle=False) as columns:
-                table = Table(self, source, **columns)
-        except FileNotFoundError as error:
-            raise UserError(
-                f"{self.folder}: has no finished {source!r}. Run {shards.EXTRACT}."
-            ) from error
-        except (OSError, EOFError, TypeError, ValueError, zipfile.BadZipFile) as error:
-            raise UserError(
-                f"{path}: is damaged. Run {shards.EXTRACT}, which rebuilds it."
-            ) from error
+        damaged = f"{path}: is damaged. Run {shards.EXTRACT}, which rebuilds it."
+        with named_damage(damaged, EOFError, zipfile.BadZipFile), path.open("rb") as file:
+            table = Table(self, source, **np.load(file, allow_pickle=False))
         table.check_sizes()
         return table
 
@@ -161,13 +146,12 @@ class Table:
         self.read_into(video, 0, *arrays)
         return arrays
 
-    def read_cls(self, video: int) -> np.ndarray:
-        """Reads a video's CLS tokens, float32 [T, F]."""
-        return self._read_pooled(video)[0]
-
-    def read_means(self, video: int) -> np.ndarray:
-        """Reads each frame's mean patch token before any projection, float32 [T, F]."""
-        return self._read_pooled(video)[1]
+    def read_pooled(self, video: int) -> np.ndarray:
+        """Reads a video's CLS tokens and mean patches before any projection, float32 [2, T, F]."""
+        shape = (2, self.frames[video], self.store.manifest["backbone_channels"])
+        pooled = np.empty(shape, np.float32)
+        self._read("pooled", video, 0, *pooled)
+        return pooled
 
     def path(self, shard: str, part: str) -> Path:
         return self.store.folder / f"{self.source}/{SHARDS}/{shard}.{part}"
@@ -192,12 +176,6 @@ class Table:
         buffer = io.BytesIO()
         np.savez(buffer, **columns)
         write_atomically(self.store.folder / self.source / INDEX, buffer.getvalue(), shared=True)
-
-    def _read_pooled(self, video: int) -> np.ndarray:
-        shape = (2, self.frames[video], self.store.manifest["backbone_channels"])
-        pooled = np.empty(shape, np.float32)
-        self._read("pooled", video, 0, *pooled)
-        return pooled
 
     def _read(self, part: str, video: int, start: int, *arrays: np.ndarray) -> None:
         path = self.path(self.shards[video], part)

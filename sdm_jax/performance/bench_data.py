@@ -13,7 +13,7 @@ import statistics
 import tempfile
 import time
 import tracemalloc
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from fractions import Fraction
 from pathlib import Path
@@ -49,8 +49,6 @@ RAW = "raw"
 CPU_CLIPS, ACCELERATOR_CLIPS = 8, 512
 CPU_STEPS, ACCELERATOR_STEPS = 1, 20  # One timing covers this many steps.
 
-FED_STEPS = dict(cpu=1, other=20)  # in one timing, by platform
-
 
 def bench_pipeline(config: ConfigDict, rounds: int, scratch: Path) -> dict[str, Any]:
     """Measures the pipeline's rate, start-up time and memory, and the rate of raw reads.
@@ -61,12 +59,12 @@ def bench_pipeline(config: ConfigDict, rounds: int, scratch: Path) -> dict[str, 
         scratch: The folder in which to make a store of random clips.
     """
     backbone = Backbone("none", architecture(config.features), {})
-    store = random_store(config, backbone, scratch, SIZES)
+    store = random_store(config, backbone, scratch / "pipeline", SIZES)
     mesh = sharding.make_mesh(config.mesh.fsdp, config.batch_size)
 
     def start(source: str) -> SdmTask:
         """Does what `train` does between opening a store and asking for a batch."""
-        table = Store.open(scratch).table(source)
+        table = Store.open(store.folder).table(source)
         assert table.digest
         streams = mix.make_streams({table: Fraction(1)}, config.data.kinds, config.data.frames)
         return SdmTask(config, streams, mesh, backbone)
@@ -82,9 +80,10 @@ def bench_pipeline(config: ConfigDict, rounds: int, scratch: Path) -> dict[str, 
         began = time.perf_counter()
         deliver(start(source), 1)
         rows[source] = dict(start_s=time.perf_counter() - began)
-        with _traced_memory() as peak:
-            deliver(start(source))
-            rows[source]["peak_bytes"] = peak()
+        tracemalloc.start()
+        deliver(start(source))
+        rows[source]["peak_bytes"] = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
 
     with ThreadPoolExecutor(config.data.threads) as pool:
         jobs = {RAW: Job(_raw_reader(config, store.table(str(SIZES[0])), pool))}
@@ -115,7 +114,7 @@ def random_store(
     }
     stored = folder / str(sizes[0]) / SHARDS
     count = int(np.clip(SHARD_BYTES / count_bytes(store.fields) / config.data.frames, 3, sizes[0]))
-    with shards.writing(stored) as writer:
+    with contextlib.closing(shards.Writer(stored)) as writer:
         for key in (f"{i:016x}" for i in range(count)):
             for _ in range(config.data.frames):
                 writer.append(key, record)
@@ -152,16 +151,6 @@ def _raw_reader(config: ConfigDict, table: Table, pool: Executor) -> Callable[[]
     return read_batches
 
 
-@contextlib.contextmanager
-def _traced_memory() -> Iterator[Callable[[], int]]:
-    """Traces Python's allocations, and yields a function that returns their peak in bytes."""
-    tracemalloc.start()
-    try:
-        yield lambda: tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-
-
 def bench_extraction(config: ConfigDict, rounds: int, scratch: Path) -> dict[str, Any]:
     """Measures frames per second from clip files to committed shards, in a new store each round."""
     config = _ray_cast_config(config, scratch)
@@ -177,15 +166,14 @@ def bench_extraction(config: ConfigDict, rounds: int, scratch: Path) -> dict[str
     return timing.rate("frames", int(store.table("synthetic").frames.sum()), seconds)
 
 
-def bench_training(
-    config: ConfigDict, rounds: int, scratch: Path, train: Callable[[ConfigDict, Path], Any]
-) -> dict[str, Any]:
-    """Runs `train`, and returns its clips per second and the fraction of time it waited for data.
+def bench_training(config: ConfigDict, rounds: int, scratch: Path) -> dict[str, Any]:
+    """Trains, and returns the clips per second and the fraction of time spent waiting for data.
 
     Both come from the rows that the run logs, without those of compiling and of warming up.
     """
-    config = _ray_cast_config(config, scratch)
-    steps = CPU_STEPS if jax.default_backend() == "cpu" else ACCELERATOR_STEPS
+    from sdm_jax.training.run import train  # It alone needs the libraries for checkpoints.
+
+    config, steps = _ray_cast_config(config, scratch), _steps()
     total = (rounds + 1) * steps
     config.update(steps=total, log_every=steps, eval_every=total, checkpoint_every=total)
     config.update(profile_steps=(), wandb="")
@@ -194,6 +182,10 @@ def bench_training(
     seconds = [config.batch_size / row["clips_per_s"] for row in rows]
     waited = sum(row["data_wait"] for row in rows) / sum(seconds)
     return timing.rate("clips", config.batch_size, seconds) | dict(data_wait_share=waited)
+
+
+def _steps() -> int:
+    return CPU_STEPS if jax.default_backend() == "cpu" else ACCELERATOR_STEPS
 
 
 def _ray_cast_config(config: ConfigDict, scratch: Path) -> ConfigDict:
@@ -259,7 +251,7 @@ def _time_feed(
     config, mesh = copy.deepcopy(step.workload.config), step.workload.mesh
     shares = dict.fromkeys(tables, Fraction(1, len(tables)))
     streams = mix.make_streams(shares, config.data.kinds, config.data.frames)
-    count = FED_STEPS.get(jax.default_backend(), FED_STEPS["other"])
+    count = _steps()
     batches = SdmTask(config, streams, mesh, backbone).batches(range(2**31))
 
     def steps(fed: bool) -> None:
@@ -272,3 +264,6 @@ def _time_feed(
         seconds = timing.warm_up_and_interleave(jobs, rounds)
     step.release()
     return {name: count * config.batch_size / statistics.median(x) for name, x in seconds.items()}
+
+
+PARTS = dict(pipeline=bench_pipeline, extraction=bench_extraction, training=bench_training)

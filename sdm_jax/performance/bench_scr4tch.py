@@ -13,7 +13,7 @@ from ml_collections import ConfigDict
 
 from sdm_jax.errors import UserError
 from sdm_jax.performance import timing
-from sdm_jax.performance.timing import Job, compile_step
+from sdm_jax.performance.timing import compile_step
 from sdm_jax.reporting.terminal import columns, rate, with_si_prefix
 from sdm_jax.scr4tch import geometry, scene
 from sdm_jax.scr4tch.geometry import Camera
@@ -58,17 +58,7 @@ def as_text(metrics: dict[str, Any]) -> str:
     """Formats the metrics of `measure`, with the name of their `device`, for the terminal."""
     blocks = [f"On {metrics['device']}. Rates are medians, with their range."]
     if steps := metrics.get("steps"):
-        rows = [
-            [
-                name,
-                rate(x, "clips"),
-                with_si_prefix(x["flops_per_clip"], "FLOP"),
-                f"{x['compile_s']:.0f} s",
-                with_si_prefix(x["peak_bytes"], "B"),
-            ]
-            for name, x in steps.items()
-        ]
-        blocks.append(columns([["Phase", "Clips/s", "Per clip", "Compiling", "Memory"], *rows]))
+        blocks.append(timing.steps_table("Phase", steps))
     if renders := metrics.get("rasteriser"):
         rows = [
             [
@@ -95,8 +85,7 @@ def bench_phases(config: ConfigDict, rounds: int) -> dict[str, dict[str, Any]]:
         log.info("Compiling %s", name)
         workload = Scr4tchWorkload.in_phase(config, jax.devices()[:1], phase)
         jobs[name], rows[name] = compile_step(workload)
-        jobs[name].seconds()
-    seconds = timing.interleave(jobs, rounds)
+    seconds = timing.warm_up_and_interleave(jobs, rounds)
     return {x: row | timing.rate("clips", config.batch_size, seconds[x]) for x, row in rows.items()}
 
 
@@ -127,7 +116,7 @@ def bench_rasteriser(config: ConfigDict, rounds: int) -> list[dict[str, Any]]:
                 difference=float(jnp.abs(view.colour - images[0]).max()),
                 overflow=int(view.overflow),
             )
-            jobs[key] = Job(functools.partial(_finish, program, inputs))
+            jobs[key] = timing.jax_job(program, *inputs)
     seconds = timing.interleave(jobs, rounds)
     return [row | timing.rate("renders", 1, seconds[key]) for key, row in rows.items()]
 
@@ -148,7 +137,3 @@ def _with_gradient(render: Callable[..., Rendered]) -> Any:
         return jnp.square(view.colour).mean(), view
 
     return jax.jit(jax.grad(loss, (0, 1), has_aux=True))
-
-
-def _finish(program: Any, inputs: Any) -> None:
-    jax.block_until_ready(program(*inputs))

@@ -77,19 +77,10 @@ def measure(
     with tempfile.TemporaryDirectory(prefix="sdm-bench-") as scratch:
         if "embedding" in parts:
             metrics["embedding"] = bench_embedding(config, rounds, Path(scratch))
-        if "pipeline" in parts:
-            from sdm_jax.performance.bench_data import bench_pipeline
+        for part in (x for x in ("pipeline", "extraction", "training") if x in parts):
+            from sdm_jax.performance import bench_data
 
-            metrics["pipeline"] = bench_pipeline(stored, rounds, Path(scratch, "pipeline"))
-        if "extraction" in parts:
-            from sdm_jax.performance.bench_data import bench_extraction
-
-            metrics["extraction"] = bench_extraction(stored, rounds, Path(scratch))
-        if "training" in parts:
-            from sdm_jax.performance.bench_data import bench_training
-            from sdm_jax.training.run import train
-
-            metrics["training"] = bench_training(stored, rounds, Path(scratch), train)
+            metrics[part] = bench_data.PARTS[part](stored, rounds, Path(scratch))
     return metrics
 
 
@@ -98,22 +89,9 @@ def as_text(metrics: dict[str, Any]) -> str:
     lines = [f"On {metrics['device']}. Rates are medians, with their range."]
     if steps := metrics.get("steps"):
         title = f"Step of {metrics['batch_size']} clips in {metrics['dtype']}"
-        rows: list[tuple[str, ...]] = [
-            (title, "Clips/s", "Per clip", "MFU", "Compiling", "Peak memory")
-        ]
-        rows += [
-            (
-                name,
-                rate(x, "clips"),
-                with_si_prefix(x["flops_per_clip"], "FLOP"),
-                f"{x['mfu']:.0%}",
-                f"{x['compile_s']:.0f} s",
-                with_si_prefix(x["peak_bytes"], "B") if x["peak_bytes"] else "unknown",
-            )
-            for name, x in steps.items()
-        ]
         ceiling = with_si_prefix(metrics["matmul_flops_per_s"], "FLOP/s")
-        lines += ["", columns(rows), f"MFU is against the fastest bare matmul, {ceiling}."]
+        lines += ["", timing.steps_table(title, steps)]
+        lines.append(f"MFU is against the fastest bare matmul, {ceiling}.")
         if metrics["speedup"]:
             low, high = metrics["speedup_spread"]
             lines.append(
@@ -121,7 +99,7 @@ def as_text(metrics: dict[str, Any]) -> str:
                 f"{low:.2f} to {high:.2f} within a round."
             )
     for part in filter(metrics.get, ("backbone", "embedding")):
-        rows = [(f"{part.capitalize()}, frames/s", "sdm_jax", "PyTorch", "Speedup")]
+        rows: list[Any] = [(f"{part.capitalize()}, frames/s", "sdm_jax", "PyTorch", "Speedup")]
         for dtype, x in metrics[part].items():
             theirs = (
                 (rate(x["pytorch"], "frames"), f"{x['speedup']:.2f}") if x["speedup"] else ("", "")
@@ -162,7 +140,8 @@ def bench_step(config: ConfigDict, rounds: int, compiled: bool) -> dict[str, Any
         compiled: Whether the baselines include one under `torch.compile`.
     """
     refuse_variant(config, "bench")
-    workload = _on_one_device(config)
+    clips = microbatch_size(config, jax.device_count())
+    workload = SdmWorkload.of_clips(config, clips, {"optimizer.name": "adamw"})  # as the baselines
     ours = {OURS: workload.changed({"data.feed": "features"})}
     if config.data.feed == "frames":
         ours[WITH_BACKBONE] = workload
@@ -207,12 +186,6 @@ def bench_step(config: ConfigDict, rounds: int, compiled: bool) -> dict[str, Any
     )
 
 
-def _on_one_device(config: ConfigDict) -> SdmWorkload:
-    """Returns the step on one microbatch of one device, with AdamW, as the baselines run it."""
-    clips = microbatch_size(config, jax.device_count())
-    return SdmWorkload.of_clips(config, clips, {"optimizer.name": "adamw"})
-
-
 def matmul_size() -> int:
     return CPU_MATMUL if jax.default_backend() == "cpu" else ACCELERATOR_MATMUL
 
@@ -230,11 +203,8 @@ def torch_device() -> str | None:
 
 def bench_backbone(config: ConfigDict, rounds: int, baseline: bool = True) -> dict[str, Any]:
     """Measures the frames per second of the config's backbone, with random weights, by dtype."""
-    vit, size, rng = (
-        architecture(config.features),
-        config.features.image_size,
-        np.random.default_rng(0),
-    )
+    vit, size = architecture(config.features), config.features.image_size
+    rng = np.random.default_rng(0)
     frames = jax.device_put(rng.integers(256, size=(_frames(), size, size, 3), dtype=np.uint8))
     shapes = param_shapes(vit)
     params = jax.tree.map(lambda x: jnp.array(rng.standard_normal(x.shape, x.dtype) / 50), shapes)

@@ -32,16 +32,6 @@ class Span(NamedTuple):
     queued: bool = False  # True if the span may also cover the time of other instructions
 
 
-class Times(NamedTuple):
-    """Where the time of the traced steps went."""
-
-    steps: int
-    seconds: dict[str, float]  # each stage's seconds, per step and device
-    data_wait: float  # the seconds per step spent waiting for data
-    unattributed: float = 0.0  # the seconds per step and device in which unnamed work ran
-    idle: float = 0.0  # those in which nothing ran, such as the gaps between a GPU's small kernels
-
-
 def trace_step(step: RunningStep, folder: Path) -> None:
     """Warms a step up, and then traces it STEPS times into `folder`."""
     step()
@@ -55,20 +45,15 @@ def trace_step(step: RunningStep, folder: Path) -> None:
 
 def profile(workload: Workload, folder: Path, read_data: bool) -> dict[str, Any]:
     """Returns each stage's seconds and FLOPs, from the newest trace in `folder`."""
-    times = read_times(newest_trace(folder) or folder)
+    seconds, totals = read_times(newest_trace(folder) or folder)
     flops = counting.flops_per_clip(workload)
     stages = {
-        stage: dict(seconds=times.seconds.get(stage, 0.0), flops_per_clip=flops.get(stage, 0.0))
+        stage: dict(seconds=seconds.get(stage, 0.0), flops_per_clip=flops.get(stage, 0.0))
         for stage in STAGES
-        if stage in times.seconds or stage in flops
+        if stage in seconds or stage in flops
     }
-    return dict(
-        trace=str(folder),
-        steps=times.steps,
-        stages=stages,
-        unattributed=times.unattributed,
-        idle=times.idle,
-        data_wait=times.data_wait if read_data else None,
+    return dict(totals, trace=str(folder), stages=stages) | (
+        {} if read_data else dict(data_wait=None)
     )
 
 
@@ -108,8 +93,12 @@ def newest_trace(folder: Path) -> Path | None:
     return max(folder.glob("plugins/profile/*/*.xplane.pb"), key=str, default=None)
 
 
-def read_times(path: Path) -> Times:
+def read_times(path: Path) -> tuple[dict[str, float], dict[str, Any]]:
     """Reads a trace file and the compiled program beside it, and adds up the time of each stage.
+
+    Returns:
+        Each stage's seconds, per step and device. Then the number of `steps`, and the seconds of
+        each in which `unattributed` work ran, the devices were `idle`, or there was a `data_wait`.
 
     Raises:
         UserError: If the trace is damaged or holds no training step.
@@ -137,7 +126,7 @@ def read_times(path: Path) -> Times:
     idle = max(statistics.fmean(extents) / 1e9 / steps - sum(seconds.values()), 0)
     unattributed = seconds.pop(UNATTRIBUTED, 0.0)
     wait = statistics.fmean(durations[watching.DATA_WAIT] or [0])
-    return Times(steps, dict(seconds), wait, unattributed, idle)
+    return seconds, dict(steps=steps, unattributed=unattributed, idle=idle, data_wait=wait)
 
 
 def time_by_stage(spans: Iterable[Span], stages: dict[str, str]) -> dict[str, float]:

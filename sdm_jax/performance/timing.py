@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jax
 
 from sdm_jax.performance import counting
+from sdm_jax.reporting import terminal
 from sdm_jax.training.workload import RunningStep, Workload, device_bytes
 
 MIN_SECONDS = 0.5  # A timing lasts at least this long, so that an accelerator's queue stays full.
@@ -81,3 +82,15 @@ def compile_step(workload: Workload) -> tuple[Job, dict[str, Any]]:
         flops_per_clip=sum(counting.flops_per_clip(workload).values()),
     )
     return Job(step, step.wait), row
+
+
+def steps_table(title: str, steps: dict[str, dict[str, Any]]) -> str:
+    """Formats the rows of `compile_step`, with their `rate` and any MFU, by their names."""
+    rows = [(title, "Clips/s", "Per clip", "Compiling", "Peak memory", "MFU")]
+    for name, x in steps.items():
+        work = terminal.with_si_prefix(x["flops_per_clip"], "FLOP")
+        memory = terminal.with_si_prefix(x["peak_bytes"], "B") if x["peak_bytes"] else "unknown"
+        speed, mfu = terminal.rate(x, "clips"), f"{x.get('mfu', 0):.0%}"
+        rows.append((name, speed, work, f"{x['compile_s']:.0f} s", memory, mfu))
+    has_mfu = all("mfu" in x for x in steps.values())
+    return terminal.columns([row if has_mfu else row[:-1] for row in rows])

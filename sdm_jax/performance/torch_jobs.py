@@ -1,13 +1,12 @@
 """The PyTorch side of each benchmark, as an object for `remote` to hold."""
 
 import ctypes
-import functools
 import platform
 import re
 from collections.abc import Callable
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -17,6 +16,7 @@ from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
 from sdm_jax.backbones.vit import DTYPES
+from sdm_jax.data.batch import count_bytes
 from sdm_jax.errors import UserError
 from sdm_jax.export import torch_vit
 from sdm_jax.performance import oracle
@@ -24,11 +24,8 @@ from sdm_jax.performance.baseline import Baseline
 from sdm_jax.performance.bench_sdm import COMPILED, JAX_ONLY_OPTIONS
 from sdm_jax.performance.timing import Job
 from sdm_jax.sdm.workload import SdmWorkload
-from sdm_jax.training.workload import Workload
 
 LITERAL, EAGER = "pytorch literal", "pytorch eager"
-
-T = TypeVar("T")
 
 
 class OnDevice:
@@ -38,6 +35,8 @@ class OnDevice:
         if device == "cuda" and not torch.cuda.is_available():
             raise UserError("JAX has a GPU and PyTorch has none. Install its build for CUDA.")
         self.device = device
+        # This matches JAX's default precision on each device.
+        torch.set_float32_matmul_precision("high" if device == "cuda" else "highest")
 
     def wait(self) -> None:
         if self.device == "cuda":
@@ -45,29 +44,103 @@ class OnDevice:
 
 
 class Steps(OnDevice):
-    """The training steps of `torch_steps`, and a bare matmul with sides of `size`."""
+    """The training steps of the three baselines, on the batch and in the precision of ours.
+
+    LITERAL, EAGER and COMPILED share one set of weights and one fused AdamW, to spare memory. There
+    is also a bare matmul with sides of `size`.
+    """
 
     def __init__(self, device: str, config: dict[str, Any], size: int) -> None:
         super().__init__(device)
-        self._workload = SdmWorkload(ConfigDict(config), jax.devices()[:1])
-        self._steps = TorchSteps(self._workload, device)
-        self._steps.start()
-        self._matmul = self._steps.matmul(size)
+        self._config = options = ConfigDict(config)
+        self._batch = SdmWorkload(options, jax.devices()[:1]).random_batch()
+        self._dtype = getattr(torch, options.model.dtype)
+        self._model, self._losses = self._baselines(device, self._dtype)
+        self._matrix = torch.randn(size, size, dtype=self._dtype, device=device)
+        self._optimizer = torch.optim.AdamW(
+            self._model.parameters(),
+            options.learning_rate,
+            (0.9, options.optimizer.beta2),
+            weight_decay=options.optimizer.weight_decay,
+            fused=True,
+        )
+        for weight in self._model.parameters():
+            weight.grad = torch.zeros_like(weight)
+        self._update()  # This makes the optimiser's state, so that no step is charged for it.
 
     def flops_per_clip(self) -> dict[str, float]:
-        return flops_per_clip(self._workload)
+        """Returns each baseline's FLOPs, as PyTorch counts them on tensors with no data."""
+        (_, losses), flops = self._baselines("meta", torch.float32), {}
+        for name in (LITERAL, EAGER):
+            with FlopCounterMode(display=False) as counter:
+                losses[name]().backward()
+            flops[name] = counter.get_total_flops() / self._config.batch_size
+        return flops | {COMPILED: flops[EAGER]}
 
     def first_step(self, name: str) -> tuple[float, int | None]:
         """Runs a baseline once, and returns the seconds and the peak bytes that it took."""
-        growth_of = cuda_growth if self.device == "cuda" else host_growth
-        seconds, growth = growth_of(Job(lambda: self.step(name), self.wait).seconds)
-        return seconds, None if growth is None else growth + self._steps.resident_bytes
+        # The batch, the weights and AdamW's two moments stay in memory between steps.
+        resident = count_bytes(self._batch[:2]) + 3 * sum(
+            x.nbytes for x in self._model.parameters()
+        )
+        before = self._peak_bytes(reset=True)
+        seconds = Job(lambda: self.step(name), self.wait).seconds()
+        return seconds, resident + self._peak_bytes() - before if before else None
 
     def step(self, name: str) -> None:
-        self._steps.step(name)
+        """Starts one training step of the baseline with this name."""
+        with torch.autocast(self.device, torch.bfloat16, self._dtype == torch.bfloat16):
+            loss = self._losses[name]()
+        loss.backward()
+        self._update()
 
     def matmul(self) -> None:
-        self._matmul()
+        torch.matmul(self._matrix, self._matrix)
+
+    def _baselines(
+        self, device: str, dtype: torch.dtype
+    ) -> tuple[oracle.Oracle, dict[str, Callable[[], Tensor]]]:
+        """Returns a new model, and each baseline's loss of the batch with that model's weights."""
+        config, order = self._config, np.argsort(self._batch.labels, kind="stable")
+        codes, scales, labels = (
+            torch.from_numpy(np.asarray(x)[order]).to(device) for x in self._batch
+        )
+        size = {k: x for k, x in config.model.items() if k not in ("dtype", *JAX_ONLY_OPTIONS)}
+        with torch.device(device):
+            model = oracle.Oracle(codes.shape[-1], **size)
+
+        def literal() -> Tensor:
+            features = codes * scales[:, :, None]
+            return oracle.loss(model(features), features, labels, **config.loss)
+
+        in_order = np.sort(self._batch.labels).tolist()
+        eager, compiled = (Baseline(model, in_order, dtype, **config.loss) for _ in range(2))
+        compiled.compile_parts()
+        return model, {
+            LITERAL: literal,
+            EAGER: lambda: eager(codes, scales),
+            COMPILED: lambda: compiled(codes, scales),
+        }
+
+    def _update(self) -> None:
+        clip_norm = self._config.optimizer.clip_norm
+        torch.nn.utils.clip_grad_norm_(self._model.parameters(), clip_norm, foreach=True)
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+
+    def _peak_bytes(self, reset: bool = False) -> int:
+        """Returns the most memory that was in use since a `reset`, or 0 on a CPU without glibc."""
+        if self.device == "cuda":
+            if reset:
+                torch.cuda.reset_peak_memory_stats()
+            return torch.cuda.max_memory_allocated()
+        if platform.libc_ver()[0] != "glibc":
+            return 0
+        if reset:
+            ctypes.CDLL(None).malloc_trim(0)
+            Path("/proc/self/clear_refs").write_text("5")  # This resets the high-water mark.
+        (kilobytes,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+        return 1024 * int(kilobytes)
 
 
 class Backbone(OnDevice):
@@ -75,7 +148,6 @@ class Backbone(OnDevice):
 
     def __init__(self, device: str, vit: dict[str, Any], shape: list[int]) -> None:
         super().__init__(device)
-        torch.set_float32_matmul_precision("high" if device == "cuda" else "highest")  # as JAX
         self._vits = {
             dtype: torch_vit.ViT(SimpleNamespace(**vit)).to(device, getattr(torch, dtype))
             for dtype in DTYPES
@@ -102,118 +174,3 @@ class Embedding(OnDevice):
 
     def encode(self, dtype: str) -> None:
         self._models[dtype].encode(self._frames)
-
-
-class TorchSteps:
-    """The training steps of the three PyTorch baselines: LITERAL, EAGER and COMPILED.
-
-    They share one set of weights and one fused AdamW, to spare memory.
-    """
-
-    def __init__(self, workload: Workload, device: str) -> None:
-        config, batch = workload.config, workload.random_batch()
-        self._workload, self._device = workload, device
-        self._dtype = getattr(torch, config.model.dtype)
-        # This matches JAX's default precision on each device.
-        torch.set_float32_matmul_precision("high" if device == "cuda" else "highest")
-        order = np.argsort(batch.labels, kind="stable")
-        codes, scales, labels = (
-            torch.from_numpy(x[order]).to(device) for x in map(np.asarray, batch)
-        )
-        size = {
-            key: x for key, x in config.model.items() if key not in ("dtype", *JAX_ONLY_OPTIONS)
-        }
-        with torch.device(device):
-            self._model = oracle.Oracle(codes.shape[-1], **size)
-
-        def literal() -> Tensor:
-            features = codes * scales[:, :, None]
-            return oracle.loss(self._model(features), features, labels, **config.loss)
-
-        make_baseline = functools.partial(
-            Baseline, self._model, np.sort(batch.labels).tolist(), self._dtype, **config.loss
-        )
-        self._compiled = make_baseline()
-        self.losses: dict[str, Callable[[], Tensor]] = {
-            LITERAL: literal,
-            EAGER: functools.partial(make_baseline(), codes, scales),
-            COMPILED: functools.partial(self._compiled, codes, scales),
-        }
-        # The batch, the weights and AdamW's two moments stay in memory between steps.
-        self.resident_bytes = codes.nbytes + scales.nbytes
-        self.resident_bytes += 3 * sum(x.nbytes for x in self._model.parameters())
-
-    def start(self) -> None:
-        """Makes the optimiser's state, so that no step is charged for it."""
-        config = self._workload.config
-        self._optimizer = torch.optim.AdamW(
-            self._model.parameters(),
-            config.learning_rate,
-            (0.9, config.optimizer.beta2),
-            weight_decay=config.optimizer.weight_decay,
-            fused=True,
-        )
-        for weight in self._model.parameters():
-            weight.grad = torch.zeros_like(weight)
-        self._update()
-        self._compiled.compile_parts()
-
-    def step(self, name: str) -> None:
-        """Starts one training step of the baseline with this name."""
-        with torch.autocast(self._device, torch.bfloat16, self._dtype == torch.bfloat16):
-            loss = self.losses[name]()
-        loss.backward()
-        self._update()
-
-    def wait(self) -> None:
-        if self._device == "cuda":
-            torch.cuda.synchronize()
-
-    def matmul(self, size: int) -> Callable[[], Tensor]:
-        """Returns a function that multiplies two square matrices of this size."""
-        x = torch.randn(size, size, dtype=self._dtype, device=self._device)
-        return lambda: x @ x
-
-    def _update(self) -> None:
-        clip_norm = self._workload.config.optimizer.clip_norm
-        torch.nn.utils.clip_grad_norm_(self._model.parameters(), clip_norm, foreach=True)
-        self._optimizer.step()
-        self._optimizer.zero_grad()
-
-
-def flops_per_clip(workload: Workload) -> dict[str, float]:
-    """Returns each baseline's FLOPs per clip, as PyTorch counts them on tensors with no data."""
-    steps = TorchSteps(workload.changed({"model.dtype": "float32"}), "meta")
-    flops = {}
-    for name in (LITERAL, EAGER):
-        with FlopCounterMode(display=False) as counter:
-            steps.losses[name]().backward()
-        flops[name] = counter.get_total_flops() / workload.config.batch_size
-    return flops | {COMPILED: flops[EAGER]}
-
-
-def host_growth(call: Callable[[], T]) -> tuple[T, int | None]:
-    """Returns a call's result, and how many bytes resident memory rose by during the call.
-
-    Without glibc, the second is None.
-    """
-    if platform.libc_ver()[0] != "glibc":
-        return call(), None
-    ctypes.CDLL(None).malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")  # This resets the high-water mark.
-    before = _high_water()
-    return call(), _high_water() - before
-
-
-def cuda_growth(call: Callable[[], T]) -> tuple[T, int | None]:
-    """Returns a call's result, and how many bytes PyTorch's GPU memory rose by during the call."""
-    import torch
-
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    return call(), torch.cuda.max_memory_allocated() - before
-
-
-def _high_water() -> int:
-    (kilobytes,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
-    return 1024 * int(kilobytes)

@@ -3,7 +3,7 @@
 import dataclasses
 import shlex
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from ml_collections import ConfigDict
 
 from sdm_jax.errors import UserError, first_line
@@ -24,6 +23,7 @@ from sdm_jax.reporting.terminal import columns, stage, with_si_prefix
 from sdm_jax.sdm.learner import Learner
 from sdm_jax.sdm.workload import SdmWorkload
 from sdm_jax.training.sharding import microbatch_size
+from sdm_jax.training.step import op_by_op
 from sdm_jax.training.workload import RunningStep, device_bytes
 
 BASELINE_CLIPS = 32  # at most, in the steps that share one device with PyTorch's
@@ -64,18 +64,15 @@ def tune(
     assert best.step
     flops = sum(counting.flops_per_clip(best.step.workload).values())
     ceiling = _matmul_rate(config.model.dtype, rounds)
-    yield (
-        "best",
-        _row(best, needed)
-        | dict(
-            flops_per_clip=flops,
-            matmul_flops_per_s=ceiling,
-            mfu=best.clips_per_s / workload.mesh.size * flops / ceiling,
-            step_seconds=config.batch_size / best.clips_per_s,
-            model_seconds=_modelled_seconds(best.step),
-            hours=config.steps * config.batch_size / best.clips_per_s / 3600,
-        ),
+    figures = dict(
+        flops_per_clip=flops,
+        matmul_flops_per_s=ceiling,
+        mfu=best.clips_per_s / workload.mesh.size * flops / ceiling,
+        step_seconds=config.batch_size / best.clips_per_s,
+        model_seconds=_modelled_seconds(best.step),
+        hours=config.steps * config.batch_size / best.clips_per_s / 3600,
     )
+    yield "best", _row(best, needed) | figures
 
     with stage("Timing the copy to a device, and steps through each feed"):
         fed = _feeding(best.step, best.trial.xla, rounds)
@@ -144,15 +141,13 @@ def _beside_pytorch(config: ConfigDict, rounds: int, compiled: bool) -> dict[str
 
 def as_text(part: str, figures: Any) -> str:
     """Formats one of the parts that `tune` yields."""
-    formats: dict[str, Callable[[Any], str]] = dict(
-        agreement=_agreement,
-        trials=_trials,
-        best=_best,
-        feeds=_feeds,
-        profile=_profile,
-        pytorch=_pytorch,
-    )
-    return formats[part](figures)
+    if part == "pytorch":
+        note = f"\nThe comparison is incomplete. {figures['error']}" if "error" in figures else ""
+        return bench_sdm.as_text(figures) + note
+    if "error" in figures:
+        return f"The {part} could not be timed. {figures['error']}"
+    formats: dict[str, Any] = dict(agreement=_agreement, trials=_trials, best=_best, feeds=_feeds)
+    return formats.get(part, profiling.as_text)(figures)
 
 
 def _agreement(rows: dict[str, dict[str, Any]]) -> str:
@@ -190,39 +185,25 @@ def _best(x: dict[str, Any]) -> str:
     modelled = "no modelled time, which needs a GPU's program (see `sdm plan --target h100`)"
     if x["model_seconds"]:
         modelled = f"{x['model_seconds'] * 1e3:,.1f} ms modelled for an H100"
-    return columns(
-        [
-            ("Best overrides", " ".join(_flags(x)) or "none"),
-            (
-                "Best XLA flags",
-                f"XLA_FLAGS={shlex.quote(x['xla_flags'])}" if x["xla_flags"] else "none",
-            ),
-            ("Clips/s", "{} in all, and {} per device".format(*speed)),
-            ("One step", f"{x['step_seconds'] * 1e3:,.1f} ms measured, and {modelled}"),
-            ("MFU", f"{x['mfu']:.0%} of a bare matmul's {ceiling}"),
-            ("Peak memory", f"{with_si_prefix(x['peak_bytes'], 'B')} per device, as compiled"),
-            ("The whole run", f"{x['hours']:,.1f} hours, if the disks keep up (see `sdm plan`)"),
-        ]
-    )
+    xla = f"XLA_FLAGS={shlex.quote(x['xla_flags'])}" if x["xla_flags"] else "none"
+    rows = [
+        ("Best overrides", " ".join(_flags(x)) or "none"),
+        ("Best XLA flags", xla),
+        ("Clips/s", "{} in all, and {} per device".format(*speed)),
+        ("One step", f"{x['step_seconds'] * 1e3:,.1f} ms measured, and {modelled}"),
+        ("MFU", f"{x['mfu']:.0%} of a bare matmul's {ceiling}"),
+        ("Peak memory", f"{with_si_prefix(x['peak_bytes'], 'B')} per device, as compiled"),
+        ("The whole run", f"{x['hours']:,.1f} hours, if the disks keep up (see `sdm plan`)"),
+    ]
+    return columns(rows)
 
 
 def _feeds(x: dict[str, Any]) -> str:
-    if "error" in x:
-        return f"The feeds were not timed. {x['error']}"
     rows: list[tuple[str, ...]] = [("Feed", "Clips/s", "On one fixed batch")]
     for name, row in x["by_feed"].items():
         rows.append((name, *(with_si_prefix(row[f"{k}clips_per_s"]) for k in ("", "step_"))))
     whole, pieces = (with_si_prefix(rate, "B/s") for rate in x["copy_bytes_per_s"].values())
     return f"{columns(rows)}\nFeatures reach a device at {whole} whole, and {pieces} in pieces."
-
-
-def _profile(x: dict[str, Any]) -> str:
-    return f"There is no profile. {x['error']}" if "error" in x else profiling.as_text(x)
-
-
-def _pytorch(metrics: dict[str, Any]) -> str:
-    note = f"\nThe comparison is incomplete. {metrics['error']}" if "error" in metrics else ""
-    return bench_sdm.as_text(metrics) + note
 
 
 def _flags(row: dict[str, Any]) -> list[str]:
@@ -250,7 +231,7 @@ def check_agreement(workload: SdmWorkload) -> dict[str, dict[str, Any]]:
     if learner.model.flash or (learner.vit.flash and few.config.data.feed == "frames"):
         learners[CUDNN] = learner
     batch = few.random_batch()._replace(labels=np.array(list(Label), np.int32))
-    arguments = (jax.jit(learner.init)(jax.random.key(0)), batch, *few.random_constants())
+    arguments = (op_by_op(learner.init, jax.random.key(0)), batch, *few.random_constants())
 
     def run(learner: Learner, device: Any) -> Any:
         loss_and_gradients = jax.jit(jax.value_and_grad(learner.loss))
@@ -277,8 +258,10 @@ def compare(found: tuple[Any, Any], expected: tuple[Any, Any]) -> dict[str, Any]
     """
     errors = {}
     for part, gradient in expected[1].items():
-        difference = optax.tree.norm(optax.tree.sub(found[1][part], gradient))
-        errors[part] = float(difference) / max(float(optax.tree.norm(gradient)), 1e-30)
+        ours, truth = (
+            np.hstack([*map(np.ravel, jax.tree.leaves(x))]) for x in (found[1][part], gradient)
+        )
+        errors[part] = float(np.linalg.norm(ours - truth) / max(np.linalg.norm(truth), 1e-30))
     worst = max(errors, key=lambda part: np.nan_to_num(errors[part], nan=np.inf))
     figures = dict(loss_error=abs(float(found[0] / expected[0]) - 1), gradient_error=errors[worst])
     agrees = figures["loss_error"] <= LOSS_TOLERANCE and errors[worst] <= GRADIENT_TOLERANCE

@@ -100,7 +100,8 @@ class SquareVideos(Folder):
             whole = MarkedVideo(path, fps, None, self.source_fps)
             return ((square(frame, size), cut) for frame, cut in whole)
 
-        return Video(video.name, fingerprint(video.fingerprint, "square"), frames, marked=marked)
+        key = fingerprint(video.fingerprint, "square")
+        return Video(video.name, key, frames, marked=marked, looks=video.looks)
 
 
 SOURCES: dict[str, registry.Factory] = dict(

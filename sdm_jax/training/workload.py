@@ -31,11 +31,15 @@ class Workload(abc.ABC):
         self.mesh = sharding.make_mesh(
             config.mesh.fsdp, config.batch_size, config.speed.accumulate, devices
         )
-        accumulate = sharding.microbatches(config, self.mesh.size)
-        optimizer = Optimizer(config.learning_rate, config.steps, **config.optimizer)
-        self.schedule = optimizer.schedule
-        self.trainer = Trainer(
-            self.learner.init, self.learner.loss, optimizer.build(), self.mesh, accumulate
+        self.accumulate = sharding.microbatches(config, self.mesh.size)
+        self.optimizer = Optimizer(config.learning_rate, config.steps, **config.optimizer)
+        self.schedule = self.optimizer.schedule
+
+    @functools.cached_property
+    def trainer(self) -> Trainer:
+        learner = self.learner
+        return Trainer(
+            learner.init, learner.loss, self.optimizer.build(), self.mesh, self.accumulate
         )
 
     @classmethod

@@ -26,16 +26,17 @@ if "-m" in sys.argv:
 BARE = """
 import sys
 from sdm_jax.main import main
-from sdm_jax.performance import timing
+from sdm_jax.performance import bench_sdm, timing
+
 SECONDS = {"sdm_jax": [0.1, 0.4], "pytorch literal": [4, 4], "pytorch eager": [1, 1]}
-SECONDS |= {"pytorch compiled": [2, 2], "matmul 0": [8, 8], "matmul 1": [2, 2]}
+SECONDS |= {"pytorch compiled": [2, 2], "matmul 0": [8 / 4096] * 2, "matmul 1": [2 / 4096] * 2}
 SECONDS |= {"sdm_jax float32": [1, 1], "pytorch float32": [2, 2]}
 SECONDS |= {"sdm_jax bfloat16": [4, 4], "pytorch bfloat16": [1, 1]}
 def interleave(jobs, rounds, timed=timing.interleave):
     return {name: SECONDS[name][: len(x)] for name, x in timed(jobs, rounds).items() if min(x) > 0}
-timing.interleave, timing.MIN_SECONDS = interleave, 0
+timing.interleave, timing.MIN_SECONDS, bench_sdm.CPU_MATMUL = interleave, 0, 128
 command = ["bench", "--config=smoke", "--config.data.frames=2", "--json", "--rounds=2"]
-assert not main([*command, "--parts", "step", "backbone"])
+assert not main([*command, "--config.model.joint=True", "--parts", "step", "backbone"])
 assert "torch" not in sys.modules
 """
 
@@ -53,7 +54,7 @@ def test_the_step_and_the_backbone_are_timed_with_no_data_library(tmp_path, monk
     assert figures["speedup"] == 6.25 and figures["speedup_spread"] == [2.5, 10]
     assert [x["speedup"] for x in figures["backbone"].values()] == [2, 0.25]
     assert "Speedup: 6.25 over pytorch eager" in bench_sdm.as_text(figures)
-    # The faster product of two matrices of side 2,048 did its 17.18 GFLOP in 2 seconds.
+    # The faster product of two matrices of side 128 did its 2²² FLOP in 2⁻¹¹ seconds.
     assert figures["matmul_flops_per_s"] == 8_589_934_592
     shares = [x["mfu"] / x["flops_per_clip"] for x in (ours, *theirs)]
     assert shares == pytest.approx([5.821e-9, 2.328e-10, 9.313e-10, 4.657e-10], rel=1e-3, abs=0)

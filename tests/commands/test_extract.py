@@ -4,10 +4,10 @@ import sys
 import numpy as np
 
 from sdm_jax import read_video
-from sdm_jax.data import shards
+from sdm_jax.data import holdout, shards
 from sdm_jax.data.store import Store
 from sdm_jax.main import main
-from tests.helpers import SDM, flags, own_videos, with_file_limit, write_videos
+from tests.helpers import SDM, flags, own_videos, wait_until, with_file_limit, write_videos
 
 
 def test_good_videos_are_stored_and_each_bad_one_is_named(tmp_path, capsys):
@@ -24,7 +24,10 @@ def test_good_videos_are_stored_and_each_bad_one_is_named(tmp_path, capsys):
     assert table.frames.tolist() == [4, 5, 1]
 
 
-def test_every_real_video_gives_its_frames_or_is_called_too_short(samples, tmp_path, capsys):
+def test_every_real_video_gives_its_frames_or_is_called_too_short(
+    samples, tmp_path, capsys, monkeypatch
+):
+    monkeypatch.setattr(holdout, "save_looks", lambda *_: [])  # test_holdout.py looks for copies.
     overrides = own_videos(tmp_path) | {"data.videos": samples / "videos", "data.frames": 5}
     assert main(["extract", "--config=smoke", *flags(overrides)]) == 0
     said = capsys.readouterr().err
@@ -45,8 +48,9 @@ def test_workers_at_once_store_what_one_does(tmp_path):
     write_videos(tmp_path / "videos", [4, 5, 6, 7, 8, 9])
     overrides = own_videos(tmp_path) | {"data.mix": "synthetic", "features.projection": 16}
     command = ["extract", "--config=smoke", *flags(overrides)]
-    workers = [subprocess.Popen([*SDM, *command, "--workers=2", f"--worker={i}"]) for i in (0, 1)]
-    assert [worker.wait() for worker in workers] == [0, 0]
+    other = subprocess.Popen([*SDM, *command, "--workers=2", "--worker=1"])
+    wait_until(lambda: (tmp_path / "data").exists() or other.poll() is not None)
+    assert main([*command, "--workers=2", "--worker=0"]) == other.wait() == 0
     assert main([*command, "--config.data.store=alone"]) == 0
     for source in ("synthetic", "videos"):
         (digest, shared), alone = (
@@ -106,7 +110,7 @@ def test_a_kill_and_then_a_full_disk_lose_no_finished_video(tmp_path):
         [*with_file_limit(100_000), *SDM, *command], capture_output=True, text=True
     )
     assert full.returncode == 2 and "Traceback" not in full.stderr
-    assert "cannot be written (File too large). Make room" in full.stderr
+    assert "File too large. Check that there is room" in full.stderr
 
     assert main(command) == main([*command, "--config.data.store=unbroken"]) == 0
     assert finished.items() < shards.scan(folder).items()

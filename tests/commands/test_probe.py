@@ -12,7 +12,7 @@ from sdm_jax.data.store import Store
 from sdm_jax.evaluation.probemotion.tasks import registry, rendered
 from sdm_jax.main import main
 from sdm_jax.sdm import probe_results
-from tests.helpers import flags
+from tests.helpers import HALF_MODEL, flags
 
 
 def scores(workdir, name="probes.json"):
@@ -30,7 +30,10 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def arguments(folder):
     overrides = {"data.root": folder / "data", "steps": 2, "features.projection": 24}
-    return ["--config=smoke", *flags(overrides | {"model.joint": True})]
+    return [
+        "--config=smoke",
+        *flags(overrides | {"data.synthetic.validation_clips": 0} | HALF_MODEL),
+    ]
 
 
 @pytest.fixture(scope="module")
@@ -86,7 +89,7 @@ def test_runs_that_are_not_seeds_of_one_experiment_get_no_mean(
     record = json.loads((b / "run.json").read_text())
     record["config"]["learning_rate"] = 1.0
     (b / "run.json").write_text(json.dumps(record))
-    options = flags({"probe.tasks": "synthetic_object", "probe.frames": 3})
+    options = flags({"probe.tasks": "synthetic_object"})
     assert main(["probe", *arguments, *options, "--workdir", str(a), str(b)]) == 0
     assert not (a / "probes_summary.json").exists()
 

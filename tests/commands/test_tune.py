@@ -1,6 +1,7 @@
 """`sdm tune` on four simulated devices. Nothing here asserts a speed."""
 
 import json
+from operator import itemgetter
 
 import pytest
 
@@ -15,8 +16,13 @@ def test_a_device_whose_cudnn_attention_fails_is_tuned_without_it(tmp_path, caps
     monkeypatch.setattr(timing, "MIN_SECONDS", 0)
     monkeypatch.setattr(bench_sdm, "CPU_MATMUL", 64)
     monkeypatch.setattr(tune, "has_pytorch", lambda: False)  # test_bench.py times the baselines.
-    monkeypatch.setattr(trials, "candidates", lambda x, every=trials.candidates: every(x)[:2])
-    options = flags(HALF_MODEL | {"model.dtype": "bfloat16", "steps": 900_000})
+    monkeypatch.setattr(
+        trials, "candidates", lambda x, every=trials.candidates: itemgetter(0, -1)(every(x))
+    )
+    # The steps stay in float32, so that other tests have the same programs.
+    check, rounded = tune.check_agreement, {"model.dtype": "bfloat16"}
+    monkeypatch.setattr(tune, "check_agreement", lambda x: check(x.changed(rounded)))
+    options = flags(HALF_MODEL | {"steps": 900_000})
     assert main(["tune", "--config=smoke", *options, f"--workdir={tmp_path}", "--rounds=1"]) == 0
     said = capsys.readouterr().out
     found = json.loads((tmp_path / "tune" / "tune.json").read_text())

@@ -8,9 +8,12 @@ import numpy as np
 import pytest
 
 from sdm_jax.data import mix, pipeline
+from sdm_jax.data.pipeline import Buffers
 from sdm_jax.errors import UserError
 from sdm_jax.training import sharding
 from tests.helpers import own_videos, prepared, write_videos
+
+FLOAT = np.dtype(np.float32)
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +65,8 @@ def test_every_start_is_used(streams):
 def test_the_order_depends_on_the_seed_alone(streams):
     sampler = mix.Sampler(streams, 8, 3, seed=0)
     backwards = [sampler.window(*divmod(i, 8)) for i in reversed(range(640))]
-    assert backwards[::-1] == order(streams) != order(streams, seed=1)
+    assert backwards[::-1] == order(streams)
+    assert order(streams, clips=16) != order(streams, seed=1, clips=16)
 
 
 def test_held_out_windows_neither_overlap_nor_follow_their_own_video(streams):
@@ -114,3 +118,23 @@ def test_a_readers_error_arrives_whole_and_leaves_no_thread(streams):
     for thread in set(threading.enumerate()) - before:
         thread.join(10)
         assert not thread.is_alive()
+
+
+def test_memory_comes_back_only_when_its_last_view_is_gone():
+    buffers = Buffers()
+    first = buffers.empty((4, 8), FLOAT)
+    address, view = first.ctypes.data, first[1:][0]
+    del first
+    second = buffers.empty((4, 8), FLOAT)
+    assert second.ctypes.data != address
+    del view
+    assert buffers.empty((4, 8), FLOAT).ctypes.data == address
+
+
+def test_a_batch_on_a_device_is_never_overwritten():
+    buffers, placed = Buffers(), []
+    for i in range(20):
+        array = buffers.empty((64, 64), FLOAT)
+        array[:] = i
+        placed = [*placed[-3:], (i, jax.device_put(array))]
+        assert all((np.asarray(x) == value).all() for value, x in placed)

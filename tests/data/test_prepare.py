@@ -1,3 +1,4 @@
+import contextlib
 import errno
 import fcntl
 import os
@@ -6,6 +7,7 @@ import socket
 import time
 from unittest import mock
 
+import jax
 import numpy as np
 import pytest
 
@@ -42,20 +44,24 @@ def test_the_store_holds_the_backbones_features(tmp_path, overrides, components)
     _, store = prepared(overrides | {"features.projection": components})
     table, backbone = store.table("videos"), sdm_jax.load_backbone("random")
     assert table.frames.tolist() == LENGTHS
+    apply = jax.jit(backbone.apply)
     for i in (0, 1, 5):
         frames, _ = sdm_jax.read_video(tmp_path / "videos" / table.names[i], size=32)
-        patches, cls = backbone.apply(backbone.params, frames)
-        expected = store.projection(patches) if components else patches
+        padded = np.resize(frames, (max(LENGTHS), *frames.shape[1:]))  # One program serves all.
+        patches, cls = (np.asarray(x)[: len(frames)] for x in apply(backbone.params, padded))
+        expected = (
+            (patches - store.projection.mean) @ store.projection.matrix if components else patches
+        )
         codes, scales = table.read(i)
         assert (np.abs(codes * scales[:, None] - expected) <= scales[:, None] / 2 + 1e-4).all()
-        np.testing.assert_allclose(table.read_cls(i), cls, atol=1e-4)
-        np.testing.assert_allclose(table.read_means(i), patches.mean(axis=1), atol=1e-4)
+        np.testing.assert_allclose(table.read_pooled(i)[0], cls, atol=1e-4)
+        np.testing.assert_allclose(table.read_pooled(i)[1], patches.mean(axis=1), atol=1e-4)
 
 
 def test_the_projection_never_sees_held_out_videos(tmp_path, overrides):
     _, store = prepared(overrides | {"features.projection": 16})
     table = store.table("videos")
-    means = np.concatenate([table.read_means(i) for i in np.flatnonzero(~table.held_out)])
+    means = np.concatenate([table.read_pooled(i)[1] for i in np.flatnonzero(~table.held_out)])
     assert table.held_out.any()
     np.testing.assert_allclose(store.projection.mean, means.mean(axis=0), atol=1e-4)
 
@@ -179,7 +185,7 @@ def unshared_locks(monkeypatch):
 
 def test_a_sweep_spares_a_shard_that_is_being_written(tmp_path, unshared_locks):
     folder, record = tmp_path / "shards", dict(frames=[np.arange(5)])
-    with shards.writing(folder) as writer:
+    with contextlib.closing(shards.Writer(folder)) as writer:
         writer.append("0a", record)
         shards.sweep(folder)
         writer.keep("0a")
@@ -190,7 +196,7 @@ def test_a_sweep_spares_a_shard_that_is_being_written(tmp_path, unshared_locks):
 
 
 def test_another_hosts_open_shard_is_swept_only_after_a_day(tmp_path, monkeypatch, unshared_locks):
-    with shards.writing(tmp_path / "shards") as writer:
+    with contextlib.closing(shards.Writer(tmp_path / "shards")) as writer:
         with monkeypatch.context() as elsewhere:
             elsewhere.setattr(socket, "gethostname", lambda: "elsewhere")
             elsewhere.setattr(os, "getpid", lambda: 2**22 + 1)  # No process here has this id.
@@ -210,7 +216,7 @@ def test_a_video_that_two_hosts_stored_stays_in_both_shards(tmp_path):
     """An index may name either."""
     folder = tmp_path / "shards"
     for _ in range(2):
-        with shards.writing(folder) as writer:
+        with contextlib.closing(shards.Writer(folder)) as writer:
             writer.append("0a", dict(frames=[np.arange(5)]))
             writer.keep("0a")
             writer.commit()

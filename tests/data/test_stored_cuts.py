@@ -1,5 +1,6 @@
 import shutil
 from fractions import Fraction
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from sdm_jax.scr4tch.parts import Schedule
 from sdm_jax.scr4tch.run import training_sources
 from sdm_jax.scr4tch.task import Scr4tchTask
 from sdm_jax.training import loop, run, sharding
+from sdm_jax.video.cuts import MarkedVideo
 from tests.helpers import flags, own_videos, prepared, snapshot, write_frames
 
 # These are the lengths of each video's shots, in frames at 2 fps.
@@ -44,8 +46,11 @@ def stream_of(table, frames):
 
 @pytest.mark.parametrize("frames", [3, 6])
 def test_the_clips_are_exactly_those_that_lie_within_a_shot(overrides, frames, monkeypatch):
-    monkeypatch.setattr(prepare, "add_cuts", None)  # No video is decoded a second time.
+    monkeypatch.setattr(
+        "sdm_jax.data.sources.folder.MarkedVideo", read := mock.Mock(wraps=MarkedVideo)
+    )
     table = prepared(overrides)[1].table("videos")
+    assert read.call_count == len(SHOTS)  # Cuts are found in the pass that extracts.
     assert stored_cuts.of_table(table) == CUTS
     whole = {
         (video, start)

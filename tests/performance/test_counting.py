@@ -4,6 +4,7 @@ import pytest
 from sdm_jax.config import load_config
 from sdm_jax.performance import counting
 from sdm_jax.sdm.workload import SdmWorkload
+from tests.helpers import HALF_MODEL
 
 FEATURES = {"data.feed": "features"}
 
@@ -38,7 +39,9 @@ def test_the_papers_step_is_counted_as_by_hand():
 
 
 def test_the_backbones_flops_are_those_of_its_blocks():
-    workload = SdmWorkload(load_config("smoke", {"data.feed": "frames"}), jax.devices())
+    workload = SdmWorkload(
+        load_config("smoke", HALF_MODEL | {"data.feed": "frames"}), jax.devices()
+    )
     traced = counting.flops_per_clip(workload)["backbone"] / 3
     embedding = 2 * 16 * (8 * 8 * 3) * 32
     assert workload.backbone_flops == traced - embedding
@@ -46,7 +49,7 @@ def test_the_backbones_flops_are_those_of_its_blocks():
 
 def test_xla_counts_the_same_once_the_scans_are_unrolled():
     overrides = {"model.width": 512, "data.frames": 4, "speed.unroll": 3, "batch_size": 32}
-    workload = SdmWorkload(load_config("smoke", overrides), jax.devices()[:1])
+    workload = SdmWorkload(load_config("smoke", HALF_MODEL | overrides), jax.devices()[:1])
     gradient = jax.jit(jax.grad(workload.learner.loss))
     theirs = gradient.lower(workload.shapes[0].params, workload.shapes[1]).cost_analysis()["flops"]
     rolled = workload.changed({"speed.unroll": 1})
@@ -56,6 +59,6 @@ def test_xla_counts_the_same_once_the_scans_are_unrolled():
 
 @pytest.mark.parametrize("fsdp", [1, 4])
 def test_a_ring_sends_the_weights_twice_less_its_own_part(fsdp):
-    workload = SdmWorkload(load_config("smoke", {"mesh.fsdp": fsdp}), jax.devices())
+    workload = SdmWorkload(load_config("smoke", HALF_MODEL | {"mesh.fsdp": fsdp}), jax.devices())
     floats = 1 + sum(x.size for x in jax.tree.leaves(workload.shapes[0].params))  # and the loss
     assert counting.bytes_sent(workload.traced.jaxpr.jaxpr, workload.mesh) == 2 * 3 / 4 * 4 * floats

@@ -3,7 +3,7 @@ import numpy as np
 from sdm_jax.evaluation.labels import fitting
 from sdm_jax.video import looks
 from tests.helpers import write_frames
-from tests.pictures import pan
+from tests.pictures import filmed, pan
 
 
 def units(folder, videos):
@@ -26,3 +26,12 @@ def test_a_common_title_a_fade_or_one_first_frame_joins_nothing(tmp_path):
     fade = [np.full((48, 64, 3), level, np.uint8) for level in (0, 60, 120)]
     others = [fade + pan(98, 1) + pan(i, 5) for i in (20, 21)]
     assert len(set(units(tmp_path, titled + others))) == 12
+
+
+def test_zoomed_and_off_centre_crops_are_joined(tmp_path):
+    whole = filmed(right=0.02, down=0.02, frames=6, size=(160, 120))
+    other = filmed(right=0.02, zoom=0.1, frames=6, size=(64, 48))[:, ::-1].copy()
+    zoomed, corner, mirrored = whole[:, 12:108, 16:144], whole[2:, 36:, :112], whole[:, 6:, :23:-1]
+    for crop in (zoomed, corner, mirrored):
+        first, copy, last = units(tmp_path, [whole, crop.copy(), other])
+        assert first == copy != last

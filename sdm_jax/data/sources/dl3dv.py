@@ -8,7 +8,6 @@ import logging
 import math
 import re
 from collections.abc import Collection
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PureWindowsPath
 
 import numpy as np
@@ -25,9 +24,9 @@ from sdm_jax.data.sources.download import (
     unreadable,
     walk,
 )
-from sdm_jax.data.sources.source import Notes, Source, Video, fingerprint
+from sdm_jax.data.sources.source import Notes, Source, Video, fingerprint, in_threads
 from sdm_jax.data.tables import folded, is_missing, read_sheet
-from sdm_jax.errors import UserError, named
+from sdm_jax.errors import UserError, named, named_damage
 
 DURATIONS, POSES = "DL3DV-valid.csv", "transforms.json"
 DOWNLOAD = Download(
@@ -80,14 +79,11 @@ class Dl3dv(Source):
             rate = scene.seconds or -scene.default_rate
             return fingerprint(scene.name, rate, [(x.name, size(x)) for x in files])
 
-        with ThreadPoolExecutor() as pool:
-            return fingerprint(list(pool.map(facts, self.scenes)), self.lowest_rate)
+        return fingerprint(in_threads(facts, self.scenes), self.lowest_rate)
 
     def videos(self) -> list[Video]:
-        with ThreadPoolExecutor() as pool:
-            found = list(pool.map(_video_and_rate, self.scenes))
         slow, videos = Notes("DL3DV"), []
-        for video, rate in found:
+        for video, rate in in_threads(_video_and_rate, self.scenes):
             if rate < self.lowest_rate:
                 slow.add("scenes left out because their frames would repeat", video.name)
             else:
@@ -213,18 +209,13 @@ def _read_poses(path: Path) -> dict[int, np.ndarray]:
 
     `applied_transform` is ignored, since it rotates the world, which cancels between two poses.
     """
-    content = read_json(path)
-    try:
-        frames = content["frames"]
+    shape = '"frames" that each have "file_path" and a 4x4 "transform_matrix"'
+    with named_damage(f"{path}: lacks {shape}. Fetch it again."):
+        frames = read_json(path)["frames"]
         # The paths name a folder that the downloads lack. A Windows path splits at either slash.
         numbers = [image_number(PureWindowsPath(frame["file_path"]).stem) for frame in frames]
         matrices = np.array([frame["transform_matrix"] for frame in frames], float)
         poses = matrices.reshape(len(frames), 4, 4) @ _FROM_OPENGL
-    except (KeyError, TypeError, ValueError) as error:
-        raise UserError(
-            f'{path}: lacks "frames" that each have "file_path" and a 4x4 "transform_matrix". '
-            "Fetch it again."
-        ) from error
     rotations = poses[:, :3, :3]
     rigid = np.isfinite(poses).all((1, 2)) & (poses[:, 3, 3] == 1)
     rigid[rigid] = np.isclose(np.linalg.det(rotations[rigid]), 1, atol=0.01)

@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import logging
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NoReturn
 
@@ -17,7 +16,7 @@ from sdm_jax.data import array_check
 from sdm_jax.data.array_check import Sampling
 from sdm_jax.data.arrays import SUFFIXES, Conversion, open_array
 from sdm_jax.data.sources.folder import find_videos, walk
-from sdm_jax.data.sources.source import Source, Video, fingerprint, fingerprint_files
+from sdm_jax.data.sources.source import Source, Video, fingerprint_files, in_threads
 from sdm_jax.errors import UserError, printable
 
 log = logging.getLogger(__name__)
@@ -46,10 +45,6 @@ class Features(Source):
     sampling: Sampling
     name: str = "features"
     _conversion: Conversion | None = dataclasses.field(default=None, init=False, repr=False)
-
-    @property
-    def stamp(self) -> str:
-        return fingerprint([(video.name, video.fingerprint) for video in self.videos()])
 
     def videos(self) -> list[Video]:
         return self._listing
@@ -81,8 +76,7 @@ class Features(Source):
         paths = sorted(x for x in files if x.suffix.lower() in SUFFIXES and not x.is_fifo())
         if not paths:
             raise UserError(f"{self.root}: holds no arrays. {cure}")
-        with ThreadPoolExecutor() as pool:
-            return list(pool.map(self._video, paths))
+        return in_threads(self._video, paths)
 
     def _video(self, path: Path) -> Video:
         def frames(fps: float, size: int) -> NoReturn:

@@ -7,13 +7,19 @@ import logging
 import os
 import statistics
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import av
 
-from sdm_jax.data.sources.source import Notes, Source, Video, fingerprint, fingerprint_files
+from sdm_jax.data.sources.source import (
+    Notes,
+    Source,
+    Video,
+    fingerprint_files,
+    in_threads,
+)
 from sdm_jax.errors import UserError, printable
+from sdm_jax.video import looks
 from sdm_jax.video.containers import open_container
 from sdm_jax.video.cuts import MarkedVideo
 from sdm_jax.video.images import animation_kind, list_images
@@ -44,10 +50,6 @@ class Folder(Source):
     # It returns those of the videos that test a probe, which are left out.
     barred: Callable[[list[Found]], set[Path]] = lambda found: set()
     marks_cuts = True
-
-    @property
-    def stamp(self) -> str:
-        return fingerprint([(video.name, video.fingerprint) for video in self.videos()])
 
     def videos(self) -> list[Video]:
         return self._listing
@@ -81,15 +83,15 @@ class Folder(Source):
         found = [x for x in found if x[0] not in barred]
         if not found:
             raise UserError(f"{self.root}: holds only videos that test a probe. {cure}")
-        with ThreadPoolExecutor() as pool:
-            return list(pool.map(lambda item: self._video(*item), found))
+        return in_threads(lambda item: self._video(*item), found)
 
     def _video(self, path: Path, files: list[Path]) -> Video:
         rate = applied_rate(path, self.source_fps)
         frames = functools.partial(iter_frames, path, source_fps=self.source_fps)
         marked = functools.partial(MarkedVideo, path, source_fps=self.source_fps)
         name = path.relative_to(self.root).as_posix()
-        return Video(name, fingerprint_files(files, rate), frames, marked=marked)
+        seen = functools.partial(looks.of_video, path)
+        return Video(name, fingerprint_files(files, rate), frames, marked=marked, looks=seen)
 
 
 def find_videos(root: Path) -> Iterator[Found]:

@@ -4,26 +4,23 @@ import contextlib
 import io
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from ml_collections import ConfigDict
-from tqdm import tqdm
 
 from sdm_jax.data.feeds import store_folder
 from sdm_jax.data.sources import camerabench, dl3dv, masked, ssv2
 from sdm_jax.data.sources.download import Download, walk
 from sdm_jax.data.sources.folder import VIDEO_SUFFIXES, find_videos
-from sdm_jax.data.sources.source import fingerprint, fingerprint_files
+from sdm_jax.data.sources.source import fingerprint, fingerprint_files, in_threads
 from sdm_jax.data.store import INDEX, Store
 from sdm_jax.errors import UserError
 from sdm_jax.files import write_atomically
 from sdm_jax.video import looks, notices
 from sdm_jax.video.images import read_image
 
-FORMAT_VERSION = 1  # It is part of the names of the cache's files, so no other version reads them.
+FORMAT_VERSION = 2  # It is part of the names of the cache's files, so no other version reads them.
 SOUGHT = 8  # This many pictures of each test video are sought, so a quarter of one is enough.
 
 
@@ -106,7 +103,7 @@ def copies(
     if not tests:
         return set()
     files = dict(videos)
-    keys = dict(zip(files, _each(fingerprint_files, list(files.values())), strict=True))
+    keys = dict(zip(files, in_threads(fingerprint_files, list(files.values())), strict=True))
     name = fingerprint(FORMAT_VERSION, [(str(x[0]), _count_and_size(x)) for x in tests])
     cache, known = root / "copies" / f"{name}.json", {}
     with contextlib.suppress(OSError, ValueError):
@@ -122,43 +119,36 @@ def copies(
                     return key in exact or _shares_footage(new[key], sought)
                 return False
 
-            known |= zip(new, _each(is_copy, list(new), "Looking for test videos"), strict=True)
+            known |= zip(
+                new, in_threads(is_copy, list(new), "Looking for test videos"), strict=True
+            )
         _keep(cache, json.dumps(known).encode())
     return {path for path, key in keys.items() if known[key]}
 
 
 def _shares_footage(video: Path, sought: looks.Sought) -> bool:
-    return bool(list(sought.sharing(sought.shown_in(looks.of_video(video)))))
+    return bool(list(sought.sharing(sought.shown_in(looks.of_video(video).frames))))
 
 
 def _sought(tests: Sequence[Sequence[Path]], cache: Path) -> looks.Sought:
     with contextlib.suppress(Exception), np.load(cache) as arrays:  # It may be absent or damaged.
         return looks.Sought(**arrays)
-    pictures = _each(_pictures, tests, "Reading the test videos")
-    owners = np.repeat(np.arange(len(tests)), [len(x) for x in pictures])
-    sought, buffer = looks.Sought(np.concatenate(pictures), owners), io.BytesIO()
-    np.savez(buffer, pictures=sought.pictures, owners=owners)
+    sought = looks.Sought.of(in_threads(_pictures, tests, "Reading the test videos"))
+    buffer = io.BytesIO()
+    np.savez(buffer, pictures=sought.pictures, details=sought.details, owners=sought.owners)
     _keep(cache, buffer.getvalue())
     return sought
 
 
-def _pictures(files: Sequence[Path]) -> np.ndarray:
-    """Returns some thumbnails [T, V, S, S] of a test video, or none if it is blank or damaged."""
+def _pictures(files: Sequence[Path]) -> looks.Looks:
+    """Returns some thumbnails of a test video, or none if it is blank or damaged."""
     with contextlib.suppress(UserError):
         if len(files) == 1:
-            found = looks.of_video(files[0])
-            found = found[looks.spread(len(found), SOUGHT)]
+            found = looks.of_video(files[0]).some(SOUGHT)
         else:
-            chosen = looks.spread(len(files), SOUGHT)
-            found = np.stack([looks.of_image(read_image(files[i])) for i in chosen])
-        return found[np.ptp(found[:, 0], axis=(1, 2)) > 2 * looks.TOLERANCE]
-    return np.empty((0, 3, looks.SIDE, looks.SIDE), np.uint8)
-
-
-def _each(function: Callable[[Any], Any], items: Sequence[Any], title: str = "") -> list[Any]:
-    with ThreadPoolExecutor() as pool:
-        results = pool.map(function, items)
-        return list(tqdm(results, title, len(items), unit="video", delay=2, disable=not title))
+            found = looks.of_stills(read_image(files[i]) for i in looks.spread(len(files), SOUGHT))
+        return found._make(x[looks.is_telling(found.frames[:, 0])] for x in found)
+    return looks.of_stills([])
 
 
 def _keep(path: Path, content: bytes) -> None:

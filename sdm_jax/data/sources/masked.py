@@ -19,7 +19,7 @@ from sdm_jax.data.sources.download import (
     read_text,
     walk,
 )
-from sdm_jax.errors import UserError
+from sdm_jax.errors import UserError, named_damage
 from sdm_jax.video import images
 
 IMAGES, MASKS = "JPEGImages", "Annotations"
@@ -125,12 +125,8 @@ def read_youtube_vos(setting: str) -> list[MaskedVideo]:
     root = YOUTUBE_VOS.root(setting)
     found = [x for x in find_sets(root) if "train" in x.absolute().name.lower()]
     top = YOUTUBE_VOS.only(root, f"train folder with {IMAGES} and {MASKS}", found)
-    try:
+    with named_damage(f'{top / "meta.json"}: has no table of "videos". Fetch it again.'):
         names = sorted(read_json(top / "meta.json")["videos"].keys())
-    except (AttributeError, KeyError, TypeError) as error:
-        raise UserError(
-            f'{top / "meta.json"}: has no table of "videos". Fetch it again.'
-        ) from error
     return [
         MaskedVideo(x, top / IMAGES / x, top / MASKS / x, YOUTUBE_VOS_FPS, in_test(x))
         for x in names

@@ -4,18 +4,21 @@ import abc
 import dataclasses
 import json
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import xxhash
 from ml_collections import ConfigDict
+from tqdm import tqdm
 
 from sdm_jax.labels import Label
 
 if TYPE_CHECKING:
     from sdm_jax.backbones.backbone import Backbone
     from sdm_jax.scenes.streaming import Streamed
+    from sdm_jax.video.looks import Looks
 
 _SAMPLE_BYTES = 1 << 16
 
@@ -37,10 +40,12 @@ class Video:
     marked: Callable[[float, int], Iterable[tuple[np.ndarray, float | None]]] | None = None
     # A video that comes as features yields each frame's patches [N, C] and CLS token [C] instead.
     features: Callable[[], Iterator[tuple[np.ndarray, np.ndarray]]] | None = None
+    # Where videos may be copies of each other, `looks()` gives the thumbnails that show it.
+    looks: "Callable[[], Looks] | None" = None
 
 
 class Source(abc.ABC):
-    """A named collection of videos. A subclass implements `stamp` and `videos`."""
+    """A named collection of videos. A subclass implements `videos`."""
 
     name: str  # This names the source in `data.mix`, and names its folder in the store.
     # The usual number of frames in a video only serves to judge whether extraction is a small job.
@@ -49,12 +54,13 @@ class Source(abc.ABC):
     knows_motion = False  # It is True if `true_motion` is implemented.
 
     @property
-    @abc.abstractmethod
     def stamp(self) -> str:
         """A hash that changes whenever the result of `videos` would.
 
-        Training does not list the videos of a source whose stamp is already in the store.
+        Training does not list the videos of a source whose stamp is already in the store, so a
+        source that is slow to list overrides this.
         """
+        return fingerprint([(video.name, video.fingerprint) for video in self.videos()])
 
     @abc.abstractmethod
     def videos(self) -> list[Video]:
@@ -159,3 +165,12 @@ class Notes:
             more = ", ..." if len(names) > NAMED else ""
             lines.append(f"{self._dataset}: {cause} ({len(names):,}): {listed}{more}")
         return lines
+
+
+def in_threads(
+    function: Callable[[Any], Any], items: Collection[Any], title: str = ""
+) -> list[Any]:
+    """Applies a function to each video's item. With a title, slow work shows its progress."""
+    with ThreadPoolExecutor() as pool:
+        results = pool.map(function, items)
+        return list(tqdm(results, title, len(items), unit="video", delay=2, disable=not title))

@@ -4,14 +4,13 @@ import collections
 import dataclasses
 import functools
 from collections.abc import Collection
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from ml_collections import ConfigDict
 
 from sdm_jax.data.sources.download import Download, read_json, size, unreadable, walk
-from sdm_jax.data.sources.source import Source, Video, fingerprint, fingerprint_files
-from sdm_jax.errors import UserError
+from sdm_jax.data.sources.source import Source, Video, fingerprint, fingerprint_files, in_threads
+from sdm_jax.errors import UserError, named_damage
 from sdm_jax.video.cuts import MarkedVideo
 from sdm_jax.video.reading import iter_frames
 
@@ -44,8 +43,7 @@ class Ssv2(Source):
         return fingerprint(ids, present, [size(self.files[key]) for key in present])
 
     def videos(self) -> list[Video]:
-        with ThreadPoolExecutor() as pool:
-            return list(pool.map(self._video, [*self.train, *self.validation]))
+        return in_threads(self._video, [*self.train, *self.validation])
 
     def find(self, names: Collection[str]) -> list[Video]:
         return [self._video(key) for key in names if key in self.train or key in self.validation]
@@ -99,23 +97,17 @@ def class_name(template: str) -> str:
 
 def _read_classes(path: Path) -> dict[str, int]:
     cure = "It must map each class name to its own number, from 0. Fetch it again."
-    table = read_json(path)
-    try:
-        classes = {class_name(name): int(index) for name, index in table.items()}
-    except (AttributeError, TypeError, ValueError) as error:
-        raise UserError(f"{path}: is not the table of classes. {cure}") from error
+    with named_damage(f"{path}: is not the table of classes. {cure}"):
+        classes = {class_name(name): int(index) for name, index in read_json(path).items()}
     if not classes or sorted(classes.values()) != list(range(len(classes))):
         raise UserError(f"{path}: skips or repeats a class. {cure}")
     return classes
 
 
 def _read_split(path: Path) -> dict[str, str]:
-    try:
+    shape = 'a list of rows that each have "id" and "template"'
+    with named_damage(f"{path}: is not {shape}. Fetch it again."):
         rows = [(str(row["id"]).strip(), class_name(row["template"])) for row in read_json(path)]
-    except (AttributeError, KeyError, TypeError) as error:
-        raise UserError(
-            f'{path}: is not a list of rows that each have "id" and "template". Fetch it again.'
-        ) from error
     split = dict(rows)
     if len(split) < len(set(rows)):
         key = next(key for key, name in rows if split[key] != name)

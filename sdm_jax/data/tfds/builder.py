@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow_datasets as tfds
 from PIL import Image
 
-from sdm_jax.errors import UserError
+from sdm_jax.files import named_errors
 from sdm_jax.labels import Label
 from sdm_jax.scenes.folders import Clips
 from sdm_jax.scenes.kubric.output import camera_to_kubric
@@ -26,15 +26,10 @@ def export(splits: Sequence[Clips], data_dir: Path) -> Path:
     Returns:
         The dataset's own folder, under `data_dir`.
     """
-    try:
+    with named_errors(data_dir, "config.data.tfds.export"):
         builder = SdmSynthetic([clips for clips in splits if clips.count], data_dir)
         download = tfds.download.DownloadConfig(try_download_gcs=False)
         builder.download_and_prepare(download_config=download)
-    except OSError as error:
-        raise UserError(
-            f"{data_dir}: cannot be written ({error.strerror or error}). Make room, or choose "
-            "another config.data.tfds.export."
-        ) from error
     return Path(builder.data_dir)
 
 

@@ -32,7 +32,7 @@ from sdm_jax.data.sources.source import (
     fingerprint_files,
     unassign_if_none_held_out,
 )
-from sdm_jax.errors import UserError
+from sdm_jax.errors import UserError, named_damage
 from sdm_jax.labels import Label
 from sdm_jax.scenes.kubric.output import Motion
 from sdm_jax.video import images
@@ -138,23 +138,24 @@ class Example:
         """Yields the video's frames as uint8 [size, size, 3], resampled to `fps`."""
         timed = ((t / self.fps, file) for t, file in enumerate(self.images))
         for file in pick_by_time(timed, fps):
-            try:
+            fault = f"{self.place}: has a frame that is no image. Prepare the dataset again."
+            with named_damage(fault, SyntaxError, Image.DecompressionBombError):
                 image = Image.open(io.BytesIO(file)).convert("RGB")
-            except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-                raise UserError(
-                    f"{self.place}: has a frame that is no image. Prepare the dataset again."
-                ) from error
             yield np.array(images.resize_image(image, size, size))
 
 
-@dataclasses.dataclass(frozen=True)
-class Dataset:
-    """A prepared dataset on disk. Make one with `Dataset.open`."""
+@dataclasses.dataclass
+class Dataset(Source):
+    """A prepared dataset on disk, as a source. Make one with `Dataset.open`.
 
-    name: str
+    The videos of every split but `train` are held out. One that has poses gets its label from them.
+    """
+
+    title: str  # the dataset's own name
     file_format: str
     shards: Sequence[Shard]  # only those whose files exist
     fps: float  # With 0, the rate comes from each record, or else from RATES.
+    name: str = "tfds"
 
     @classmethod
     def open(cls, folder: Path, fps: float = 0.0) -> "Dataset":
@@ -177,7 +178,8 @@ class Dataset:
             listed = []
             for split in info["splits"]:
                 stem = f"{name}-{split['name']}.{file_format}"
-                for file, length in _shard_files(stem, split):
+                for i, length in enumerate(lengths := split.get("shardLengths", [])):
+                    file = f"{stem}-{i:05d}-of-{len(lengths):05d}"
                     listed.append(Shard(split["name"], folder / file, int(length)))
         except OSError as error:
             raise UserError(f"{folder / INFO}: {error.strerror}. {advice}") from error
@@ -203,6 +205,38 @@ class Dataset:
             log.warning("%s: lacks %d of its %d files, such as %s", folder, *counts)
         return cls(name, file_format, shards, fps)
 
+    @functools.cached_property
+    def stamp(self) -> str:
+        files = [(x.path.name, fingerprint_files([x.path])) for x in self.shards]
+        return fingerprint(files, self.fps)
+
+    def videos(self) -> list[Video]:
+        return self._listing
+
+    @functools.cached_property
+    def _listing(self) -> list[Video]:
+        """Lists the videos. It reads every record once, since the name and label are inside it."""
+        videos = [
+            self._video(shard.split, f"{shard.path}, record {i}", record)
+            for shard in tqdm(self.shards, "list tfds", unit="file", disable=None)
+            for i, record in enumerate(self.records(shard))
+        ]
+        return unassign_if_none_held_out(videos)
+
+    def _video(self, split: str, place: str, record: Record) -> Video:
+        def frames(fps: float, size: int) -> Iterator[np.ndarray]:
+            return self.parse(record(), place).frames(fps, size)
+
+        example = self.parse(record(), place)
+        content = fingerprint(xxhash.xxh3_64_hexdigest(b"".join(example.images)), example.fps)
+        return Video(
+            name=f"{split}/{example.name or content}",
+            fingerprint=content,
+            frames=frames,
+            label=example.motion.label if example.motion else Label.UNLABELLED,
+            held_out=split != "train",
+        )
+
     def records(self, shard: Shard) -> list[Record]:
         """Returns a reader for each record of a shard, after checking that none is missing."""
         records = list_records(shard.path, self.file_format)
@@ -215,10 +249,8 @@ class Dataset:
 
     def parse(self, record: bytes, place: str) -> Example:
         """Parses the bytes of a record. `place` says where it came from, for error messages."""
-        try:
+        with named_damage(f"{place}: is no TFDS example. Prepare the dataset again.", DecodeError):
             features = tf_example_pb2.Example.FromString(record).features.feature
-        except DecodeError as error:
-            raise UserError(f"{place}: is no TFDS example. Prepare the dataset again.") from error
 
         def values(key: str) -> Any:
             kind = key in features and features[key].WhichOneof("kind")
@@ -244,17 +276,11 @@ class Dataset:
 
     def _rate(self, stored: Sequence[float], place: str) -> float:
         """Returns the first known frame rate: the user's, the record's, or the dataset's usual."""
-        usual = [rate for start, rate in RATES.items() if self.name.startswith(start)]
+        usual = [rate for start, rate in RATES.items() if self.title.startswith(start)]
         for rate in (self.fps, *stored, *usual):
             if rate > 0:
                 return rate
         raise UserError(f"{place}: has no frame rate. Give it as config.data.tfds.fps.")
-
-
-def _shard_files(stem: str, split: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    """Yields the file name and the number of records of each of a split's shards."""
-    lengths = split.get("shardLengths", [])
-    return ((f"{stem}-{i:05d}-of-{len(lengths):05d}", n) for i, n in enumerate(lengths))
 
 
 def from_config(config: ConfigDict) -> Source:
@@ -264,47 +290,4 @@ def from_config(config: ConfigDict) -> Source:
             f"config.data.mix: names tfds. Give a prepared dataset's folder, the one with {INFO}, "
             "as config.data.tfds.folder."
         )
-    return Prepared(Dataset.open(Path(options.folder).expanduser(), options.fps))
-
-
-@dataclasses.dataclass
-class Prepared(Source):
-    """The videos of a prepared TFDS dataset. Those of every split but `train` are held out.
-
-    A video that has poses gets its label from them.
-    """
-
-    dataset: Dataset
-    name: str = "tfds"
-
-    @functools.cached_property
-    def stamp(self) -> str:
-        files = [(x.path.name, fingerprint_files([x.path])) for x in self.dataset.shards]
-        return fingerprint(files, self.dataset.fps)
-
-    def videos(self) -> list[Video]:
-        return self._listing
-
-    @functools.cached_property
-    def _listing(self) -> list[Video]:
-        """Lists the videos. It reads every record once, since the name and label are inside it."""
-        videos = [
-            self._video(shard.split, f"{shard.path}, record {i}", record)
-            for shard in tqdm(self.dataset.shards, "list tfds", unit="file", disable=None)
-            for i, record in enumerate(self.dataset.records(shard))
-        ]
-        return unassign_if_none_held_out(videos)
-
-    def _video(self, split: str, place: str, record: Record) -> Video:
-        def frames(fps: float, size: int) -> Iterator[np.ndarray]:
-            return self.dataset.parse(record(), place).frames(fps, size)
-
-        example = self.dataset.parse(record(), place)
-        content = fingerprint(xxhash.xxh3_64_hexdigest(b"".join(example.images)), example.fps)
-        return Video(
-            name=f"{split}/{example.name or content}",
-            fingerprint=content,
-            frames=frames,
-            label=example.motion.label if example.motion else Label.UNLABELLED,
-            held_out=split != "train",
-        )
+    return Dataset.open(Path(options.folder).expanduser(), options.fps)

@@ -27,7 +27,7 @@ from sdm_jax.video import looks
 from sdm_jax.video.cuts import MarkedVideo
 from sdm_jax.video.images import list_images
 
-FORMAT_VERSION = 2  # It is part of every key, so a cache's older entries are never read.
+FORMAT_VERSION = 3  # It is part of every key, so a cache's older entries are never read.
 TOKENS = ("primary", "residual", "both")
 BASELINES = ("cls_concat", "cls_diff", "mean_concat", "mean_diff")
 
@@ -89,10 +89,10 @@ def by_backbone(model: Encoder, videos: Iterable[Path], rate: float | None) -> I
 
 
 def by_looks(model: Encoder, videos: Iterable[Path], rate: float | None) -> Iterator[Outcome]:
-    """Does the same for the thumbnails by which copies are found, which are named "looks"."""
+    """Does the same for the thumbnails by which copies are found, as the fields of `Looks`."""
     for path in videos:
         try:
-            yield path, dict(looks=looks.of_video(path))
+            yield path, looks.of_video(path)._asdict()
         except UserError as error:
             yield path, error
 

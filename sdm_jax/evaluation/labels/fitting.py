@@ -17,7 +17,7 @@ from scipy.special import log_softmax
 
 from sdm_jax.errors import UserError
 from sdm_jax.evaluation.probemotion.scoring import Split, fit
-from sdm_jax.video.looks import shared_footage
+from sdm_jax.video.looks import Looks, shared_footage
 
 FOLDS = 4  # The test split is one more part of the same size, so it is a fifth of the videos.
 TEST = FOLDS  # This is the test split's number among the parts.
@@ -27,7 +27,7 @@ COMPONENTS = (4, 8, 16, 64, 256)
 BATCH, EPOCHS = 64, 100
 
 
-def related(looks: Sequence[np.ndarray], groups: Sequence[str]) -> np.ndarray:
+def related(looks: Sequence[Looks], groups: Sequence[str]) -> np.ndarray:
     """Numbers the videos [M], so that those that share footage or a named group share a number.
 
     The numbers depend on the pictures alone, and not on the videos' names or order.
@@ -36,7 +36,7 @@ def related(looks: Sequence[np.ndarray], groups: Sequence[str]) -> np.ndarray:
         looks: Each video's thumbnails, from `looks.of_video`.
         groups: The name of each video's group, or "" if it has none.
     """
-    order = sorted(range(len(looks)), key=lambda i: looks[i].tobytes())
+    order = sorted(range(len(looks)), key=lambda i: looks[i].frames.tobytes())
     pairs = shared_footage([looks[i] for i in order])
     first: dict[str, int] = {}
     pairs += [(first.setdefault(groups[x], i), i) for i, x in enumerate(order) if groups[x]]

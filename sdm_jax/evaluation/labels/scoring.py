@@ -30,6 +30,7 @@ from sdm_jax.files import in_bucket, named_errors, write_atomically
 from sdm_jax.reporting.terminal import columns, stage
 from sdm_jax.sdm.loading import load
 from sdm_jax.training.workdir import writing
+from sdm_jax.video.looks import Looks
 
 FORMAT_VERSION = 1  # of the scores
 CACHE, VIDEOS, SCORES = "descriptors.sqlite", "split.csv", "scores.json"
@@ -71,7 +72,7 @@ def run(
         x = {name: np.stack([found[name] for found in values]) for name in TOKENS + BASELINES}
 
         with stage("Looking for copies"):
-            looks = [seen[row.video]["looks"] for row in table.rows]
+            looks = [Looks(**seen[row.video]) for row in table.rows]
             groups = fitting.related(looks, [row.group for row in table.rows])
         if (count := groups.max() + 1) < len(groups):
             log.info("Copies and groups stay together, which leaves %d units to split.", count)

@@ -131,11 +131,12 @@ class Describer:
 
     def _read(self, frames: int, start: int) -> Batch:
         """Reads one batch of clips, padded with zeros so that one compilation serves all."""
-        codes = np.zeros((self._size, frames, self._store.patches, self._store.channels), np.int8)
-        scales = np.zeros((self._size, frames, self._store.channels), np.float32)
+        codes, scales = (
+            np.zeros((self._size, frames, *x.shape), x.dtype) for x in self._store.fields
+        )
         for row, (table, video, last) in enumerate(self._locations[start : start + self._size]):
             table.read_into(video, last + 1 - frames, codes[row], scales[row])
-            pooled = np.stack([table.read_cls(video), table.read_means(video)])
+            pooled = table.read_pooled(video)
             self._pooled[start + row] = self._by_block(pooled[:, last + 1 - frames : last + 1])
         return jax.device_put(Batch(codes, scales, np.zeros(self._size, np.int32)))
 
@@ -146,8 +147,8 @@ class Describer:
         images = np.zeros((count + -count % size, *self._store.fields[0].shape), np.uint8)
         for row, (table, video, last) in enumerate(locations):
             table.read_into(video, last + 1 - frames, images[row * frames : (row + 1) * frames])
-        weights = self._backbone.params, self._projection
-        parts = [encode(self._backbone, *weights, x) for x in np.split(images, len(images) // size)]
+        model = self._backbone.vit, self._backbone.params, self._projection
+        parts = [encode(*model, x) for x in np.split(images, len(images) // size)]
         encoded = _as_clips(parts, self._size, frames)
         for row, pooled in enumerate(np.stack(encoded["pooled"], axis=1)[: len(locations)]):
             self._pooled[start + row] = self._by_block(pooled)

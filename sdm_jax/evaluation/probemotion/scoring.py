@@ -6,7 +6,7 @@ Axes: M examples, D descriptor width, K outputs, R learning rates.
 """
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -184,10 +184,9 @@ class Scorer:
     def __init__(self, task: Task, epochs: int) -> None:
         self._task, self._epochs = task, epochs
         self._splits = [(*split_validation(problem), problem.test) for problem in task.problems]
-        clips: set[ClipKey] = set()
-        for train, validation, test in self._splits:
-            clips.update(map(clip_of, [*train, *validation, *test]))
+        clips = {clip_of(x) for problem in task.problems for x in (*problem.train, *problem.test)}
         self.clips: Sequence[ClipKey] = tuple(sorted(clips))
+        self._rows = {clip: row for row, clip in enumerate(self.clips)}
         self._fitted: dict[str, list[Fit]] = {}
 
     def fits(self, descriptors: np.ndarray) -> list[Fit]:
@@ -217,10 +216,6 @@ class Scorer:
             # Turning errors into accuracies swaps the ends of the interval.
             metric, values = "accuracy", 100 * (1 - values[[0, 1, 3, 2, 4]])
         return Score(task.name, name, frames, frames == task.frames, metric, *values.tolist())
-
-    @functools.cached_property
-    def _rows(self) -> Mapping[ClipKey, int]:
-        return {clip: row for row, clip in enumerate(self.clips)}
 
     def _gather(self, descriptors: np.ndarray, examples: Sequence[Example]) -> Split:
         rows = [self._rows[clip_of(example)] for example in examples]

@@ -38,8 +38,6 @@ PUBLISHED = {
     "Best of the 1B supervised models": (0.03, 0.32, 0.52, 0.52, 0.75, 88.7, 19.8),
 }
 
-OURS = ("primary", "residual", "both")
-
 
 def group(descriptor: str) -> str:
     """Returns which of GROUPS a descriptor belongs to."""
@@ -155,7 +153,7 @@ def format_results(results: Results) -> str:
     lines = [f"Skipped {name}. {why}" for name, why in results.skipped.items()]
     for task in results.tasks:
         scores = {score.descriptor: score for score in task.scores if score.headline}
-        shown = [*OURS, f"untrained_{task.token}", *HEADLINE_BASELINES]
+        shown = [*TOKENS, f"untrained_{task.token}", *HEADLINE_BASELINES]
         shown += [name for name in scores if name.startswith(("scr4tch_", "external_"))]
         pick = min if scores["primary"].metric == "mse" else max
         shown.append(pick(scores.keys() - set(shown), key=lambda x: (scores[x].validated, x)))
@@ -172,9 +170,9 @@ def format_summary(summary: Sequence[Summary]) -> str:
     """Formats the mean and standard deviation over runs of the model's headline scores."""
     lines: list[str] = []
     for x in summary:
-        if not x.headline or x.descriptor not in OURS:
+        if not x.headline or x.descriptor not in TOKENS:
             continue
-        if x.descriptor == OURS[0]:
+        if x.descriptor == "primary":
             lines += _heading(x, f"validated            best   (mean ± deviation, {x.runs} runs)")
         validated = f"{x.validated:.2f} ± {x.validated_deviation:.2f}"
         best = f"{x.best:.2f} ± {x.best_deviation:.2f}"

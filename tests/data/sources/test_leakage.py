@@ -94,6 +94,7 @@ def test_a_copy_that_was_trimmed_and_encoded_again_is_left_out(tmp_path, monkeyp
     for t, frame in enumerate(frames[5:14]):
         downloads.save(tmp_path / f"mine/jpegs/{t}.jpg", frame.repeat(2, 0).repeat(2, 1))
     write_frames(tmp_path / "mine/film.mkv", pan(1) + frames[::2], 5)
+    write_frames(tmp_path / "mine/cropped.mkv", [x[10:, :48].copy() for x in frames], 5)
     write_frames(tmp_path / "mine/other.mkv", pan(1), 5)
     folders = dict(zip(FOLDERS, (tmp_path / x for x in ("data", "mine", "b")), strict=True))
     config = downloads.configured(mix="videos", source_fps=5, **folders)

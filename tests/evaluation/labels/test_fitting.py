@@ -3,12 +3,14 @@ import pytest
 
 from sdm_jax.errors import UserError
 from sdm_jax.evaluation.labels import fitting
+from sdm_jax.video.looks import DETAIL, SIDE, Looks
 
 
 def test_near_copies_and_named_groups_are_joined_through_each_other():
-    looks = np.random.default_rng(0).integers(20, 200, (6, 1, 3, 8, 8), np.uint8)
+    looks = np.random.default_rng(0).integers(20, 200, (6, 1, 3, SIDE, SIDE), np.uint8)
     looks[1], looks[5] = looks[0] - 3, looks[4]
     looks[5, 0, 0, 0, 7] += 30  # This is another event in front of the same fixed camera.
+    looks = [Looks(x, np.zeros((1, DETAIL, DETAIL), np.uint8)) for x in looks]
     a, b, c, *others = fitting.related(looks, ["", "x", "x", "", "", "y"])
     assert a == b == c and len({a, *others}) == 4
 

@@ -4,8 +4,9 @@ import pytest
 
 import sdm_jax
 from sdm_jax.data.sources import registry
+from sdm_jax.errors import UserError
 from sdm_jax.evaluation.probemotion import descriptors
-from sdm_jax.evaluation.probemotion.descriptors import ClipKey, Describer
+from sdm_jax.evaluation.probemotion.descriptors import ClipKey, Describer, list_clips, read_external
 from sdm_jax.evaluation.probemotion.evaluate import with_stored_examples
 from sdm_jax.evaluation.probemotion.task import Example, Problem, Task
 from sdm_jax.sdm.model import SDM, init_params
@@ -17,6 +18,9 @@ CLIPS = [
     ClipKey("videos", "00.mkv", 3),
     ClipKey("videos", "01.mkv", 4),
 ]
+
+LISTED = [ClipKey("s", "a b", 3), ClipKey("s", "é", 6)]
+IDS = ["s/a b@3", "s/é@6"]
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +34,7 @@ def setup(tmp_path_factory):
 def untrained(setup, monkeypatch):
     *_, store = setup
     monkeypatch.setattr(descriptors, "BATCH", 2)
-    model = SDM(store.channels, 32, 2, 1, 1, dtype="float32")
+    model = SDM(store.fields[1].size, 32, 2, 1, 1, dtype="float32")
     return model, op_by_op(lambda key: init_params(model, key), jax.random.key(0))
 
 
@@ -59,7 +63,7 @@ def test_the_baselines_are_what_their_names_say(setup, untrained, feed):
     found = dict(reader.baselines(frames=4))
     backbone = sdm_jax.load_backbone("random")
     frames = sdm_jax.read_video(folder / "videos" / "01.mkv", size=32)[0][3:7]
-    patches, cls = map(np.asarray, backbone.apply(backbone.params, frames))
+    patches, cls = map(np.asarray, jax.jit(backbone.apply)(backbone.params, frames))
     assert len(found) == 16
     for name, x in found.items():
         pooled = cls if name.startswith("cls") else patches.mean(axis=1)
@@ -82,3 +86,26 @@ def test_examples_that_the_store_lacks_are_named_and_counted(setup):
         "t: videos left out because they are too short (1): 02.mkv",
         "t: videos left out because they are missing or unreadable (1): 03.mkv",
     ]
+
+
+def test_a_clips_times_end_at_its_last_frame():
+    assert list_clips(LISTED, 3, 2.0)[1] == dict(
+        id=IDS[1], source="s", video="é", times=[2, 2.5, 3]
+    )
+
+
+@pytest.mark.parametrize(
+    ("arrays", "said"),
+    [
+        (dict(ids=IDS[:1], descriptors=[[1]]), "no finite descriptor for 1 clips, such as s/é@6"),
+        (dict(ids=IDS, descriptors=[[np.nan], [1]]), "such as s/a b@3"),
+        (dict(ids=IDS, descriptors=[1, 2]), r"has descriptors \(2,\) for 2 ids"),
+        (dict(ids=IDS), "cannot be read"),
+        (dict(ids=np.array(IDS, object), descriptors=[[1], [2]]), "cannot be read"),
+    ],
+)
+def test_a_file_that_does_not_fit_is_refused(tmp_path, arrays, said):
+    (tmp_path / "model").mkdir()
+    np.savez(tmp_path / "model" / "task.npz", **arrays)
+    with pytest.raises(UserError, match=f"task.npz: .*{said}"):
+        list(read_external(tmp_path, "task", LISTED))

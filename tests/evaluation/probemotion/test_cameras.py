@@ -3,7 +3,9 @@ import pytest
 from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
+from sdm_jax.errors import UserError
 from sdm_jax.evaluation.probemotion import cameras
+from sdm_jax.evaluation.probemotion.cameras import motion_between, read_cameras
 from sdm_jax.evaluation.probemotion.tasks.static import is_static
 from sdm_jax.video.images import list_images, read_image
 from tests.downloads import texture
@@ -70,3 +72,27 @@ def test_turns_of_a_real_camera(samples):
 
 def test_a_real_car_that_drives_straight_is_not_static(samples):
     assert not any(map(is_static, steps(list_images(samples / "posed/kitti_1/image_l")[::5], 1)))
+
+
+def test_cameras_are_world_to_camera(tmp_path):
+    poses = np.tile(np.eye(4), (2, 1, 1))
+    poses[:, :3, :3] = Rotation.from_euler("y", [[40], [43]], degrees=True).as_matrix()
+    poses[:, :3, 3] = [[5, 0, 0], [5, 0.02, 0]]
+    np.savez(tmp_path / "a.npz", extrinsic=np.linalg.inv(poses)[None, :, :3], frames=[0, 12])
+    cameras = read_cameras(tmp_path / "a.npz")
+    assert motion_between(cameras[0], cameras[12]) == pytest.approx((3, 0.02))
+
+
+@pytest.mark.parametrize(
+    ("arrays", "said"),
+    [
+        (dict(extrinsic=np.eye(4)[None, :3]), "frames is not a file"),
+        (dict(extrinsic=np.eye(4)[None], frames=[0]), r"extrinsic is \[1, 4, 4\]"),
+        (dict(extrinsic=np.zeros((1, 3, 4)), frames=[0]), "no pose"),
+        (dict(extrinsic=np.array([{}]), frames=[0]), "Object arrays"),
+    ],
+)
+def test_other_files_are_refused(tmp_path, arrays, said):
+    np.savez(tmp_path / "a.npz", **arrays)
+    with pytest.raises(UserError, match=f"a.npz: .*{said}.*Save `extrinsic`"):
+        read_cameras(tmp_path / "a.npz")

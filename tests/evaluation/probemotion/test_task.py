@@ -2,7 +2,12 @@ import collections
 
 import numpy as np
 
-from sdm_jax.evaluation.probemotion.task import Example, balance_classes, balance_motion
+from sdm_jax.evaluation.probemotion.task import (
+    Example,
+    balance_classes,
+    balance_motion,
+    choose_ends,
+)
 
 
 def examples(targets):
@@ -43,3 +48,17 @@ def test_empty_splits_stay_empty():
     assert balance_classes([]) == []
     assert balance_motion([], []) == [[], []]
     assert balance_motion(examples(np.eye(2)), [])[1] == []
+
+
+def test_windows_with_room_for_seven_frames_come_first():
+    assert choose_ends("a", range(3, 9)) == [6, 7, 8]
+    assert choose_ends("a", range(3, 8))[1:] == [6, 7]
+    assert choose_ends("a", [4]) == [4] and choose_ends("a", []) == []
+
+
+def test_the_choice_depends_on_the_video_alone():
+    assert (
+        choose_ends("a", range(99))
+        == choose_ends("a", reversed(range(99)))
+        != choose_ends("b", range(99))
+    )
