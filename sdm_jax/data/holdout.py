@@ -79,7 +79,8 @@ def assign_splits(
         Whether each video is held out, by fingerprint. The new ones of a group that already lies in
         both splits get none.
     """
-    ordered, splits, new = sorted(map(sorted, groups)), {}, []
+    ordered, new = sorted(map(sorted, groups)), []
+    splits: dict[str, bool] = {}
     quota = min(max(round(HELD_OUT_FRACTION * len(ordered)), MIN_HELD_OUT), MAX_HELD_OUT)
     for group in ordered:
         known = {key: settled[key] for key in group if key in settled}

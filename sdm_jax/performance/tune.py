@@ -261,7 +261,7 @@ def compare(found: tuple[Any, Any], expected: tuple[Any, Any]) -> dict[str, Any]
         ours, truth = (
             np.hstack([*map(np.ravel, jax.tree.leaves(x))]) for x in (found[1][part], gradient)
         )
-        errors[part] = float(np.linalg.norm(ours - truth) / max(np.linalg.norm(truth), 1e-30))
+        errors[part] = float(np.linalg.norm(ours - truth) / (np.linalg.norm(truth) + 1e-30))
     worst = max(errors, key=lambda part: np.nan_to_num(errors[part], nan=np.inf))
     figures = dict(loss_error=abs(float(found[0] / expected[0]) - 1), gradient_error=errors[worst])
     agrees = figures["loss_error"] <= LOSS_TOLERANCE and errors[worst] <= GRADIENT_TOLERANCE

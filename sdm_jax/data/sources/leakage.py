@@ -147,7 +147,7 @@ def _pictures(files: Sequence[Path]) -> looks.Looks:
             found = looks.of_video(files[0]).some(SOUGHT)
         else:
             found = looks.of_stills(read_image(files[i]) for i in looks.spread(len(files), SOUGHT))
-        return found._make(x[looks.is_telling(found.frames[:, 0])] for x in found)
+        return looks.Looks(*(x[looks.is_telling(found.frames[:, 0])] for x in found))
     return looks.of_stills([])
 
 

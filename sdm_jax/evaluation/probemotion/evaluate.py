@@ -72,8 +72,6 @@ EXPERIMENT = (
     "data.mix",
     "data.kinds",
 )
-
-
 SAMPLES = 4
 PAPER_EPOCHS = 100
 BALANCED = "Balancing by class"  # A note that starts so marks the results of a balanced task.
