@@ -196,10 +196,12 @@ def _are_crops(details: np.ndarray, crops: np.ndarray, boxes: np.ndarray) -> np.
     shares = (np.arange(SIDE, dtype=np.float32) + 0.5) / SIDE
     pulls = np.stack([1 - shares, shares], axis=-1)  # how far each edge moves each pixel
     left = np.arange(len(crops))
-    for limit in TOLERANCE * np.array([32, 16, 8, 4, 3, 2, 2, 1]):
+    # Some box of an unrelated picture may come near a crop that has little contrast.
+    allowed = np.minimum(np.ptp(crops, axis=(1, 2)) / 8, TOLERANCE)
+    for slack in (32, 16, 8, 4, 3, 2, 2, 1):
         rows, columns = _filters(boxes).swapaxes(0, 1)
         seen = rows @ details[left].astype(np.float32) @ columns.mT
-        close = np.abs(crops[left] - seen).max(axis=(1, 2)) <= limit
+        close = np.abs(crops[left] - seen).max(axis=(1, 2)) <= slack * allowed[left]
         left, seen, boxes = left[close], seen[close], boxes[close]
         down, right = (x[..., None] for x in np.gradient(seen, axis=(1, 2)))
         slopes = np.concatenate([down * pulls[:, None], right * pulls], -1).reshape(-1, SIDE**2, 4)

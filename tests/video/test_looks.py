@@ -35,3 +35,8 @@ def test_zoomed_and_off_centre_crops_are_joined(tmp_path):
     for crop in (zoomed, corner, mirrored):
         first, copy, last = units(tmp_path, [whole, crop.copy(), other])
         assert first == copy != last
+
+
+def test_dim_pictures_are_not_taken_for_crops_of_each_other(tmp_path):
+    blocks = np.random.default_rng(0).integers(0, 40, (40, 4, 4, 3), np.uint8)
+    assert len(set(units(tmp_path, [[x.repeat(8, 0).repeat(8, 1)] for x in blocks]))) == 40
