@@ -3,8 +3,10 @@
 Axes: V views, L tokens in a view, S tokens in all, D width; H and W pixels, P patches, C channels.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import einops
 import flax.linen as nn
@@ -16,7 +18,9 @@ from jax.typing import DTypeLike
 from sdm_jax.layers.transformer import Dense, Mlp, attend
 
 # A layout gives V and L for each group of views, in the order of the tokens.
-Layout = tuple[tuple[int, int], ...]
+Layout = Sequence[tuple[int, ...]]
+
+UNROLLED = 4  # A deeper transformer is a loop over its layers, or it would take long to compile.
 
 
 class Transformer(nn.Module):
@@ -35,53 +39,72 @@ class Transformer(nn.Module):
         `visible` is bool [S, S], and says whether the query of each row may attend to the key of
         each column. A token always sees itself.
         """
-        layout = tuple((x.shape[0], x.shape[1]) for x in groups)
+        layout = [x.shape[:2] for x in groups]
         x = jnp.concatenate([x.reshape(-1, x.shape[-1]) for x in groups]).astype(jnp.float32)
-        visible = visible | np.eye(len(x), dtype=bool)
+        visible = visible | jnp.eye(len(x), dtype=bool)
+        cycle = [layout, [(1, len(x))]] if self.alternate else [[(1, len(x))]]
+        masks = [_masks(visible, views) for views in cycle]
         block = nn.remat(Block) if self.remat else Block
-        for i in range(self.depth):
-            views = layout if self.alternate and i % 2 == 0 else ((1, len(x)),)
-            x = block(self.heads, views, 1 / (2 * i + 2), self.dtype, name=f"block{i}")(x, visible)
+        if self.is_initializing() or self.depth <= UNROLLED or self.depth % len(cycle):
+            for i in range(self.depth):
+                layer = block(self.heads, self.dtype, 1 / (2 * i + 2), name=f"block{i}")
+                x = layer(x, masks[i % len(cycle)])
+        else:
+            apply = block(self.heads, self.dtype, parent=None).apply
+
+            def one_cycle(x: jax.Array, weights: Any) -> tuple[jax.Array, None]:
+                for own, mask in zip(weights, masks, strict=True):
+                    x = apply({"params": own}, x, mask)
+                return x, None
+
+            weights = [self.variables["params"][f"block{i}"] for i in range(self.depth)]
+            cycles = (weights[i : i + len(cycle)] for i in range(0, self.depth, len(cycle)))
+            x, _ = jax.lax.scan(one_cycle, x, jax.tree.map(lambda *w: jnp.stack(w), *cycles))
         x = nn.RMSNorm(name="norm")(x)
-        return [x[span].reshape(*shape, -1) for span, shape in _spans(layout)]
+        return _grouped(x, layout)
 
 
 class Block(nn.Module):
     """A pre-norm layer of attention and an MLP, with normalised queries and keys."""
 
     heads: int
-    layout: Layout  # Attention stays within each of its views.
-    gain: float  # It scales the initial variance of the two output projections.
     dtype: DTypeLike
+    gain: float = 1.0  # It scales the initial variance of the two output projections.
 
     @nn.compact
-    def __call__(self, x: jax.Array, visible: jax.Array) -> jax.Array:
-        """Updates tokens [S, D] under the attention mask `visible`, [S, S]."""
+    def __call__(self, x: jax.Array, masks: Sequence[jax.Array]) -> jax.Array:
+        """Updates tokens [S, D], which attend within their views, under each group's `_masks`."""
         width = x.shape[-1]
         qkv = Dense(3 * width, self.dtype, name="qkv")(nn.RMSNorm(name="attention_norm")(x))
         q, k, v = einops.rearrange(qkv, "s (three h d) -> three s h d", three=3, h=self.heads)
         q = nn.RMSNorm(dtype=self.dtype, name="q_norm")(q)
         k = nn.RMSNorm(dtype=self.dtype, name="k_norm")(k)
-        mixed = []
-        for span, shape in _spans(self.layout):
-            # Each view's own mask is a block on the diagonal of the whole mask.
-            own = jnp.einsum("vqvk->vqk", visible[span, span].reshape(shape * 2))[:, None]
-            queries, keys, values = (y[span].reshape(*shape, self.heads, -1) for y in (q, k, v))
-            mixed.append(attend(queries, keys, values, False, own).reshape(-1, width))
+        groups = (_grouped(y, [mask.shape[::2] for mask in masks]) for y in (q, k, v))
+        mixed = [
+            attend(queries, keys, values, False, mask).reshape(-1, width)
+            for queries, keys, values, mask in zip(*groups, masks, strict=True)
+        ]
         x += Dense(width, self.dtype, self.gain, name="out")(jnp.concatenate(mixed))
         mlp = Mlp(4 * width, width, self.dtype, self.gain, name="mlp")
         return x + mlp(nn.RMSNorm(name="mlp_norm")(x))
 
 
-def _spans(layout: Layout) -> list[tuple[slice, tuple[int, int]]]:
-    """Returns each group's slice of the token sequence, with its shape (V, L)."""
-    spans = []
-    start = 0
-    for views, length in layout:
-        end = start + views * length
-        spans.append((slice(start, end), (views, length)))
-        start = end
-    return spans
+def _spans(layout: Layout) -> list[slice]:
+    """Returns each group's slice of the token sequence."""
+    ends = itertools.accumulate(map(math.prod, layout), initial=0)
+    return [slice(*pair) for pair in itertools.pairwise(ends)]
+
+
+def _grouped(x: jax.Array, layout: Layout) -> list[jax.Array]:
+    """Cuts tokens [S, ...] into their groups, each [V, L, ...]."""
+    spans = zip(_spans(layout), layout, strict=True)
+    return [x[span].reshape(*shape, *x.shape[1:]) for span, shape in spans]
+
+
+def _masks(visible: jax.Array, layout: Layout) -> list[jax.Array]:
+    """Returns each group's masks [V, 1, L, L], the blocks on the diagonal of the whole [S, S]."""
+    spans = zip(_spans(layout), layout, strict=True)
+    return [jnp.einsum("vqvk->vqk", visible[x, x].reshape(size * 2))[:, None] for x, size in spans]
 
 
 def patchify(images: jax.Array, size: int) -> jax.Array:

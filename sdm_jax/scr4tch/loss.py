@@ -8,6 +8,7 @@ D width.
 """
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -402,14 +403,13 @@ class Learner:
 
     def losses(self, params: Params, batch: Batch) -> tuple[jax.Array, Terms]:
         """Returns each clip's loss and its terms, all of shape [B]."""
-        net, nested = Network(self.model, params), self.objective.parts.nested_dropout
+        clips = batch.frames, batch.keys, batch.progress, batch.estimates
+        return jax.vmap(functools.partial(self._clip_loss, batch.phase, params))(*clips)
 
-        def clip_loss(
-            frames: jax.Array, key: jax.Array, progress: jax.Array, estimate: Estimate | None
-        ) -> Any:
-            key = jax.random.wrap_key_data(key, impl="threefry2x32")
-            draws = Draws.of(key, self.model, len(frames), nested)
-            images = estimate.images if estimate else frames / 255
-            return self.objective(net, images, draws, batch.phase, progress, estimate)
-
-        return jax.vmap(clip_loss)(batch.frames, batch.keys, batch.progress, batch.estimates)
+    @functools.partial(jax.jit, static_argnums=(0, 1))  # Batches of any size then share one trace.
+    def _clip_loss(self, phase: Phase, params: Params, *clip: Any) -> tuple[jax.Array, Terms]:
+        frames, key, progress, estimate = clip
+        key = jax.random.wrap_key_data(key, impl="threefry2x32")
+        draws = Draws.of(key, self.model, len(frames), self.objective.parts.nested_dropout)
+        images = estimate.images if estimate else frames / 255
+        return self.objective(Network(self.model, params), images, draws, phase, progress, estimate)

@@ -206,8 +206,8 @@ class Rasteriser:
         first, spans = low // self.tile, high // self.tile - low // self.tile + 1
         counts = jnp.where((low <= high).all(axis=-1) & (room > 0), spans.prod(axis=-1), 0)
 
-        places = np.arange(2 * tiles * self.capacity)
-        owner = jnp.repeat(np.arange(len(counts)), counts, total_repeat_length=len(places))
+        places = jnp.arange(2 * tiles * self.capacity)
+        owner = jnp.repeat(jnp.arange(len(counts)), counts, total_repeat_length=len(places))
         offset = places - (jnp.cumsum(counts) - counts)[owner]
         across = jnp.maximum(spans[owner, 0], 1)
         cell = first[owner] + jnp.stack([offset % across, offset // across], axis=-1)
