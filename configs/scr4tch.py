@@ -57,7 +57,7 @@ def get_config() -> ConfigDict:
         motion_tokens=64,
         deformation_depth=2,
         contexts=3,  # This many of a clip's frames are context, and the others are targets.
-        flow_cues=False,  # True helps a small model: see docs/scr4tch-method.md.
+        flow_cues=False,  # True helps a small model: see docs/scr4tch.md.
         matching=False,  # ours: True starts from optical flow, as the built-in model does
         relative_time=True,  # Times are standardised over a clip, so they cannot collapse.
         turn_scale=0.1,  # radians of rotation for each unit of the camera head's output

@@ -2,7 +2,7 @@
 
     make scr4tch-builtin
 
-It trains on natural scenes, from their frames alone. docs/scr4tch-method.md explains it.
+It trains on natural scenes, from their frames alone. docs/scr4tch.md explains it.
 """
 
 from ml_collections import ConfigDict

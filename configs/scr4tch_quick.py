@@ -2,7 +2,7 @@
 
     sdm train --config scr4tch_quick
 
-docs/scr4tch-method.md says why it departs from the full-size recipe.
+docs/scr4tch.md says why it departs from the full-size recipe.
 """
 
 from ml_collections import ConfigDict

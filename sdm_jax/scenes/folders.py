@@ -4,64 +4,69 @@ import abc
 import dataclasses
 import io
 import json
-import math
-import numbers
 import os
 import uuid
 import zipfile
 import zlib
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
-from numpy.typing import DTypeLike
 from tqdm import tqdm
 
-from sdm_jax.errors import MALFORMED, UserError
+from sdm_jax.errors import UserError, named_damage
+from sdm_jax.files import named_errors
 from sdm_jax.labels import Label
-from sdm_jax.scenes.synthetic import raycast as synthetic
-from sdm_jax.scenes.synthetic import recipe
+from sdm_jax.scenes.synthetic import raycast, recipe
 from sdm_jax.scenes.synthetic.raycast import RenderedClip
-from sdm_jax.scenes.synthetic.recipe import SPLITS
-from sdm_jax.scenes.world import clips as world
-from sdm_jax.scenes.world import layout
+from sdm_jax.scenes.world import clips, layout
 from sdm_jax.scenes.world.clips import WorldClip
 
-FILES_PER_FOLDER = 1000
-
 FORMAT = 1
+MANIFEST = "manifest.json"
+FILES_PER_FOLDER = 1000
+ROOT_KEY = "config.data.root"
+# zipfile and zlib raise one of these for a damaged file, depending on which bytes are wrong.
+_DAMAGE_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError)
 
-_WORLD_FIELDS = dict(
-    frames=np.uint8,
-    depth=np.float16,
-    movers=np.uint8,
-    camera_to_world=np.float64,
-    intrinsics=np.float64,
-    mover_positions=np.float64,
-    label=np.uint8,
-)
-_RAY_CAST_FIELDS = dict(
-    frames=np.uint8,
-    depth=np.float16,
-    mask=np.bool_,
-    camera_to_world=np.float64,
-    intrinsics=np.float64,
-    object_positions=np.float64,
-    label=np.uint8,
-)
-# zipfile, zlib and NumPy raise one of these for a damaged file, depending on which bytes are wrong.
-_DAMAGE_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, OSError, *MALFORMED)
+Clip = TypeVar("Clip", RenderedClip, WorldClip)
+
+
+def check_manifest(folder: Path, wanted: dict[str, Any], scenes: str) -> bool:
+    """Returns whether a folder has a manifest, and refuses one that was rendered otherwise.
+
+    Args:
+        folder: The folder of rendered scenes, which need not exist.
+        wanted: Every version and setting that decides a scene, apart from those in its path.
+        scenes: The pattern of the scenes' paths within the folder.
+    """
+    path, advice = folder / MANIFEST, f"Delete the folder to render anew, or change {ROOT_KEY}."
+    with named_errors(folder, ROOT_KEY):
+        # Another worker may be beginning. It writes the manifest before its first scene.
+        if not path.exists() and not any(folder.glob(scenes)):
+            return False
+        if not path.exists():
+            raise UserError(f"{folder}: has scenes but no manifest. {advice}")
+        content = path.read_bytes()
+    with named_damage(f"{folder}: has a damaged manifest. {advice}"):
+        found = dict(json.loads(content))
+    for key, value in wanted.items():
+        if found.get(key) != value:
+            raise UserError(
+                f"{folder}: was rendered with {key} {found.get(key)!r}, not {value!r}. {advice}"
+            )
+    return True
 
 
 @dataclasses.dataclass(frozen=True)
-class ClipFolder(abc.ABC):
+class ClipFolder(abc.ABC, Generic[Clip]):
     """The first `count` clips of a split, stored under `root` as one file each.
 
     A larger count adds clips and changes none. A subclass says how a clip is rendered.
     """
 
     source: ClassVar[str]  # the source's name in `data.mix`, which also names its folder
+    kind: ClassVar[Any]  # the class of a clip, whose fields a file holds
     root: Path
     split: str
     count: int
@@ -69,17 +74,14 @@ class ClipFolder(abc.ABC):
     size: int
     fps: float
 
-    def __post_init__(self) -> None:
-        if self.split not in SPLITS:
-            raise UserError(f"Synthetic clips have no split {self.split!r}. Use one of {SPLITS}.")
-        for name, minimum in dict(count=0, frames=1, size=1).items():
-            value = getattr(self, name)
-            if not (isinstance(value, numbers.Integral) and int(value) >= minimum):
-                raise UserError(
-                    f"Synthetic clips: {name} is {value!r}. Give a whole number, {minimum} or more."
-                )
-        if not (isinstance(self.fps, numbers.Real) and 0 < float(self.fps) < math.inf):
-            raise UserError(f"Synthetic clips: fps is {self.fps!r}. Give a rate above 0.")
+    @property
+    @abc.abstractmethod
+    def versions(self) -> dict[str, Any]:
+        """The versions of the file format and of the scenes, which the manifest records."""
+
+    @abc.abstractmethod
+    def clip(self, index: int) -> Clip:
+        """Renders a clip in memory, whether or not it has a file."""
 
     @property
     def folder(self) -> Path:
@@ -88,26 +90,13 @@ class ClipFolder(abc.ABC):
         return Path(self.root) / self.source / name / self.split
 
     def path(self, index: int) -> Path:
-        return self._subfolder(index) / _file_name(index)
-
-    @property
-    @abc.abstractmethod
-    def versions(self) -> dict[str, Any]:
-        """The versions of the file format and of the scenes, which the manifest records."""
-
-    @abc.abstractmethod
-    def encoded(self, index: int) -> bytes:
-        """Renders a clip and returns the bytes of its file."""
+        return self.folder / f"{index // FILES_PER_FOLDER:04d}" / f"{index:07d}.npz"
 
     def missing(self) -> list[int]:
         """Returns the indices of clips that have no file. It lists folders and opens no clip."""
         self._check_manifest()
-        absent: list[int] = []
-        for start in range(0, self.count, FILES_PER_FOLDER):
-            names = _names_in(self._subfolder(start))
-            indices = range(start, min(start + FILES_PER_FOLDER, self.count))
-            absent += (i for i in indices if _file_name(i) not in names)
-        return absent
+        found = {name for *_, names in os.walk(self.folder) for name in names}
+        return [index for index in range(self.count) if f"{index:07d}.npz" not in found]
 
     def render(self, worker: int = 0, workers: int = 1) -> int:
         """Renders the missing clips whose index is `worker` modulo `workers`, and counts them."""
@@ -117,100 +106,54 @@ class ClipFolder(abc.ABC):
         """Renders and writes the clips with the indices in `todo`, and returns their number."""
         if not todo:
             return 0
-        if not self._manifest_path.exists():
-            _write(self._manifest_path, json.dumps(self.versions).encode())
-        for index in tqdm(todo, desc=f"render {self.split}", unit="clip", mininterval=1):
-            _write(self.path(index), self.encoded(index))
+        if not self._check_manifest():
+            _write(self.folder / MANIFEST, json.dumps(self.versions).encode())
+        for index in tqdm(todo, f"render {self.split}", unit="clip", mininterval=1):
+            _write(self.path(index), _encoded(self.clip(index)))
         return len(todo)
+
+    def read(self, index: int) -> Clip:
+        """Reads a rendered clip with its ground truth."""
+        arrays = self._read(index, *(field.name for field in dataclasses.fields(self.kind)))
+        arrays.update(depth=np.float32(arrays["depth"]), label=Label(int(arrays["label"])))
+        return self.kind(**arrays)
 
     def read_frames(self, index: int) -> np.ndarray:
         """Reads the frames of a rendered clip, as uint8 [T, H, W, 3]."""
+        return self._read(index, "frames")["frames"]
+
+    def _read(self, index: int, *names: str) -> dict[str, Any]:
         self._check_manifest()
-        return _read_arrays(self.path(index), "frames")["frames"]
+        path, render = self.path(index), "`sdm render` with this config"
+        if not os.access(path, os.R_OK):
+            raise UserError(f"{path}: is not rendered yet, or may not be read. Run {render}.")
+        damaged = f"{path}: is cut short or damaged. Delete it and run {render}."
+        with named_damage(damaged, *_DAMAGE_ERRORS), zipfile.ZipFile(path) as archive:
+            # Reading a member whole checks its CRC before NumPy parses it.
+            return {name: np.load(io.BytesIO(archive.read(f"{name}.npy"))) for name in names}
 
-    @property
-    def _manifest_path(self) -> Path:
-        return self.folder / "manifest.json"
-
-    def _subfolder(self, index: int) -> Path:
-        return self.folder / f"{index // FILES_PER_FOLDER:04d}"
-
-    def _check_manifest(self) -> None:
-        """Raises a UserError if the folder may hold clips that another version rendered."""
-        advice = "Delete the folder to render it again, or choose another data.root."
-        try:
-            found = json.loads(self._manifest_path.read_bytes())
-        except FileNotFoundError:
-            # Another worker may just have begun. It writes the manifest before any subfolder.
-            if any(map(str.isdigit, _names_in(self.folder))) and not self._manifest_path.exists():
-                raise UserError(f"{self.folder}: has clips but no manifest. {advice}") from None
-            return
-        except OSError as error:
-            raise UserError(f"{self._manifest_path}: {error.strerror}. Check data.root.") from error
-        except ValueError as error:
-            raise UserError(f"{self.folder}: has a damaged manifest. {advice}") from error
-        if found != self.versions:
-            raise UserError(
-                f"{self.folder}: was rendered as {found}, but this version renders "
-                f"{self.versions}. {advice}"
-            )
+    def _check_manifest(self) -> bool:
+        return check_manifest(self.folder, self.versions, "[0-9]*")
 
 
-class Clips(ClipFolder):
+class Clips(ClipFolder[RenderedClip]):
     """A folder of ray-cast clips, whose scenes come from `recipe.py`."""
 
-    source = "synthetic"
+    source, kind = "synthetic", RenderedClip
 
     @property
     def versions(self) -> dict[str, Any]:
         return dict(format=FORMAT, recipe=recipe.VERSION)
 
-    def label(self, index: int) -> Label:
-        return recipe.label_of(self.split, index)
-
-    def encoded(self, index: int) -> bytes:
-        clip = synthetic.render_clip(self.split, index, self.frames, self.size, self.fps)
-        return _encode_fields(clip, _RAY_CAST_FIELDS)
-
-    def read(self, index: int) -> RenderedClip:
-        self._check_manifest()
-        return RenderedClip(**_read_fields(self.path(index), *_RAY_CAST_FIELDS))
-
-
-def _file_name(index: int) -> str:
-    return f"{index:07d}.npz"
-
-
-def _names_in(folder: Path) -> set[str]:
-    try:
-        return set(os.listdir(folder))  # noqa: PTH208, as a Path per clip is far slower.
-    except FileNotFoundError:
-        return set()
-    except OSError as error:
-        raise UserError(f"{folder}: {error.strerror}. Check data.root.") from error
-
-
-def _write(path: Path, content: bytes) -> None:
-    """Writes a file so that it appears whole or not at all, even if two workers write it."""
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            partial.write_bytes(content)
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise UserError(
-            f"{path}: cannot be written ({error.strerror}). Make room, or choose another data.root."
-        ) from error
+    def clip(self, index: int) -> RenderedClip:
+        return raycast.render_clip(self.split, index, self.frames, self.size, self.fps)
 
 
 @dataclasses.dataclass(frozen=True)
-class WorldClips(ClipFolder):
+class WorldClips(ClipFolder[WorldClip]):
     """A folder of natural scenes, whose textures may be cropped from `photos`."""
 
-    source = "world"
+    source, kind = "world", WorldClip
     photos: tuple[Path, ...] = dataclasses.field(default=(), repr=False)
     photos_digest: str = ""  # It changes when the content of the photos does.
 
@@ -219,61 +162,34 @@ class WorldClips(ClipFolder):
         return dict(format=FORMAT, recipe=layout.VERSION, photos=self.photos_digest)
 
     def clip(self, index: int) -> WorldClip:
-        """Renders a clip in memory, whether or not it has a file."""
-        return world.render_clip(self.split, index, self.frames, self.size, self.photos)
-
-    def encoded(self, index: int) -> bytes:
-        return _encode_fields(self.clip(index), _WORLD_FIELDS)
-
-    def read(self, index: int) -> WorldClip:
-        self._check_manifest()
-        return WorldClip(**_read_fields(self.path(index), *_WORLD_FIELDS))
+        return clips.render_clip(self.split, index, self.frames, self.size, self.photos)
 
 
-def _encode_fields(clip: object, stored_as: Mapping[str, DTypeLike]) -> bytes:
-    """Returns the bytes of an .npz file that holds some of a clip's attributes.
+def _encoded(clip: RenderedClip | WorldClip) -> bytes:
+    """Returns the bytes of an .npz file that holds a clip's fields, with its depth in float16.
 
     `np.savez_compressed` is not used, because it has no choice of compression level and is slower.
-
-    Args:
-        clip: Any object that has the attributes that `stored_as` names.
-        stored_as: The dtype in which to store each attribute.
     """
-    buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w") as archive:
-        for name, dtype in stored_as.items():
-            member = io.BytesIO()
-            np.save(member, np.asarray(getattr(clip, name), dtype), allow_pickle=False)
+    arrays = vars(clip) | dict(depth=np.float16(clip.depth), label=np.uint8(clip.label))
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+        for name, array in arrays.items():
+            np.save(member := io.BytesIO(), array, allow_pickle=False)
             # A ZipInfo has a fixed date, so equal clips give equal bytes.
             entry = zipfile.ZipInfo(f"{name}.npy")
             archive.writestr(entry, member.getvalue(), zipfile.ZIP_DEFLATED, compresslevel=1)
     return buffer.getvalue()
 
 
-def _read_fields(path: Path, *names: str) -> dict[str, Any]:
-    """Reads the named fields of a clip file, with `depth` as float32 and `label` as a `Label`.
+def _write(path: Path, content: bytes) -> None:
+    """Writes a file so that it appears whole or not at all, even if two workers write it.
 
-    `names` must include both of those.
+    Unlike `write_atomically`, it does not wait for the disk, since a clip can be rendered again.
     """
-    arrays = _read_arrays(path, *names)
-    return arrays | dict(
-        depth=arrays["depth"].astype(np.float32), label=Label(int(arrays["label"]))
-    )
-
-
-def _read_arrays(path: Path, *names: str) -> dict[str, np.ndarray]:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            # Reading a member whole checks its CRC before NumPy parses it.
-            members = {name: archive.read(f"{name}.npy") for name in names}
-        return {name: np.load(io.BytesIO(m), allow_pickle=False) for name, m in members.items()}
-    except FileNotFoundError as error:
-        raise UserError(
-            f"{path}: is not rendered yet. Run `sdm render` with this config."
-        ) from error
-    except PermissionError as error:
-        raise UserError(f"{path}: {error.strerror}. Make it readable.") from error
-    except _DAMAGE_ERRORS as error:
-        raise UserError(
-            f"{path}: is cut short or damaged. Delete it and run `sdm render` with this config."
-        ) from error
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    with named_errors(path, ROOT_KEY):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            partial.write_bytes(content)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)

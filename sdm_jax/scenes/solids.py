@@ -1,4 +1,4 @@
-"""Finds where a ray meets one of the recipe's shapes, in the shape's own axes.
+"""Holds what both ray casters need: where a ray meets a shape in its own axes, and packed pixels.
 
 Each shape is the intersection of one quadric and four slabs, so one compiled program draws all.
 
@@ -6,6 +6,7 @@ A vector is held as three separate arrays. On a CPU, XLA vectorises along the la
 axis should hold pixels and not x, y and z.
 """
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -90,6 +91,15 @@ def facing(solid: Solid, point: Vector, towards: Vector) -> jax.Array:
         )
         tightest = jnp.maximum(tightest, level * level)
     return cosine
+
+
+def packed(colour: Iterable[jax.Array]) -> jax.Array:
+    """Rounds red, green and blue from 0 to 255 into one uint32 per pixel.
+
+    With three separate outputs, XLA would repeat the work that they share for each.
+    """
+    red, green, blue = (jnp.clip(c + 0.5, 0, 255).astype(jnp.uint32) for c in colour)
+    return red | (green << 8) | (blue << 16)
 
 
 def unpacked(pixels: Any) -> Any:

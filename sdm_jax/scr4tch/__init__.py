@@ -1,4 +1,4 @@
 """Scr4tch learns cameras, motion masks and deformable Gaussians from raw video.
 
-docs/scr4tch.md says how to use it, and docs/scr4tch-method.md gives the equations.
+docs/scr4tch.md says how to use it, and gives the equations.
 """

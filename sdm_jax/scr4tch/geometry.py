@@ -79,11 +79,6 @@ def exponential(omega: jax.Array) -> jax.Array:
     return jnp.concatenate([cosine, ratio * omega], axis=-1)
 
 
-def unit(q: jax.Array) -> jax.Array:
-    """Normalises quaternions [..., 4] to unit length."""
-    return q * jax.lax.rsqrt(jnp.square(q).sum(axis=-1, keepdims=True) + 1e-12)
-
-
 def multiply(a: jax.Array, b: jax.Array) -> jax.Array:
     """Multiplies quaternions [..., 4]. The product rotates by `b` and then by `a`."""
     w, x, y, z = jnp.unstack(a, axis=-1)

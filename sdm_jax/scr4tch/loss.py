@@ -1,4 +1,4 @@
-"""Computes Scr4tch's loss on one clip. docs/scr4tch-method.md gives the equations.
+"""Computes Scr4tch's loss on one clip. docs/scr4tch.md gives the equations.
 
 Stage 1 trains only the latent render, in which the transformer itself draws the target views. Stage
 2 adds explicit cameras, motion masks, depth and Gaussians.

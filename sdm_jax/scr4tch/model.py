@@ -2,7 +2,7 @@
 
 The bootstrap pass reads a whole clip and gives each view camera tokens, a time and a motion mask,
 and the clip its motion tokens. The other passes read clean frames together with those tokens, and
-render the target views or predict Gaussians. Every method works on one clip. docs/scr4tch-method.md
+render the target views or predict Gaussians. Every method works on one clip. docs/scr4tch.md
 says what each pass may see.
 
 Axes: N views, of which c are contexts and t targets; H and W pixels, P patches, K motion tokens, D
@@ -31,7 +31,6 @@ Params = dict[str, Any]
 FOCAL = 1.25  # This is the focal length before training, in image widths.
 TRANSLATION_SCALE = 0.1  # A unit of the camera head's output translates a camera this far.
 MASK_BIAS = -2.0  # Mask logits start here, so that every pixel begins as static.
-DIAGONAL = np.array([0, 3, 1, 2])  # At inference, each split is two diagonally opposite quadrants.
 TOKENS = nn.initializers.normal(0.5)
 
 
@@ -112,6 +111,11 @@ class Scr4tch(nn.Module):
     def side(self) -> int:
         """The number of patches along one side of a frame."""
         return self.image_size // self.patch_size
+
+    @property
+    def diagonal_splits(self) -> jax.Array:
+        """The splits at inference, [2, P / 2]. Each is two diagonally opposite quadrants."""
+        return layers.split_patches(jnp.array([0, 3, 1, 2]), self.side)
 
     @nn.nowrap
     def views(self, count: int) -> tuple[np.ndarray, np.ndarray]:
@@ -296,6 +300,7 @@ def cameras_of(decoded: jax.Array) -> Camera:
     return Camera(quaternion, decoded[..., 3:6], FOCAL * jnp.exp(decoded[..., 6]))
 
 
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Network:
     """A model and its weights, on which any pass can be called, as in `net.bootstrap(...)`.
@@ -303,7 +308,7 @@ class Network:
     Unlike the methods of a bound Flax module, these work under `jax.vmap`.
     """
 
-    model: Scr4tch
+    model: Scr4tch = dataclasses.field(metadata=dict(static=True))
     params: Params
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
@@ -315,8 +320,8 @@ def init_params(model: Scr4tch, key: jax.Array) -> Params:
     """Returns fresh float32 weights for both stages. They suit any number of frames."""
 
     def every_pass(m: Scr4tch, frames: jax.Array) -> None:
-        splits, zero = layers.split_patches(jnp.asarray(DIAGONAL), m.side), jnp.array(0)
-        latents = m.bootstrap(frames, zero, splits)
+        zero = jnp.array(0)
+        latents = m.bootstrap(frames, zero, m.diagonal_splits)
         cameras = m.encode_cameras(cameras_of(m.decode_cameras(latents.cameras[0], zero)))
         time, *_ = m.time_tokens(latents.times, zero)
         m.colour_out(latents.features)

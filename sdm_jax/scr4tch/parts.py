@@ -3,7 +3,7 @@
 import bisect
 import dataclasses
 import enum
-from typing import Any
+from typing import Any, Self
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,6 +48,10 @@ class Schedule:
     border: int
     unrendered: float
     spacing: tuple[int, int]
+
+    @classmethod
+    def of(cls, config: Any, border: int) -> Self:
+        return cls(config.steps, border, config.stages.unrendered, config.stages.spacing)
 
     def phase(self, step: int) -> Phase:
         if step < self.border:

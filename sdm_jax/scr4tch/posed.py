@@ -10,7 +10,7 @@ from scipy.spatial import KDTree
 from scipy.spatial.transform import Rotation
 
 from sdm_jax.data.sources.download import read_json, read_text, walk
-from sdm_jax.errors import UserError, first_line
+from sdm_jax.errors import MALFORMED, UserError, first_line
 from sdm_jax.scr4tch.framing import Framing
 from sdm_jax.scr4tch.geometry import OPENGL, compose
 from sdm_jax.video import images
@@ -69,14 +69,7 @@ def read(folder: Path, size: int, whole: bool = False) -> Posed:
             raise ValueError("a pose is not a rotation and a shift")
     except UserError:
         raise
-    except (
-        AttributeError,
-        IndexError,
-        KeyError,
-        TypeError,
-        ValueError,
-        ZeroDivisionError,
-    ) as error:
+    except (*MALFORMED, ZeroDivisionError) as error:
         raise UserError(
             f"{folder / name}: cannot be read ({type(error).__name__}: {first_line(error)}). "
             "Fetch it again."
@@ -111,11 +104,10 @@ def _layout(folder: Path) -> str:
 def _nerf(folder: Path) -> Listing:
     """Reads NeRF's layout, whose poses are camera-to-world with OpenGL's axes."""
     content = read_json(folder / "transforms.json")
-    listed = {
-        _full_or_downscaled(folder / x["file_path"]): np.array(x["transform_matrix"], float)
-        @ OPENGL
-        for x in content["frames"]
-    }
+    listed = {}
+    for frame in content["frames"]:
+        image = _full_or_downscaled(folder / frame["file_path"])
+        listed[image] = np.array(frame["transform_matrix"], float) @ OPENGL
     camera = content | content["frames"][0]
     if "fl_x" in camera:
         return listed, float(camera["fl_x"]) / float(camera["w"])

@@ -22,7 +22,7 @@ from sdm_jax.errors import UserError
 from sdm_jax.scr4tch import posed
 from sdm_jax.scr4tch.framing import square
 from sdm_jax.scr4tch.parts import Schedule
-from sdm_jax.scr4tch.synthetic import SyntheticSource, WorldSource
+from sdm_jax.scr4tch.synthetic import RenderedSource
 from sdm_jax.scr4tch.task import Scr4tchTask
 from sdm_jax.training.run import Record, Run, Start
 from sdm_jax.training.workdir import ANOTHER, saved_step
@@ -68,8 +68,7 @@ class Scr4tchRun(Run):
     def start(self, store: Store | None, streams: Sequence[Stream], mesh: Mesh) -> Start:
         config, border = self.config, self._border()
         log.info("Stage 2 follows step %d.", border)
-        schedule = Schedule(config.steps, border, config.stages.unrendered, config.stages.spacing)
-        return Start(Scr4tchTask(config, streams, mesh, schedule), {})
+        return Start(Scr4tchTask(config, streams, mesh, Schedule.of(config, border)), {})
 
     def _border(self) -> int:
         """Returns the last step of stage 1. Raising `steps` never leads back to that stage."""
@@ -82,19 +81,15 @@ class Scr4tchRun(Run):
 RUN = Scr4tchRun
 
 
-def iter_squares(
-    path: Path, fps: float, size: int, source_fps: float | None = None
-) -> Iterator[np.ndarray]:
-    """Yields a video's frames at `fps`, cropped and resized to uint8 [size, size, 3]."""
-    return (square(x, size) for x in iter_frames(path, fps, None, source_fps=source_fps))
-
-
 class SquareVideos(Folder):
     """A folder of the user's videos, whose frames are cropped to their central square."""
 
     def _video(self, path: Path, files: list[Path]) -> Video:
         video = super()._video(path, files)
-        frames = functools.partial(iter_squares, path, source_fps=self.source_fps)
+
+        def frames(fps: float, size: int) -> Iterator[np.ndarray]:
+            whole = iter_frames(path, fps, None, source_fps=self.source_fps)
+            return (square(frame, size) for frame in whole)
 
         def marked(fps: float, size: int) -> Iterator[tuple[np.ndarray, float | None]]:
             whole = MarkedVideo(path, fps, None, self.source_fps)
@@ -105,8 +100,8 @@ class SquareVideos(Folder):
 
 
 SOURCES: dict[str, registry.Factory] = dict(
-    synthetic=lambda config: _rendered(SyntheticSource, config, "synthetic"),
-    world=lambda config: _rendered(WorldSource, config, "world"),
+    synthetic=functools.partial(RenderedSource, "synthetic"),
+    world=functools.partial(RenderedSource, "world"),
     videos=lambda config: registry.own_videos(config, evaluation_videos(config), SquareVideos),
 )
 
@@ -118,11 +113,8 @@ def training_sources(config: ConfigDict) -> list[Source]:
 
 def evaluation_videos(config: ConfigDict) -> Iterator[list[Path]]:
     """Yields the files of each video that `sdm probe` tests on. Of DAVIS, those are in `val`."""
-    folders = {
-        x: config.evaluation[x] for x in ("davis", "posed", "footage") if config.evaluation[x]
-    }
-    for key, setting in folders.items():
-        if not (root := Path(setting).expanduser()).is_dir():
+    for key in filter(config.evaluation.get, ("davis", "posed", "footage")):
+        if not (root := Path(config.evaluation[key]).expanduser()).is_dir():
             log.warning("config.evaluation.%s: %s is absent, so copies go unnoticed.", key, root)
         elif key == "davis":
             yield from leakage.named_videos(root, {x.name for x in read_davis(config) if x.test})
@@ -137,9 +129,3 @@ def read_davis(config: ConfigDict) -> list[MaskedVideo]:
         return masked.read_davis(config.evaluation.davis) if config.evaluation.davis else []
     except UserError as error:
         raise UserError(str(error).replace("config.data.", "config.evaluation.", 1)) from error
-
-
-def _rendered(kind: type[SyntheticSource], config: ConfigDict, name: str) -> Source:
-    options = config.data[name]
-    counts = dict(train=options.clips, validation=options.validation_clips)
-    return kind(counts, options.frames, config.data.simple_scenes)

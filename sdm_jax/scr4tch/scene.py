@@ -13,7 +13,7 @@ import numpy as np
 from sdm_jax.scr4tch import geometry, layers
 from sdm_jax.scr4tch.cues import Estimate
 from sdm_jax.scr4tch.geometry import IDENTITY_QUATERNION, Camera
-from sdm_jax.scr4tch.model import DIAGONAL, Latents, Network, cameras_of
+from sdm_jax.scr4tch.model import Latents, Network, cameras_of
 from sdm_jax.scr4tch.parts import Parts
 from sdm_jax.scr4tch.rasteriser import Gaussians
 
@@ -41,7 +41,7 @@ def infer(
 
     Here and below, a model with `matching` needs the clip's `estimate`, whose images are `frames`.
     """
-    latents, cameras, tokens = _read_clip(net, parts, frames, estimate)
+    latents, cameras, tokens = read_clip(net, parts, frames, estimate)
     masks = moving(parts, latents)
     features, outputs = lift(net, parts, frames, tokens, estimate)
     moves = deform(net, parts, features, latents, kept, estimate)
@@ -63,14 +63,13 @@ def infer_latent(
     The contexts come from `frames`, while the bootstrap reads its tokens from `seen`. Both are
     [N, H, W, 3].
     """
-    latents, _, tokens = _read_clip(net, parts, seen, estimate)
-    drawn = latent_images(
-        net, frames, jnp.stack([tokens] * 2), latents, kept, _diagonal_splits(net)
-    )
+    latents, _, tokens = read_clip(net, parts, seen, estimate)
+    cameras = jnp.stack([tokens] * 2)
+    drawn = latent_images(net, frames, cameras, latents, kept, net.model.diagonal_splits)
     return layers.resize(drawn, *frames.shape[1:3])
 
 
-def _read_clip(
+def read_clip(
     net: Network, parts: Parts, frames: jax.Array, estimate: Estimate | None
 ) -> tuple[Latents, Camera, jax.Array]:
     """Runs the bootstrap as at inference, with the middle view as the reference.
@@ -80,15 +79,11 @@ def _read_clip(
         passes. The cameras are the estimate's, or else the mean of the two splits'.
     """
     reference = jnp.array(len(frames) // 2)
-    latents = net.bootstrap(frames, reference, _diagonal_splits(net), estimate)
+    latents = net.bootstrap(frames, reference, net.model.diagonal_splits, estimate)
     decoded = decode(net, parts, latents, reference).mean(axis=0)
     cameras = estimate.cameras if estimate else cameras_of(decoded)
     tokens = net.encode_cameras(cameras) if parts.explicit_cameras else latents.cameras.mean(axis=0)
     return latents, cameras, tokens
-
-
-def _diagonal_splits(net: Network) -> jax.Array:
-    return layers.split_patches(jnp.asarray(DIAGONAL), net.model.side)
 
 
 def backdrop(contexts: jax.Array) -> jax.Array:
@@ -221,19 +216,19 @@ def place(
     ) -> Gaussians:
         z = depth_of(a)
         means = camera.lift(z, None if move is None else move[..., :3])
-        scales = (
-            z[..., None] / (camera.focal * z.shape[1]) * (0.25 + jax.nn.sigmoid(a[..., 1:4] - 3))
-        )
-        rotations = geometry.multiply(
-            camera.quaternion, geometry.unit(a[..., 4:8] + IDENTITY_QUATERNION)
-        )
+        pixel = z[..., None] / (camera.focal * z.shape[1])
+        scales = pixel * (0.25 + jax.nn.sigmoid(a[..., 1:4] - 3))
+        rotations = geometry.multiply(camera.quaternion, _rotation(a[..., 4:8]))
         if move is not None:
-            rotations = geometry.multiply(
-                geometry.unit(move[..., 3:] + IDENTITY_QUATERNION), rotations
-            )
-        return Gaussians(
-            means, scales, rotations, jax.nn.sigmoid(a[..., 8]), frame + a[..., 9:] / 4
-        )
+            rotations = geometry.multiply(_rotation(move[..., 3:]), rotations)
+        opacities, colours = jax.nn.sigmoid(a[..., 8]), frame + a[..., 9:] / 4
+        return Gaussians(means, scales, rotations, opacities, colours)
 
     views = jax.vmap(place_view)(outputs, frames, cameras, moves)
     return jax.tree.map(lambda x: x.reshape(-1, *x.shape[3:]), views)
+
+
+def _rotation(offsets: jax.Array) -> jax.Array:
+    """Converts offsets [..., 4] from the identity to unit quaternions."""
+    q = offsets + IDENTITY_QUATERNION
+    return q * jax.lax.rsqrt(jnp.square(q).sum(axis=-1, keepdims=True) + 1e-12)

@@ -8,7 +8,6 @@ mover. Their motion is per frame, whatever the frame rate.
 import dataclasses
 import functools
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 from ml_collections import ConfigDict
@@ -19,7 +18,6 @@ from sdm_jax.labels import Label
 from sdm_jax.scenes.streaming import Streamed
 from sdm_jax.scenes.synthetic import raycast, recipe
 from sdm_jax.scenes.synthetic.raycast import RenderedClip, StreamedSynthetic
-from sdm_jax.scenes.synthetic.recipe import label_of
 from sdm_jax.scenes.world import clips, layout
 from sdm_jax.scenes.world.clips import StreamedWorld, WorldClip
 from sdm_jax.scenes.world.layout import Cameras
@@ -104,61 +102,23 @@ def render_clip(
     split: str, index: int, frames: int, size: int, simple: bool = False
 ) -> RenderedClip:
     """Renders the scene of `draw_scene` at `size` pixels, together with its ground truth."""
-    scene = draw_scene(split, index, frames, simple)
-    positions = scene.body.positions if scene.body else np.full((frames, 3), np.nan)
-    images = raycast.render_scene(scene, size)
-    return RenderedClip(
-        *images, scene.camera_to_world, recipe.intrinsics(size), positions, scene.label
-    )
+    return raycast.render_scene(draw_scene(split, index, frames, simple), size)
 
 
-def with_cameras_and_times(
-    scene: recipe.RayCastScene, cameras: np.ndarray, times: np.ndarray
-) -> recipe.RayCastScene:
-    """Returns a scene in which each frame's camera and time are chosen separately.
+def render_natural(
+    split: str, index: int, frames: int, size: int, time: int | None = None
+) -> WorldClip:
+    """Renders a natural scene, with its objects held at one frame's `time` if that is given.
 
-    Frame i has the camera of frame `cameras[i]`, and the object where it was in frame `times[i]`.
+    A camera has the same exposure and noise at every time.
     """
-    body = scene.body and dataclasses.replace(scene.body, positions=scene.body.positions[times])
-    return dataclasses.replace(scene, camera_to_world=scene.camera_to_world[cameras], body=body)
+    return clips.render_clip(split, index, frames, size, stage=lambda x: _restaged(x, time))
 
 
-class Filmed(NamedTuple):
-    """One scene of a split, which can be rendered with its object at any of its times."""
-
-    split: str
-    number: int
-    frames: int
-    size: int
-
-    def render(self, time: int | None = None) -> WorldClip:
-        """Renders each frame from its own camera, and all at one frame's `time` if that is given.
-
-        A camera has the same exposure and noise at every time.
-        """
-        times = np.arange(self.frames) if time is None else np.full(self.frames, time)
-        rng = layout.generator(self.split, self.number)
-        scene = layout.draw_layout(rng, label_of(self.split, self.number), self.frames)
-        return clips.render_layout(rng, _restaged(scene, times), self.split, self.size)
-
-
-@dataclasses.dataclass(frozen=True)
-class StreamedNatural(StreamedWorld):
-    """The scenes of `Filmed`, rendered when a batch needs them."""
-
-    labelled = False
-
-    @property
-    def digest(self) -> str:
-        return f"streamed square pixels {layout.VERSION} {self.length}"
-
-    def staged(self, scene: layout.Layout) -> layout.Layout:
-        return _restaged(scene, np.arange(self.length))
-
-
-def _restaged(scene: layout.Layout, times: np.ndarray) -> layout.Layout:
-    """Extends the frame to a square, and puts each frame's objects where they are at `times`."""
+def _restaged(scene: layout.Layout, time: int | None = None) -> layout.Layout:
+    """Extends the frame to a square, and holds the objects where they are at any `time`."""
     poses, focal_lengths = scene.cameras
+    times = np.arange(len(poses)) if time is None else np.full(len(poses), time)
     square = focal_lengths.min(axis=1, keepdims=True).repeat(2, axis=1)
     solids = [
         x._replace(rotations=x.rotations[times], positions=x.positions[times]) for x in scene.solids
@@ -166,6 +126,18 @@ def _restaged(scene: layout.Layout, times: np.ndarray) -> layout.Layout:
     return dataclasses.replace(
         scene, cameras=Cameras(poses, square), solids=solids, movers=scene.movers[times]
     )
+
+
+@dataclasses.dataclass(frozen=True)
+class StreamedNatural(StreamedWorld):
+    """The scenes of `render_natural`, rendered when a batch needs them."""
+
+    labelled = False
+    stage: clips.Stage = _restaged
+
+    @property
+    def digest(self) -> str:
+        return f"streamed square pixels {layout.VERSION} {self.length}"
 
 
 def _object(seed: int, positions: np.ndarray) -> tuple[recipe.Body, np.ndarray]:
@@ -178,8 +150,7 @@ def _object(seed: int, positions: np.ndarray) -> tuple[recipe.Body, np.ndarray]:
 
 def _heading(rng: np.random.Generator, vertical: float) -> np.ndarray:
     """Draws a unit vector [3]. A `vertical` below 1 favours horizontal directions."""
-    direction = rng.normal(size=3) * [1, 1, vertical]
-    return direction / np.linalg.norm(direction)
+    return recipe.unit(rng.normal(size=3) * [1, 1, vertical])
 
 
 def _path(rng: np.random.Generator, frames: int, velocity: np.ndarray) -> np.ndarray:
@@ -189,18 +160,19 @@ def _path(rng: np.random.Generator, frames: int, velocity: np.ndarray) -> np.nda
     return positions - positions.mean(axis=0)
 
 
-@dataclasses.dataclass
-class SyntheticSource(Source):
-    """Ray-cast clips that are rendered during extraction. Their true geometry is never stored."""
+class RenderedSource(Source):
+    """The clips of `world` or `synthetic`. Extraction renders them, and stores no geometry."""
 
-    counts: dict[str, int]  # This counts each split's clips. All but `train` are held out.
-    typical_frames: int
-    simple: bool = False
-    name: str = "synthetic"
+    def __init__(self, name: str, config: ConfigDict) -> None:
+        options, self._simple = config.data[name], config.data.simple_scenes
+        self.name, self.typical_frames = name, options.frames
+        self._counts = dict(train=options.clips, validation=options.validation_clips)
+        natural, ray_cast = ("square pixels", layout.VERSION), (kind(self._simple), VERSION)
+        self._identity = *(natural if name == "world" else ray_cast), options.frames
 
     @property
     def stamp(self) -> str:
-        return fingerprint(*self._identity, self.counts)
+        return fingerprint(*self._identity, self._counts)
 
     def videos(self) -> list[Video]:
         return [
@@ -210,35 +182,17 @@ class SyntheticSource(Source):
                 frames=functools.partial(self._frames, split, index),
                 held_out=split != "train",
             )
-            for split, count in self.counts.items()
+            for split, count in self._counts.items()
             for index in range(count)
         ]
 
     def streamed(self, config: ConfigDict) -> Streamed:
         length = max(self.typical_frames, config.data.frames)
-        return StreamedScenes.of(config, length, simple=self.simple)
-
-    @property
-    def _identity(self) -> tuple[str, int, int]:
-        return kind(self.simple), VERSION, self.typical_frames
+        if self.name == "world":
+            return StreamedNatural.of(config, length)
+        return StreamedScenes.of(config, length, simple=self._simple)
 
     def _frames(self, split: str, index: int, fps: float, size: int) -> Iterator[np.ndarray]:
-        clip = render_clip(split, index, self.typical_frames, size, self.simple)
-        return iter(clip.frames)
-
-
-@dataclasses.dataclass
-class WorldSource(SyntheticSource):
-    """Natural scenes that are rendered during extraction, and stored without their geometry."""
-
-    name: str = "world"
-
-    def streamed(self, config: ConfigDict) -> Streamed:
-        return StreamedNatural.of(config, max(self.typical_frames, config.data.frames))
-
-    @property
-    def _identity(self) -> tuple[str, int, int]:
-        return "square pixels", layout.VERSION, self.typical_frames
-
-    def _frames(self, split: str, index: int, fps: float, size: int) -> Iterator[np.ndarray]:
-        return iter(Filmed(split, index, self.typical_frames, size).render().frames)
+        if self.name == "world":
+            return iter(render_natural(split, index, self.typical_frames, size).frames)
+        return iter(render_clip(split, index, self.typical_frames, size, self._simple).frames)

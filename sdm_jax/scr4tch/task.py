@@ -147,7 +147,7 @@ class OneVideo:
         self._config, self._video, self._mesh = config, video, mesh
         learner = Learner.of(config)
         self.init, self.loss, self._model = learner.init, learner.loss, learner.model
-        self._schedule = Schedule(config.steps, 0, config.stages.unrendered, (1, 1))
+        self._schedule = Schedule.of(config, border=0)
         self.optimizer_settings = self._schedule.optimizer_settings
 
     def batches(self, steps: range) -> Generator[Batch]:
@@ -189,10 +189,8 @@ def adapt(model: Trained, video: np.ndarray, steps: int, options: ConfigDict) ->
     config.speed.accumulate, config.wandb = 1, ""
     mesh = sharding.make_mesh(1, config.batch_size, among=jax.local_devices()[:1])
     with tempfile.TemporaryDirectory(prefix="sdm-adapt-") as scratch:
-        folder = Path(scratch)
-        loop.train(
-            OneVideo(config, video, mesh), config, mesh, folder, jax.device_get(model.params)
-        )
+        task, folder = OneVideo(config, video, mesh), Path(scratch)
+        loop.train(task, config, mesh, folder, jax.device_get(model.params))
         if workdir.saved_step(folder) < steps:  # SIGTERM has stopped the loop early.
             raise KeyboardInterrupt
         return dataclasses.replace(model, params=trained.restore(folder, config, steps))

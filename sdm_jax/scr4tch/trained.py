@@ -26,7 +26,8 @@ from sdm_jax.scr4tch.cues import Estimate
 from sdm_jax.scr4tch.framing import Framing
 from sdm_jax.scr4tch.loss import Learner
 from sdm_jax.scr4tch.matching import flow, matched
-from sdm_jax.scr4tch.model import Latents, Network, Params, Scr4tch
+from sdm_jax.scr4tch.matching.cameras import USUAL_FOCAL
+from sdm_jax.scr4tch.model import FOCAL, Latents, Network, Params, Scr4tch
 from sdm_jax.scr4tch.parts import Parts, Phase, Schedule
 from sdm_jax.scr4tch.rasteriser import Rasteriser, Rendered
 from sdm_jax.scr4tch.rules import SCR4TCH
@@ -41,6 +42,11 @@ INFERENCE_CAPACITY_FACTOR = 4
 TOLERATED_OVERFLOW = 0.5
 
 log = logging.getLogger(__name__)
+
+_infer = jax.jit(scene.infer, static_argnums=1)
+_read_clip = jax.jit(scene.read_clip, static_argnums=1)
+_latent_render = jax.jit(scene.infer_latent, static_argnums=1)
+_render = jax.jit(Rasteriser.__call__, static_argnums=0)
 
 FORMAT_VERSION = 1
 ABOUT, WEIGHTS = "scr4tch.json", "scr4tch.safetensors"
@@ -77,6 +83,10 @@ class Trained:
         """Turns a video's frame into one that the methods below take."""
         return Framing.of(self.config)
 
+    def usual_focal(self, frame: np.ndarray) -> float:
+        """Returns the focal length, in widths of a frame [H, W, 3], that the model starts from."""
+        return USUAL_FOCAL * max(frame.shape[:2]) / frame.shape[1] if self.model.matching else FOCAL
+
     def images(self, frames: np.ndarray) -> np.ndarray:
         """Converts frames [N, H, W, 3] to images of the size at which their scene is rendered."""
         small = np.array([flow.shrink(x) for x in frames]) if self.model.matching else frames
@@ -103,8 +113,7 @@ class Trained:
 
     def latents(self, frames: np.ndarray) -> Latents:
         """Runs only the bootstrap pass on a clip [N, H, W, 3]."""
-        inputs = self.images(frames), self._kept(None), self.estimate(frames)
-        return jax.device_get(_latents(*self._net, *inputs))
+        return jax.device_get(_read_clip(*self._net, self.images(frames), self.estimate(frames))[0])
 
     def render(self, scene: Scene, time: int, pose: np.ndarray) -> Rendered:
         """Renders a scene's colour, alpha and depth, and warns if much was left out.
@@ -116,13 +125,10 @@ class Trained:
         """
         gaussians = jax.tree.map(lambda x: x[time], scene.gaussians)
         camera = geometry.camera_of(pose, float(scene.cameras.focal[0]))
-        rasterise = self.learner.objective.rasterise
-        capacity = INFERENCE_CAPACITY_FACTOR * rasterise.capacity
-        if self.model.matching:  # Its scenes are large, and their depth is smooth.
-            height, width = scene.masks.shape[1:]
-            roomy = Rasteriser(height, width, rasterise.tile, capacity // 2)
-        else:
-            roomy = dataclasses.replace(rasterise, capacity=capacity)
+        options, (height, width) = self.config.rasteriser, scene.masks.shape[1:]
+        # The scenes of a model with `matching` are large, and their depth is smooth.
+        capacity = INFERENCE_CAPACITY_FACTOR * options.capacity // (1 + self.model.matching)
+        roomy = Rasteriser(height, width, options.tile, capacity)
         view = jax.device_get(_render(roomy, gaussians, camera))
         if view.overflow > TOLERATED_OVERFLOW * len(gaussians.means):
             log.warning("A render left out %d overlaps of a tile and a Gaussian.", view.overflow)
@@ -152,8 +158,8 @@ class Trained:
         return dataclasses.replace(self, step=0, params=params)
 
     @property
-    def _net(self) -> tuple[Scr4tch, Parts, Params]:
-        return self.model, self.learner.objective.parts, self.params
+    def _net(self) -> tuple[Network, Parts]:
+        return Network(self.model, self.params), self.learner.objective.parts
 
     def _kept(self, kept: int | None) -> np.ndarray:
         return np.asarray(self.model.motion_tokens if kept is None else kept)
@@ -176,8 +182,7 @@ def load(folder: Path = BUILTIN_FOLDER) -> Trained:
         about = read_about(folder)
         return Trained(about["config"], about["step"], read_params(folder, about))
     config, step = read_config(folder), workdir.saved_step(folder)
-    border, stages = workdir.read_record(folder, SCR4TCH)["border"], config.stages
-    schedule = Schedule(config.steps, border, stages.unrendered, stages.spacing)
+    schedule = Schedule.of(config, workdir.read_record(folder, SCR4TCH)["border"])
     if schedule.phase(step - 1) < Phase.RENDERED:
         log.warning(
             "%s: stopped before it drew Gaussians, so they have not learned to move.", folder
@@ -208,34 +213,15 @@ def restore(folder: Path, config: ConfigDict, step: int) -> Params:
     return restore_params(folder / workdir.CHECKPOINTS, step, shapes)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _infer(model: Scr4tch, parts: Parts, params: Params, *inputs: Any) -> Scene:
-    return scene.infer(Network(model, params), parts, *inputs)
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _latents(model: Scr4tch, parts: Parts, params: Params, *inputs: Any) -> Latents:
-    return _infer(model, parts, params, *inputs).latents  # The compiler drops the rest.
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _latent_render(model: Scr4tch, parts: Parts, params: Params, *inputs: Any) -> jax.Array:
-    return scene.infer_latent(Network(model, params), parts, *inputs)
-
-
-_render = jax.jit(Rasteriser.__call__, static_argnums=0)
-
-
 def export(folder: Path, config: ConfigDict, step: int, params: Params) -> None:
     """Writes a model into a folder, in place of any earlier export of Scr4tch there."""
     shared, defaults = ConfigDict(config.to_dict()), flatten(load_config(SCR4TCH))
     shared.update_from_flattened_dict({key: defaults[key] for key in PRIVATE})
     weights = safetensors.numpy.save(traverse_util.flatten_dict(jax.device_get(params), sep="."))
-    about = dict(format=FORMAT_VERSION, step=step, checksum=xxhash.xxh3_64_hexdigest(weights))
+    checksum = xxhash.xxh3_64_hexdigest(weights)
+    about = dict(format=FORMAT_VERSION, step=step, checksum=checksum, config=shared.to_dict())
     write_atomically(folder / WEIGHTS, weights)
-    write_atomically(
-        folder / ABOUT, json.dumps(about | dict(config=shared.to_dict()), indent=1).encode()
-    )
+    write_atomically(folder / ABOUT, json.dumps(about, indent=1).encode())
 
 
 def read_about(folder: Path) -> dict[str, Any]:

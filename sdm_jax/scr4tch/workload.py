@@ -24,7 +24,7 @@ class Scr4tchWorkload(Workload):
 
     @classmethod
     def of_run(cls, config: ConfigDict, record: dict[str, Any], devices: Sequence[Any]) -> Self:
-        schedule = Schedule(config.steps, record["border"], config.stages.unrendered, (1, 1))
+        schedule = Schedule.of(config, record["border"])
         last_traced = max(config.profile_steps, default=config.steps)
         return cls.in_phase(config, devices, schedule.phase(last_traced - 1))
 
@@ -33,9 +33,9 @@ class Scr4tchWorkload(Workload):
         return Learner.of(self.config)
 
     def streamed(self, name: str) -> Any:
-        from sdm_jax.scr4tch.run import SOURCES  # It needs the data libraries.
+        from sdm_jax.scr4tch.synthetic import RenderedSource  # It needs the data libraries.
 
-        return SOURCES[name](self.config).streamed(self.config)
+        return RenderedSource(name, self.config).streamed(self.config)
 
     def random_batch(self) -> Any:
         rng = np.random.default_rng(0)

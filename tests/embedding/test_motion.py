@@ -19,7 +19,7 @@ def test_right_is_positive_in_the_table(moving, step):
     positions, right = np.array([recipe.LOOK_AT] * 2), cameras[0, :3, 0]
     (cameras[1, :3, 3] if moving == "camera" else positions[1])[:] += step * right
     body = recipe.Body(recipe.Shape.SPHERE, 1.0, np.eye(3), np.ones(3), positions)
-    _, _, masks = raycast.render_scene(recipe.RayCastScene(2, cameras, body, np.eye(3)[2], 0), 32)
+    masks = raycast.render_scene(recipe.RayCastScene(2, cameras, body, np.eye(3)[2], 0), 32).mask
     before, after = (np.nonzero(mask)[1].mean() for mask in masks)
 
     truth = dict(

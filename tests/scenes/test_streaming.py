@@ -51,7 +51,7 @@ def test_scr4tchs_scenes_are_its_stored_ones_at_the_chosen_times():
     stored = [scr4tch_scenes.render_clip("train", i, 5, 32).frames[times] for i in (0, 1)]
     assert np.abs(found - stored).max() <= 1
     found = rendered(scr4tch_scenes.StreamedNatural(**shape), "train", (1, 3), times)
-    stored = np.array([scr4tch_scenes.Filmed("train", i, 5, 32).render().frames for i in (1, 3)])
+    stored = np.array([scr4tch_scenes.render_natural("train", i, 5, 32).frames for i in (1, 3)])
     assert np.abs(found - stored[:, times]).mean() < 0.3 * np.abs(found - stored[:, 4::-2]).mean()
 
 
@@ -59,7 +59,7 @@ def test_photographs_give_half_of_the_textures(tmp_path):
     Image.new("RGB", (40, 30), (255, 0, 0)).save(tmp_path / "red.png")
     source = dataclasses.replace(WORLD, photos=(tmp_path / "red.png",), photos_digest="red")
     red = (source.textures("train").reshape(-1, raycast.TEXELS) == 0xFF0000FF).all(axis=1)
-    used = [source.draw("train", i, np.arange(3))[1][2].texture for i in range(20)]
+    used = [source.draw("train", i, np.arange(3))[2].texture for i in range(20)]
     assert 0.35 < red[np.array(used)].mean() < 0.65 and source.digest != WORLD.digest
 
 

@@ -27,7 +27,7 @@ def sliding(count, seed=0):
 
 def walking(count):
     """A static natural scene in which the camera turns and steps."""
-    return synthetic.Filmed("validation", 17, count, 192).render()
+    return synthetic.render_natural("validation", 17, count, 192)
 
 
 def panning(count, degrees, step, sway=0.0):

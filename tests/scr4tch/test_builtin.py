@@ -169,12 +169,12 @@ def test_a_batch_has_the_planned_shapes_and_trains_each_head(model):
     assert np.isfinite(list(sizes.values())).all() and sizes["pose_out"] == 0
 
 
-def test_real_cameras_views_and_masks(model, samples):
+def test_real_cameras_views_and_masks(model, samples, tmp_path):
     if not (filmed := samples.parent / "real" / "camera").is_dir():
         pytest.skip("the real footage is absent")
-    clips = real.read_footage(filmed, 9)
-    fox = next(x for x in clips if x.sequence == "fox")
-    cameras, views, *_ = real.footage(model, [fox], lpips=False)
+    for path in filmed.glob("fox.*"):
+        (tmp_path / path.name).symlink_to(path)
+    cameras, views, *_ = real.footage(model, real.read_footage(tmp_path, 9), lpips=False)
     turn_error, turn_sign, heading = (x.value for x in cameras.scores)
     assert turn_error < 0.12 and turn_sign == 1 and heading > 0.8
     assert views.scores[0].value > max(views.scores[0].baselines.values())

@@ -24,16 +24,18 @@ from sdm_jax.scr4tch.parts import Phase
 from sdm_jax.scr4tch.rasteriser import Rasteriser, front_to_back
 from sdm_jax.scr4tch.reconstruction import folder as reconstruction
 from sdm_jax.scr4tch.reconstruction import windows
-from sdm_jax.scr4tch.run import iter_squares
 from sdm_jax.training.metrics import Metrics
 from sdm_jax.training.step import op_by_op
+from sdm_jax.video.reading import iter_frames
 from tests.helpers import figures, flags, on_one_device, snapshot, write_video, write_videos
 from tests.scr4tch.readers import read_camera, read_ply
 from tests.scr4tch.test_posed import write as write_posed
 
 OVERRIDES = {"mesh.fsdp": 2, "features.fps": 2, "adapt.learning_rate": 0.01}
+OVERRIDES["loss.smoothness_weight"] = 0.002
 # A barely trained scene is so flat that rounding swaps a few Gaussians, and AdamW's first updates
-# magnify that. The runs that are compared draw them in a fixed order.
+# magnify that. The runs that are compared draw them in a fixed order. JAX keeps that trace for any
+# equal loss, so the smoothness weight above is one that no other file uses.
 IN_ORDER = mock.patch.object(rasteriser, "front_to_back", lambda x: np.arange(len(x.opacities)))
 
 
@@ -120,7 +122,7 @@ def test_the_files_of_a_reconstruction_render_what_the_model_does(run, tmp_path,
 
     gaussians, camera = read_ply(out / "gaussians" / "000004.ply"), read_camera(cameras, 4)
     model = trained.load(run)
-    frames = np.array(list(iter_squares(video, 2, 16)))
+    frames = np.array([model.framing(x) for x in iter_frames(video, 2, None)])
     scene, (_, window) = model.infer(frames[2:]), windows.join(model, frames)
     pose = geometry.poses_of(scene.cameras)[2]
     expected = model.render(scene, 2, pose)

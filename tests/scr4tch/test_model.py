@@ -2,6 +2,7 @@
 
 import functools
 
+import chex
 import jax
 import numpy as np
 import pytest
@@ -102,3 +103,16 @@ def test_times_stay_apart_whatever_all_the_views_share(net, latents):
     times = bootstrap(net.model, net.params | dict(time_out=head), draws(net).splits).times
     np.testing.assert_allclose(times, latents.times, atol=1e-3)
     assert times.std() == pytest.approx(1, abs=0.02)
+
+
+@pytest.mark.parametrize("alternate", [True, False])
+def test_a_loop_over_the_layers_gives_what_they_do_one_by_one(monkeypatch, alternate):
+    rng, model = np.random.default_rng(0), layers.Transformer(4, 2, np.float32, alternate, True)
+    inputs = [rng.normal(size=(2, 3, 8)), rng.normal(size=(1, 4, 8))], rng.random((10, 10)) < 0.7
+    shapes = jax.eval_shape(model.init, jax.random.key(0), *inputs)
+    weights = jax.tree.map(lambda x: rng.normal(0, 0.5, x.shape), shapes)
+    unrolled = jax.jit(lambda *x: model.apply(*x))(weights, *inputs)
+    monkeypatch.setattr(layers, "UNROLLED", 0)
+    traced = jax.jit(lambda *x: model.apply(*x)).trace(weights, *inputs)
+    assert any(x.primitive.name == "scan" for x in traced.jaxpr.eqns)
+    chex.assert_trees_all_close(traced.lower().compile()(weights, *inputs), unrolled, atol=1e-5)

@@ -5,9 +5,8 @@ from sdm_jax.scr4tch import synthetic
 
 
 def test_pixels_are_square_and_a_frozen_scene_has_the_filmed_frame_of_its_time():
-    scenes = (synthetic.Filmed("test", i, 3, 32) for i in range(9))
-    scene = next(x for x in scenes if x.render().mask.any())
-    filmed, frozen = scene.render(), scene.render(time=2)
+    index = next(i for i in range(9) if synthetic.render_natural("test", i, 3, 32).mask.any())
+    filmed, frozen = (synthetic.render_natural("test", index, 3, 32, time) for time in (None, 2))
     np.testing.assert_array_equal(filmed.intrinsics[:, 0, 0], filmed.intrinsics[:, 1, 1])
     np.testing.assert_array_equal(frozen.camera_to_world, filmed.camera_to_world)
     np.testing.assert_array_equal(frozen.frames[2], filmed.frames[2])

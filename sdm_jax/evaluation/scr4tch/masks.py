@@ -12,6 +12,7 @@ import jax
 import numpy as np
 import optax
 from PIL import Image
+from scipy.special import expit
 from tqdm import tqdm
 
 from sdm_jax.evaluation.scr4tch import metrics
@@ -51,7 +52,7 @@ class Probe(nn.Module):
 
 
 def scores(
-    model: Trained, train: Iterable[Labelled], test: Iterable[Labelled], steps: int
+    model: Trained, train: list[Labelled], test: list[Labelled], steps: int
 ) -> list[Comparison]:
     """Scores the model's own masks, which never saw a label, and those of a fitted probe.
 
@@ -61,51 +62,41 @@ def scores(
         test: The clips that are scored. Undecided pixels are left out.
         steps: The number of steps for which the probe is trained.
     """
-    models, train, test = (model, model.untrained()), list(train), list(test)
     true = np.concatenate([x.masks for x in test])
-
-    def score(logits: np.ndarray) -> dict[str, float]:
-        return metrics.mask_scores((logits > 0)[true >= 0], true[true >= 0] > 0)
-
-    everything = score(np.ones(true.shape, np.int8))
     clips = tqdm(test, "Predicting masks", mininterval=1)
-    own = score(np.concatenate([model.latents(x.frames).mask_logits for x in clips]))
-    probed, control = (score(_probe_logits(x, train, test, steps)) for x in models)
-    found = [Comparison(f"mask {x}", own[x], {"all moving": everything[x]}) for x in own]
-    return found + [
-        Comparison(f"probe {x}", probed[x], {"all moving": everything[x], "untrained": control[x]})
-        for x in probed
-    ]
+    own = np.concatenate([model.latents(x.frames).mask_logits for x in clips]) > 0
+    probed = [_probe_logits(x, train, test, steps) > 0 for x in (model, model.untrained())]
+    return _compared("mask", true, own) + _compared("probe", true, *probed)
 
 
 def whole_video_scores(model: Trained, videos: Iterable[Labelled]) -> list[Comparison]:
-    """Scores the masks that `sdm reconstruct` gives for videos of any length and size.
+    """Scores the masks that `sdm reconstruct` gives, with `matching`, for videos of any size.
 
-    The masks are enlarged to the size of the true ones. Untrained, a model with `matching` gives
-    the masks of its estimate, which are the baseline.
+    The masks are enlarged to the size of the true ones. Untrained, such a model gives the masks of
+    its estimate, which are the baseline.
     """
-    control, rows = model.untrained(), []
+    rows = []
     for video in tqdm(videos, "Predicting masks", unit="video", mininterval=1):
-        masks = [video.masks > 0, _enlarged_masks(model, video), _enlarged_masks(control, video)]
-        rows.append(np.array(masks)[:, video.masks >= 0])
-    true, *guesses = np.concatenate(rows, axis=1)
-    ours, untrained = (metrics.mask_scores(x, true) for x in guesses)
+        views = ((x, view) for x in windows.join(model, video.frames) for view in x.new)
+        for true, (window, view) in zip(video.masks, views, strict=True):
+            assert window.estimate
+            guesses = window.scene.masks[view], expit(window.estimate.mask_logits[view])
+            images = (Image.fromarray(np.asarray(x)) for x in guesses)
+            enlarged = (x.resize(true.shape[::-1], Image.Resampling.BILINEAR) for x in images)
+            rows.append([true.ravel(), *(np.ravel(x) > 0.5 for x in enlarged)])
+    return _compared("mask", *map(np.concatenate, zip(*rows, strict=True)))
+
+
+def _compared(name: str, labels: np.ndarray, *guesses: np.ndarray) -> list[Comparison]:
+    """Scores our boolean masks, and then any untrained model's, on the pixels that are decided."""
+    decided, true = labels >= 0, labels[labels >= 0] > 0
+    ours, *untrained = (metrics.mask_scores(x[decided], true) for x in guesses)
     everything = metrics.mask_scores(np.ones_like(true), true)
+    baselines = dict(zip(("all moving", "untrained"), (everything, *untrained), strict=False))
     return [
-        Comparison(f"mask {x}", ours[x], {"all moving": everything[x], "untrained": untrained[x]})
+        Comparison(f"{name} {x}", ours[x], {kind: y[x] for kind, y in baselines.items()})
         for x in ours
     ]
-
-
-def _enlarged_masks(model: Trained, video: Labelled) -> np.ndarray:
-    """Returns a model's masks of a video, bool [M, H, W], at the size of the true ones."""
-    height, width = video.masks.shape[1:]
-    enlarged = []
-    for window in windows.join(model, video.frames):
-        for view in window.new:
-            mask = Image.fromarray(np.asarray(window.scene.masks[view]))
-            enlarged.append(np.asarray(mask.resize((width, height), Image.Resampling.BILINEAR)))
-    return np.array(enlarged) > 0.5
 
 
 def _probe_logits(

@@ -1,21 +1,16 @@
 """Computes the metrics of cameras, views and masks in NumPy, and holds a test's results.
 
-Poses are camera-to-world matrices [..., 4, 4]. Axes: M pairs of adjacent frames, T frames, H and W
-pixels.
+Poses are camera-to-world matrices [..., 4, 4]. Axes: B clips, M pairs of adjacent frames,
+T frames, H and W pixels.
 """
 
-import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.ndimage
 import scipy.stats
 from scipy.spatial.transform import Rotation
-
-from sdm_jax.scr4tch.matching.cameras import USUAL_FOCAL
-from sdm_jax.scr4tch.model import FOCAL
-from sdm_jax.scr4tch.trained import Trained
 
 THRESHOLDS = (5, 15, 30)  # Accuracy is reported at each of these errors, in degrees.
 DIRECTIONS = 2000  # The constant baseline tries this many directions, about 4 degrees apart.
@@ -35,15 +30,14 @@ class Comparison(NamedTuple):
     baselines: Mapping[str, float]  # each baseline's value, by its name
 
 
-@dataclasses.dataclass(frozen=True)
-class Result:
+class Result(NamedTuple):
     """The scores of one test on one set of data, with a note that says how to read them."""
 
     data: str
     test: str
     note: str
     scores: Sequence[Comparison]
-    pictures: Mapping[str, bytes] = dataclasses.field(default_factory=dict)  # PNGs, by caption
+    pictures: Mapping[str, bytes] = {}  # PNGs, by caption
 
 
 def steps(poses: np.ndarray) -> np.ndarray:
@@ -87,11 +81,10 @@ def pose_scores(predicted: np.ndarray, true: np.ndarray) -> dict[str, tuple[floa
     ours, theirs = predicted[moved, :3, 3], true[moved, :3, 3]
     if moved.any():
         for folded, suffix in [(False, " unfolded"), (True, "")]:
-            accuracies = _accuracies(direction_errors(ours, theirs, folded))
-            constants = [_accuracies(direction_errors(x, theirs, folded)) for x in _directions()]
-            baselines = np.array(constants).max(axis=0)
-            for x, accuracy, baseline in zip(THRESHOLDS, accuracies, baselines, strict=True):
-                scores[f"RTA@{x}{suffix}"] = (accuracy, baseline)
+            errors = direction_errors(ours, theirs, folded)
+            constants = np.array([direction_errors(x, theirs, folded) for x in _directions()])
+            for x in THRESHOLDS:
+                scores[f"RTA@{x}{suffix}"] = (errors < x).mean(), (constants < x).mean(1).max()
     return {name: (float(a), float(b)) for name, (a, b) in scores.items()}
 
 
@@ -162,11 +155,6 @@ def leak(styled_render: np.ndarray, clean_render: np.ndarray, styling: np.ndarra
     return float(((styled_render - clean_render) * styling).sum() / np.square(styling).sum())
 
 
-def _accuracies(errors: np.ndarray) -> list[float]:
-    """Returns the fraction of errors that is below each of THRESHOLDS."""
-    return [(errors < x).mean() for x in THRESHOLDS]
-
-
 def _directions() -> np.ndarray:
     """Returns unit vectors: a Fibonacci lattice on the sphere, and both ways along each axis."""
     i = np.arange(DIRECTIONS)
@@ -176,17 +164,8 @@ def _directions() -> np.ndarray:
     return np.concatenate([lattice, np.eye(3), -np.eye(3)])
 
 
-def first_guess(model: Trained, frame: np.ndarray) -> float:
-    """Returns the focal length, in widths of a frame [H, W, 3], that a model starts from."""
-    return USUAL_FOCAL * max(frame.shape[:2]) / frame.shape[1] if model.model.matching else FOCAL
-
-
 def camera_scores(
-    predicted: np.ndarray,
-    true: np.ndarray,
-    focals: np.ndarray,
-    true_focal: float | np.ndarray | None,
-    usual_focal: float = FOCAL,
+    predicted: np.ndarray, true: np.ndarray, focals: np.ndarray, true_focal: Any, usual: float
 ) -> list[Comparison]:
     """Scores relative poses, the focal length and the trajectory, each beside its baselines.
 
@@ -194,18 +173,15 @@ def camera_scores(
         predicted: The predicted camera-to-world poses, [B, T, 4, 4].
         true: The true poses, [B, T, 4, 4].
         focals: The predicted focal lengths, in image widths.
-        true_focal: The true focal length in image widths. With None, it is not scored.
-        usual_focal: The guess that the model starts from.
+        true_focal: The true focal lengths in image widths. With None, they are not scored.
+        usual: The focal length that the model starts from.
     """
     found = []
-    pairs = pose_scores(steps(predicted), steps(true))
-    for name, (value, baseline) in pairs.items():
+    for name, (value, baseline) in pose_scores(steps(predicted), steps(true)).items():
         baseline_name = "best constant direction" if "RTA" in name else "no rotation"
         found.append(Comparison(name, value, {baseline_name: baseline}))
     if true_focal is not None:
-        ours, guess = (
-            float(np.abs(x / true_focal - 1).mean()) for x in (focals, np.array(usual_focal))
-        )
+        ours, guess = (float(np.mean(np.abs(x / true_focal - 1))) for x in (focals, usual))
         found.append(Comparison("relative focal error", ours, {"untrained guess": guess}))
 
     def error(paths: np.ndarray) -> float:

@@ -5,7 +5,6 @@ Axes: T frames, S = T - 1 transitions.
 
 import itertools
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 import numpy as np
 from ml_collections import ConfigDict
@@ -20,8 +19,8 @@ from sdm_jax.evaluation.footage import scores as motion_scores
 from sdm_jax.evaluation.footage.clips import LabelledClip
 from sdm_jax.evaluation.scr4tch import masks, metrics, views
 from sdm_jax.evaluation.scr4tch.metrics import Comparison, Result
+from sdm_jax.files import as_path
 from sdm_jax.scr4tch import geometry
-from sdm_jax.scr4tch.framing import middle_square, square
 from sdm_jax.scr4tch.posed import Posed
 from sdm_jax.scr4tch.reconstruction import pictures, windows
 from sdm_jax.scr4tch.task import adapt
@@ -53,10 +52,8 @@ def sequence(model: Trained, name: str, posed: Posed, config: ConfigDict) -> Ite
     yield _cameras(model, name, "cameras", posed)
     length = model.config.data.frames
     if spans := views.spans(len(posed.frames), length):
-        scores = views.scores(
-            model, ((posed.frames[x], posed.poses[x]) for x in spans), config.evaluation.lpips
-        )
-        yield Result(name, "withheld views", views.NOTE, scores)
+        pieces = [(posed.frames[x], posed.poses[x]) for x in spans]
+        yield views.result(name, views.measure(model, pieces, config.evaluation.lpips))
         if steps := config.evaluation.adapt_steps:
             adapted = adapt(model, posed.frames, steps, config.adapt)
             yield _cameras(adapted, name, f"cameras after {steps} test-time steps", posed)
@@ -71,32 +68,29 @@ def davis(model: Trained, videos: Sequence[MaskedVideo], probe_steps: int) -> Re
         if not (tested := [x for x in videos if x.test]):
             raise UserError("config.evaluation.davis: has no video of val.")
         note = f"{len(tested)} videos of val. {ANNOTATED} {masks.THRESHOLD_NOTE}"
-        return Result(
-            "DAVIS",
-            "masks",
-            note,
-            masks.whole_video_scores(model, (_whole(model, x) for x in tested)),
-        )
+        scores = masks.whole_video_scores(model, (_labelled(model, x) for x in tested))
+        return Result("DAVIS", "masks", note, scores)
     train: list[masks.Labelled] = []
     test: list[masks.Labelled] = []
     for video in tqdm(videos, "Reading DAVIS", unit="video", mininterval=1):
-        (test if video.test else train).extend(_labelled(model, video))
+        frames, labels = _labelled(model, video)
+        for span in views.spans(len(frames), model.config.data.frames):
+            (test if video.test else train).append(masks.Labelled(frames[span], labels[span]))
     if not (train and test):
         raise UserError("config.evaluation.davis: train and val each need a whole clip with masks.")
     note = f"{len(test)} clips of val. {ANNOTATED} {masks.NOTE}"
     return Result("DAVIS", "masks", note, masks.scores(model, train, test, probe_steps))
 
 
-def read_footage(folder: Path, frames: int) -> list[LabelledClip]:
+def read_footage(folder: str, frames: int) -> list[LabelledClip]:
     """Returns the first `frames` frames of each video whose camera is known throughout them."""
     found = []
-    for pair in clips.list_labelled(folder):
+    for pair in clips.list_labelled(as_path(folder)) if folder else ():
         clip = clips.read_labelled(*pair)
         if "camera" in clip.truth and np.isfinite(true := clip.truth["camera"][: frames - 1]).all():
-            found.append(
-                LabelledClip(clip.sequence, clip.frames[:frames].copy(), dict(camera=true))
-            )
-    if not found:
+            first = clip.frames[:frames].copy()
+            found.append(LabelledClip(clip.sequence, first, dict(camera=true)))
+    if folder and not found:
         raise UserError(f"config.evaluation.footage: no CSV in {folder} gives the camera's motion.")
     return found
 
@@ -113,7 +107,7 @@ def footage(model: Trained, labelled: Sequence[LabelledClip], lpips: bool) -> It
             motions.append((clip.truth, dict(camera=motion_of(path)), *baselines))
             true = path_of(clip.truth["camera"])
             spans = views.spans(len(video), model.config.data.frames)
-            tables += views.tables(model, [(video[x], true[x]) for x in spans], lpips)
+            tables += views.measure(model, [(video[x], true[x]) for x in spans], lpips)
         yield from _results(f"footage: {name}", motions, tables)
         all_motions += motions
         all_views += tables
@@ -123,21 +117,19 @@ def footage(model: Trained, labelled: Sequence[LabelledClip], lpips: bool) -> It
 def motion_of(path: np.ndarray) -> np.ndarray:
     """Converts poses [T, 4, 4] to a CSV's columns [S, 6]: a step, then yaw, pitch and roll."""
     steps = metrics.steps(path)
-    return np.hstack(
-        [steps[:, :3, 3], Rotation.from_matrix(steps[:, :3, :3]).as_euler("YXZ", True)]
-    )
+    angles = Rotation.from_matrix(steps[:, :3, :3]).as_euler("YXZ", degrees=True)
+    return np.hstack([steps[:, :3, 3], angles])
 
 
 def path_of(motion: np.ndarray) -> np.ndarray:
     """Undoes `motion_of`, in the first camera's axes."""
-    steps = geometry.compose(
-        Rotation.from_euler("YXZ", motion[:, 3:], True).as_matrix(), motion[:, :3]
-    )
+    rotations = Rotation.from_euler("YXZ", motion[:, 3:], degrees=True).as_matrix()
+    steps = geometry.compose(rotations, motion[:, :3])
     return np.array(list(itertools.accumulate(steps, np.matmul, initial=np.eye(4))))
 
 
 def _results(
-    data: str, motions: Sequence[tuple[motion_scores.Motion, ...]], tables: list[views.Table]
+    data: str, motions: Sequence[tuple[motion_scores.Motion, ...]], tables: list[np.ndarray]
 ) -> Iterator[Result]:
     """Scores each clip's truth against the three readings that follow it, and pools the views."""
     ours, flow, none = (motion_scores.scores([(x[0], x[i]) for x in motions]) for i in (1, 2, 3))
@@ -148,50 +140,34 @@ def _results(
     ]
     yield Result(data, "cameras", MOTION_NOTE, rows)
     if tables:
-        yield Result(data, "withheld views", views.NOTE, views.pooled(tables))
+        yield views.result(data, tables)
 
 
 def _cameras(model: Trained, name: str, test: str, posed: Posed) -> Result:
     predicted, focals = windows.trajectory(model, posed.frames)
-    scores = metrics.camera_scores(
-        predicted[None],
-        posed.poses[None],
-        focals,
-        posed.focal,
-        metrics.first_guess(model, posed.frames[0]),
-    )
+    usual = model.usual_focal(posed.frames[0])
+    scores = metrics.camera_scores(predicted[None], posed.poses[None], focals, posed.focal, usual)
     true = (np.linalg.inv(posed.poses[0]) @ posed.poses)[:, :3, 3]
     paths = {"predicted, aligned": metrics.align(predicted[:, :3, 3], true), "true": true}
     note = f"{len(true)} frames. {metrics.CAMERA_NOTE}"
     return Result(name, test, note, scores, {"Trajectory": pictures.trajectory(paths)})
 
 
-def _labelled(model: Trained, video: MaskedVideo) -> Iterator[masks.Labelled]:
-    """Cuts a video into clips at the model's frame rate. A frame with no mask is undecided."""
-    source, size = video.footage(), model.model.image_size
-    files = [source.files[n] for n in source.pick(model.config.features.fps)]
-    for span in views.spans(len(files), model.config.data.frames):
-        frames = np.array([square(np.asarray(images.read_image(x)), size) for x in files[span]])
-        labels = np.full(frames.shape[:-1], -1, np.int8)
-        for label, mask in zip(labels, map(video.mask, files[span]), strict=True):
-            if mask is not None:
-                small = Image.fromarray(middle_square(mask))
-                ids = np.asarray(small.resize((size, size), Image.Resampling.NEAREST))
-                label[ids != VOID] = ids[ids != VOID] > 0
-        yield masks.Labelled(frames, labels)
+def _labelled(model: Trained, video: MaskedVideo) -> masks.Labelled:
+    """Reads a video at the model's frame rate. A frame with no mask is undecided.
 
-
-def _whole(model: Trained, video: MaskedVideo) -> masks.Labelled:
-    """Reads a video at the model's frame rate, with its masks at their own size."""
-    source = video.footage()
+    With `matching` the masks keep their own size, and otherwise they are framed as the video is.
+    """
+    source, (size, whole) = video.footage(), model.framing
     files = [source.files[n] for n in source.pick(model.config.features.fps)]
-    if len(files) < 2:
-        raise UserError(
-            f"{video.images}: has under two frames at the model's rate. Fetch it again."
-        )
+    if whole and len(files) < 2:
+        raise UserError(f"{video.images}: has under two frames at the model's rate. Fetch it anew.")
     frames = np.array([model.framing(np.asarray(images.read_image(x))) for x in files])
-    labels = np.full((len(files), *images.read_image(files[0]).size[::-1]), -1, np.int8)
-    for label, ids in zip(labels, map(video.mask, files), strict=True):
-        if ids is not None:
+    sides = images.read_image(files[0]).size if whole else (size, size)
+    labels = np.full((len(files), *sides[::-1]), -1, np.int8)
+    for label, mask in zip(labels, map(video.mask, files), strict=True):
+        if mask is not None:
+            framed = Image.fromarray(model.framing.crop(mask))
+            ids = np.asarray(framed.resize(sides, Image.Resampling.NEAREST))
             label[ids != VOID] = ids[ids != VOID] > 0
     return masks.Labelled(frames, labels)

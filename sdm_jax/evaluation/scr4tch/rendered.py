@@ -3,6 +3,7 @@
 They are natural scenes if the model has `matching` or trained on them, and otherwise ray-cast ones.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -16,7 +17,9 @@ from sdm_jax.data.shares import shares
 from sdm_jax.evaluation.scr4tch import masks, metrics, views
 from sdm_jax.evaluation.scr4tch.metrics import Comparison, Result
 from sdm_jax.reporting import maps
-from sdm_jax.scenes.synthetic import raycast, recipe
+from sdm_jax.scenes.synthetic import raycast
+from sdm_jax.scenes.synthetic.raycast import RenderedClip
+from sdm_jax.scenes.world.clips import WorldClip
 from sdm_jax.scr4tch import geometry, synthetic
 from sdm_jax.scr4tch.augmentation import rotate_hue
 from sdm_jax.scr4tch.reconstruction import pictures
@@ -38,7 +41,6 @@ LEAK_NOTE = (
     "with another hue, and the figure is the share of that change that reaches the render."
 )
 
-NATURAL, RAY_CAST = "natural scenes", "ray-cast scenes"
 MATCHED_SIZE = 256  # A model that takes frames of any size is tested at this one.
 
 
@@ -49,8 +51,8 @@ class Clip(NamedTuple):
     masks: np.ndarray  # bool [N, H, W], true where something moves
     poses: np.ndarray  # [N, 4, 4]
     focals: np.ndarray  # [N], in image widths
-    # This gives the frames and masks that all the cameras would have filmed at one view's time.
-    frozen: Callable[[int], tuple[np.ndarray, np.ndarray]]
+    # This renders what all the cameras would have filmed at one view's time.
+    frozen: Callable[[int], RenderedClip | WorldClip]
 
 
 def evaluate(
@@ -65,19 +67,19 @@ def evaluate(
         split: The split of the clips, "test" or "validation".
         lpips: Whether withheld views are also scored by LPIPS.
     """
-    data = _name(model.config) + ("" if split == "test" else f", {split}")
+    data = "natural scenes" if _is_natural(model.config) else "ray-cast scenes"
+    data += "" if split == "test" else f", {split}"
     test = _render_split(model, split, count)
     found = [model.infer(x.frames).cameras for x in tqdm(test, "Finding cameras", mininterval=1)]
     predicted = np.array([geometry.poses_of(x) for x in found])
     focals = np.array([x.focal for x in found])
     true, true_focals = np.array([x.poses for x in test]), np.array([x.focals for x in test])
-    scores = metrics.camera_scores(
-        predicted, true, focals, true_focals, metrics.first_guess(model, test[0].frames[0])
-    )
+    usual = model.usual_focal(test[0].frames[0])
+    scores = metrics.camera_scores(predicted, true, focals, true_focals, usual)
     yield Result(data, "cameras", f"{count} clips. {metrics.CAMERA_NOTE}", scores)
 
-    scores = views.scores(model, ((x.frames, x.poses) for x in test), lpips)
-    yield Result(data, "withheld views", views.NOTE, scores, _view_pictures(model, test[:4]))
+    tables = views.measure(model, ((x.frames, x.poses) for x in test), lpips)
+    yield views.result(data, tables)._replace(pictures=_view_pictures(model, test[:4]))
 
     if model.model.matching:
         note, scores = masks.THRESHOLD_NOTE, masks.whole_video_scores(model, _labelled(test))
@@ -130,22 +132,18 @@ def camera_by_time(
         estimate = model.estimate(x.frames)
         cells = pictures.camera_by_time(model, model.infer(x.frames, None, estimate))
         still = model.infer(x.frames, 0, estimate)
-        undeformed = np.array(
-            [model.draw(still, 0, pose) for pose in geometry.poses_of(still.cameras)]
-        )
-        frames, moving = map(np.array, zip(*map(x.frozen, range(count)), strict=True))
-        true, images = np.array([model.images(row) for row in frames]), model.images(x.frames)
-        moving = np.array([model.images(255 * row.view("u1")) > 0.5 for row in moving])
+        undeformed = np.array([model.draw(still, 0, y) for y in geometry.poses_of(still.cameras)])
+        frozen, images = [x.frozen(time) for time in range(count)], model.images(x.frames)
+        true = np.array([model.images(row.frames) for row in frozen])
+        moving = np.array([model.images(255 * row.mask.view("u1")) > 0.5 for row in frozen])
         ever_moving, movers = moving.any(axis=0), moving & unfilmed[..., None, None]
 
         # A clip's row holds three PSNRs, two more on the movers, and then four variances over time:
         # ours and the true one on static pixels, and the same on moving pixels.
         guesses = cells, images[viewpoints], images[times]
         values = [metrics.psnr(guess, true)[unfilmed].mean() for guess in guesses]
-        for guess in (cells, undeformed[viewpoints]):
-            values.append(
-                metrics.psnr(guess[movers][None], true[movers][None]) if movers.any() else np.nan
-            )
+        on_movers = (guess[movers][None] for guess in (cells, undeformed[viewpoints]))
+        values += [metrics.psnr(y, true[movers][None]) if y.size else np.nan for y in on_movers]
         variances = [renders.var(axis=0).mean(axis=-1) for renders in (cells, true)]
         for region in (~ever_moving, ever_moving):
             values += [(variance * region).sum() / max(region.sum(), 1) for variance in variances]
@@ -204,56 +202,36 @@ def _mask_pictures(model: Trained, clips: Sequence[Clip]) -> dict[str, bytes]:
     return {"The first clips": maps.encoded(maps.grid("", columns, rows), "PNG")}
 
 
-def _name(config: ConfigDict) -> str:
-    return NATURAL if _is_natural(config) else RAY_CAST
-
-
 def clip(config: ConfigDict, split: str, index: int) -> Clip:
     """Renders a split's clip number `index`, with as many frames as the run's clips have."""
     size = MATCHED_SIZE if config.model.matching else config.features.image_size
+    render: Callable[[int | None], RenderedClip | WorldClip]
     if _is_natural(config):
-        return _natural(synthetic.Filmed(split, index, config.data.frames, size))
-    return _ray_cast(_ray_cast_scene(config, split, index), size)
+        render = functools.partial(synthetic.render_natural, split, index, config.data.frames, size)
+    else:
+        render = functools.partial(_ray_cast, config, split, index)
+    filmed = render(None)
+    focals = np.broadcast_to(filmed.intrinsics[..., 0, 0] / size, config.data.frames)
+    return Clip(filmed.frames, filmed.mask, filmed.camera_to_world, focals, render)
 
 
-def _ray_cast_scene(config: ConfigDict, split: str, index: int) -> recipe.RayCastScene:
-    """Cuts a clip from the middle of a scene as long as the stored ones.
+def _ray_cast(config: ConfigDict, split: str, index: int, time: int | None) -> RenderedClip:
+    """Cuts a clip from the middle of a scene as long as the stored ones, and renders it.
 
-    The clips cycle through the frame spacings that training used.
+    The clips cycle through the frame spacings that training used. If a view's `time` is given, the
+    object is held where it was then.
     """
     count = config.data.frames
     length = max(config.data.synthetic.frames, count)
     widest = min(max(config.stages.spacing), (length - 1) // (count - 1))
-    times = (1 + index // 4 % widest) * np.arange(count)
-    times += (length - 1 - times[-1]) // 2
-    return synthetic.with_cameras_and_times(
-        synthetic.draw_scene(split, index, length, config.data.simple_scenes), times, times
-    )
+    chosen = (1 + index // 4 % widest) * np.arange(count)
+    chosen += (length - 1 - chosen[-1]) // 2
+    times = chosen if time is None else chosen[[time] * count]
+    scene = synthetic.draw_scene(split, index, length, config.data.simple_scenes)
+    body = scene.body and dataclasses.replace(scene.body, positions=scene.body.positions[times])
+    scene = dataclasses.replace(scene, camera_to_world=scene.camera_to_world[chosen], body=body)
+    return raycast.render_scene(scene, config.features.image_size)
 
 
 def _is_natural(config: ConfigDict) -> bool:
     return config.model.matching or "world" in shares(config)
-
-
-def _natural(scene: synthetic.Filmed) -> Clip:
-    def frozen(time: int) -> tuple[np.ndarray, np.ndarray]:
-        still = scene.render(time)
-        return still.frames, still.mask
-
-    filmed = scene.render()
-    focals = filmed.intrinsics[:, 0, 0] / scene.size
-    return Clip(filmed.frames, filmed.mask, filmed.camera_to_world, focals, frozen)
-
-
-def _ray_cast(scene: recipe.RayCastScene, size: int) -> Clip:
-    views = np.arange(len(scene.camera_to_world))
-    restaged = functools.partial(synthetic.with_cameras_and_times, scene, views)
-
-    def frozen(time: int) -> tuple[np.ndarray, np.ndarray]:
-        frames, _, masks = raycast.render_scene(restaged(np.full_like(views, time)), size)
-        return frames, masks
-
-    frames, _, masks = raycast.render_scene(scene, size)
-    return Clip(
-        frames, masks, scene.camera_to_world, np.full(len(views), recipe.FOCAL_LENGTH), frozen
-    )

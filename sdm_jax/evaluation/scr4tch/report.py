@@ -11,7 +11,7 @@ from sdm_jax.data.sources import leakage
 from sdm_jax.errors import printable
 from sdm_jax.evaluation.scr4tch import lpips, real, rendered
 from sdm_jax.evaluation.scr4tch.metrics import Comparison, Result
-from sdm_jax.files import absolute, as_path, named_errors, write_atomically
+from sdm_jax.files import absolute, named_errors, write_atomically
 from sdm_jax.reporting import page
 from sdm_jax.reporting.page import REPORT
 from sdm_jax.reporting.terminal import columns, stage
@@ -21,7 +21,6 @@ from sdm_jax.scr4tch.trained import Trained
 from sdm_jax.training.metrics import read_metrics
 
 SCORES = "scores.json"
-
 FORMAT_VERSION = 1
 TEMPLATE = Path(__file__).with_name("templates") / "scr4tch.html"
 
@@ -42,11 +41,7 @@ def run(config: ConfigDict, workdir: Sequence[Path], extract: bool) -> int:
     with stage("Loading the runs"):
         sequences = posed.find(root) if options.posed else []
         masked = read_davis(config)
-        labelled = (
-            real.read_footage(as_path(options.footage), options.footage_frames)
-            if options.footage
-            else []
-        )
+        labelled = real.read_footage(options.footage, options.footage_frames)
         if options.lpips:
             lpips.load()
         models = [(x, trained.load(x)) for x in workdir]
@@ -74,44 +69,27 @@ def run(config: ConfigDict, workdir: Sequence[Path], extract: bool) -> int:
                 results.append(result)
                 print(f"\n{as_text(result)}", flush=True)
                 with named_errors(folder, "--workdir"):
-                    write_atomically(folder / SCORES, as_json(model.step, results))
-                    write(folder / REPORT, absolute(folder).name, model, metrics, results)
+                    _write(folder, model, metrics, results)
         print(f"\nThe report is {folder / REPORT}")
     return 0
 
 
-def write(
-    path: Path, name: str, model: Trained, metrics: page.Metrics, results: Sequence[Result]
-) -> None:
-    """Writes the report of an evaluated run as one HTML file.
+def _write(folder: Path, model: Trained, metrics: page.Metrics, results: Sequence[Result]) -> None:
+    """Writes a JSON file that has one row for each score, and the report as one HTML file.
 
     Args:
-        path: The file to write.
-        name: The run's name.
+        folder: The run's folder.
         model: The model that was evaluated, whose config and step the page shows.
         metrics: The rows of the run's metrics.jsonl. Without any, the page has no loss curve.
         results: The tests' results. Consecutive ones on the same data share a section.
     """
-    page.write(
-        path,
-        TEMPLATE,
-        name,
-        model.config,
-        model.step,
-        metrics,
-        results_by_data=itertools.groupby(results, lambda result: result.data),
-        number=_format_number,
-        baselines=_format_baselines,
-    )
-
-
-def as_json(step: int, results: Sequence[Result]) -> bytes:
-    """Returns a JSON file that has one row for each score."""
-    rows = []
-    for result in results:
-        for score in result.scores:
-            rows.append(dict(data=result.data, test=result.test, **score._asdict()))
-    return json.dumps(dict(format=FORMAT_VERSION, step=step, scores=rows), indent=1).encode()
+    rows = [dict(data=x.data, test=x.test, **y._asdict()) for x in results for y in x.scores]
+    content = dict(format=FORMAT_VERSION, step=model.step, scores=rows)
+    write_atomically(folder / SCORES, json.dumps(content, indent=1).encode())
+    about = absolute(folder).name, model.config, model.step, metrics
+    sections = itertools.groupby(results, lambda result: result.data)
+    formats = dict(number=_format_number, baselines=_format_baselines)
+    page.write(folder / REPORT, TEMPLATE, *about, results_by_data=sections, **formats)
 
 
 def as_text(result: Result) -> str:

@@ -7,7 +7,7 @@ from tqdm import tqdm
 
 from sdm_jax.evaluation.scr4tch import metrics
 from sdm_jax.evaluation.scr4tch.lpips import lpips as perceptual_distance
-from sdm_jax.evaluation.scr4tch.metrics import Comparison
+from sdm_jax.evaluation.scr4tch.metrics import Comparison, Result
 from sdm_jax.scr4tch import geometry
 from sdm_jax.scr4tch.trained import Trained
 
@@ -16,8 +16,6 @@ NOTE = (
     "The model gets the contexts alone. Each target is drawn from its true pose, carried into the "
     "model's axes and scale, at the time of the nearest context."
 )
-
-Table = dict[str, list[float]]  # a clip's scores by metric, for OURS, NEAREST and MEAN
 
 
 def withheld(model: Trained, frames: np.ndarray, true: np.ndarray) -> dict[str, np.ndarray]:
@@ -43,39 +41,28 @@ def withheld(model: Trained, frames: np.ndarray, true: np.ndarray) -> dict[str, 
     return {OURS: np.stack(drawn), NEAREST: images[nearest], MEAN: mean}
 
 
-def scores(
+def measure(
     model: Trained, clips: Iterable[tuple[np.ndarray, np.ndarray]], lpips: bool = False
-) -> list[Comparison]:
-    """Returns the mean PSNR, SSIM and, if asked, LPIPS of the targets that `withheld` predicts.
+) -> list[np.ndarray]:
+    """Scores the targets of each clip, a pair of frames and true poses as `withheld` takes them.
 
-    Each of `clips` is a pair of frames and true poses, as `withheld` takes them.
+    Returns:
+        A table for each clip. Its rows are the mean PSNR, SSIM and, if asked, LPIPS, and its
+        columns are OURS, NEAREST and MEAN.
     """
-    return pooled(tables(model, clips, lpips))
-
-
-def tables(
-    model: Trained, clips: Iterable[tuple[np.ndarray, np.ndarray]], lpips: bool
-) -> list[Table]:
-    """Scores each of the clips that `scores` takes."""
-    measures = dict(PSNR=metrics.psnr, SSIM=metrics.ssim)
-    measures |= dict(LPIPS=perceptual_distance) if lpips else {}
-    found = []
+    measures, tables = [metrics.psnr, metrics.ssim, perceptual_distance][: 2 + lpips], []
     for frames, true in tqdm(list(clips), "Drawing withheld views", mininterval=1):
         images = model.images(frames[model.model.views(len(frames))[1]])
         guesses = withheld(model, frames, true).values()
-        found.append(
-            {name: [float(f(x, images).mean()) for x in guesses] for name, f in measures.items()}
-        )
-    return found
+        tables.append(np.array([[f(x, images).mean() for x in guesses] for f in measures], float))
+    return tables
 
 
-def pooled(clips: list[Table]) -> list[Comparison]:
-    """Averages the scores of one or more clips."""
-    means = {name: np.mean([x[name] for x in clips], axis=0).tolist() for name in clips[0]}
-    return [
-        Comparison(name, ours, {NEAREST: nearest, MEAN: mean})
-        for name, (ours, nearest, mean) in means.items()
-    ]
+def result(data: str, tables: list[np.ndarray]) -> Result:
+    """Averages one or more of the tables that `measure` returns."""
+    rows = zip(("PSNR", "SSIM", "LPIPS"), np.mean(tables, axis=0).tolist(), strict=False)
+    scores = [Comparison(x, ours, {NEAREST: near, MEAN: mean}) for x, (ours, near, mean) in rows]
+    return Result(data, "withheld views", NOTE, scores)
 
 
 def spans(frames: int, length: int) -> list[slice]:

@@ -23,11 +23,11 @@ from scipy.spatial.transform import Rotation
 from tqdm import tqdm
 
 from sdm_jax.errors import UserError
-from sdm_jax.files import write_atomically
+from sdm_jax.files import named_errors, write_atomically
 from sdm_jax.labels import Label
+from sdm_jax.scenes.folders import FILES_PER_FOLDER, MANIFEST, ROOT_KEY, check_manifest
 from sdm_jax.scenes.kubric.output import camera_to_kubric, to_quaternions
 from sdm_jax.scenes.synthetic import recipe as shared
-from sdm_jax.scenes.synthetic.recipe import FOCAL_LENGTH
 
 VERSION = 1  # Raise it with any change that alters a scene, here or in the worker.
 
@@ -45,7 +45,6 @@ SEEDS = 100  # attempts to sample a scene that passes the checks
 
 WORKER = Path(__file__).with_name("worker.py")
 FORMAT = 1
-SCENES_PER_FOLDER = 1000
 # Blender is restarted after this many scenes, which bounds the memory that it keeps between them.
 SCENES_PER_START = 500
 
@@ -250,7 +249,7 @@ class Blender:
                 samples=self.samples,
                 denoise=self.denoise,
             ),
-            camera=dict(camera_to_kubric(scene.camera_to_world), focal_length=FOCAL_LENGTH),
+            camera=dict(camera_to_kubric(scene.camera_to_world), focal_length=shared.FOCAL_LENGTH),
             background=scene.background and str(scene.background),
             body=body
             and dict(
@@ -307,7 +306,7 @@ class Scenes:
         )
 
     def path(self, split: str, index: int) -> Path:
-        return self.folder / split / f"{index // SCENES_PER_FOLDER:04d}" / f"{index:07d}"
+        return self.folder / split / f"{index // FILES_PER_FOLDER:04d}" / f"{index:07d}"
 
     def stand_ins(self) -> Iterator[str]:
         """Yields a warning for each kind of asset that the user did not give."""
@@ -321,9 +320,7 @@ class Scenes:
     def missing(self) -> list[tuple[str, int]]:
         """Returns each missing scene's split and index. It lists folders and opens no scene."""
         self._check_manifest()
-        found: dict[str, set[str]] = {}
-        for split in self.counts:
-            found[split] = {path.name for path in (self.folder / split).glob("*/*")}
+        found = {x: {path.name for path in (self.folder / x).glob("*/*")} for x in self.counts}
         return [(split, index) for split, index in self if f"{index:07d}" not in found[split]]
 
     def render(self, worker: int = 0, workers: int = 1) -> int:
@@ -349,46 +346,18 @@ class Scenes:
         scene = draw_scene(split, index, self.frames, objects, backgrounds)
         path = self.path(split, index)
         partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
-        try:
+        with named_errors(path, ROOT_KEY), contextlib.ExitStack() as stack:
             partial.mkdir(parents=True)
+            stack.callback(shutil.rmtree, partial, ignore_errors=True)
             render(scene, partial)
             with filelock.FileLock(self.folder / "lock"):
                 # The manifest is written only once a scene has rendered, so that assets that fail
                 # at once can be fixed without having to delete it.
                 if not self._check_manifest():
-                    write_atomically(
-                        self._manifest_path, json.dumps(self.manifest).encode(), shared=True
-                    )
+                    content = json.dumps(self.manifest).encode()
+                    write_atomically(self.folder / MANIFEST, content, shared=True)
                 if not path.exists():
                     partial.rename(path)
-        except OSError as error:
-            raise UserError(
-                f"{path}: cannot be written ({error.strerror}). Make room, or choose another "
-                "config.data.root."
-            ) from error
-        finally:
-            shutil.rmtree(partial, ignore_errors=True)
-
-    @property
-    def _manifest_path(self) -> Path:
-        return self.folder / "manifest.json"
 
     def _check_manifest(self) -> bool:
-        """Returns whether a manifest exists, and refuses scenes rendered with other settings."""
-        advice = "delete the folder to render it again, or choose another config.data.root."
-        try:
-            found = dict(json.loads(self._manifest_path.read_bytes()))
-        except FileNotFoundError:
-            # Another worker may just have finished its first scene. It writes the manifest first.
-            if any(self.folder.glob("*/*/[0-9]*")) and not self._manifest_path.exists():
-                raise UserError(f"{self.folder}: has scenes but no manifest; {advice}") from None
-            return False
-        except (OSError, TypeError, ValueError) as error:
-            raise UserError(f"{self._manifest_path}: cannot be read ({error}); {advice}") from error
-        for key, wanted in self.manifest.items():
-            if found.get(key) != wanted:
-                raise UserError(
-                    f"{self.folder}: was rendered with {key} {found.get(key)}, not {wanted}. "
-                    f"Give the config.data.kubric of that time, {advice}"
-                )
-        return True
+        return check_manifest(self.folder, self.manifest, "*/*/[0-9]*")

@@ -14,7 +14,7 @@ import numpy as np
 
 from sdm_jax.labels import Label
 from sdm_jax.scenes import solids, targets
-from sdm_jax.scenes.solids import Array, Vector, advance, dot, transform, unpacked
+from sdm_jax.scenes.solids import Array, Vector, advance, dot, packed, transform, unpacked
 from sdm_jax.scenes.streaming import Streamed
 from sdm_jax.scenes.synthetic import recipe
 from sdm_jax.scenes.synthetic.recipe import DOME_RADIUS, FOCAL_LENGTH, Body, RayCastScene, Shape
@@ -50,19 +50,43 @@ class _Object(NamedTuple):
     light: Array  # [3], unit vector in the shape's axes
 
 
-def render_scene(scene: RayCastScene, size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Renders a scene at `size` by `size` pixels.
+@dataclasses.dataclass(frozen=True)
+class RenderedClip:
+    """A ray-cast clip of T frames, with its true depth, object mask, cameras and object path."""
 
-    Returns:
-        Frames uint8 [T, H, W, 3], depth float32 [T, H, W] and the object's mask bool [T, H, W].
+    frames: np.ndarray  # uint8 [T, H, W, 3]
+    depth: np.ndarray  # float32 [T, H, W], z along the optical axis
+    mask: np.ndarray  # bool [T, H, W], true where the pixel's centre is on the object
+    camera_to_world: np.ndarray  # [T, 4, 4]; camera x right, y down, z forward; world z up
+    intrinsics: np.ndarray  # [3, 3] in pixels; the top left pixel's centre is (0.5, 0.5)
+    object_positions: np.ndarray  # [T, 3] in the world; NaN in a static scene, which has no object
+    label: Label
+
+
+def render_clip(split: str, index: int, frames: int, size: int, fps: float) -> RenderedClip:
+    """Renders one ray-cast clip in memory. The result is a pure function of the arguments.
+
+    Args:
+        split: One of `SPLITS`.
+        index: The clip's number within the split.
+        frames: The number of frames.
+        size: The height and width of a frame, in pixels.
+        fps: The number of frames per second of the scene's time.
     """
+    return render_scene(recipe.draw_scene(split, index, frames, fps), size)
+
+
+def render_scene(scene: RayCastScene, size: int) -> RenderedClip:
+    """Renders a scene at `size` by `size` pixels, together with its ground truth."""
     cameras, pattern, body = arrays_of(scene)
-    if scene.body:
-        pixels, depth, mask = render_arrays(cameras, pattern, body, size)
-    else:  # This spares the five rays of each pixel that look for the object.
-        pixels, depth = _background(cameras, pattern, size)
-        mask = jnp.zeros(depth.shape, bool)
-    return unpacked(np.asarray(pixels)), np.asarray(depth), np.asarray(mask)
+    pixels, depth = _background(cameras, pattern, size)
+    mask, positions = np.zeros(depth.shape, bool), np.full((len(cameras), 3), np.nan)
+    if scene.body:  # A static scene is spared the five rays of each pixel that look for the object.
+        pixels, depth, mask = _add_object(pixels, depth, cameras, body)
+        positions = scene.body.positions
+    images = unpacked(np.asarray(pixels)), np.asarray(depth), np.asarray(mask)
+    truth = scene.camera_to_world, recipe.intrinsics(size), positions
+    return RenderedClip(*images, *truth, scene.label)
 
 
 def arrays_of(scene: RayCastScene) -> tuple[np.ndarray, Texture, _Object]:
@@ -83,13 +107,6 @@ def arrays_of(scene: RayCastScene) -> tuple[np.ndarray, Texture, _Object]:
     return cameras, _draw_texture(scene.texture_seed), arrays
 
 
-def render_arrays(
-    cameras: Array, pattern: Texture, body: _Object, size: int
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Renders the result of `arrays_of` to packed colours, depth and the mask, all [T, H, W]."""
-    return _add_object(*_background(cameras, pattern, size), cameras, body)
-
-
 @functools.partial(jax.jit, static_argnames="size")
 def _background(cameras: jax.Array, pattern: Texture, size: int) -> tuple[jax.Array, jax.Array]:
     """Renders the ground and the dome, and returns packed colours and depth, both [T, H, W]."""
@@ -107,7 +124,8 @@ def _background(cameras: jax.Array, pattern: Texture, size: int) -> tuple[jax.Ar
     width = scale * depth / (FOCAL_LENGTH * size)
     stretch = jnp.where(ground < dome, width / descent, 0)
     smear = (stretch * direction[0], stretch * direction[1])
-    return _pack(_sample_texture(pattern, (scale * x, scale * y), width, smear)), depth
+    colour = _sample_texture(pattern, (scale * x, scale * y), width, smear)
+    return packed(255 * c for c in colour), depth
 
 
 @jax.jit
@@ -137,12 +155,12 @@ def _add_object(
     # XLA fuses a sum of slices with the operations around it, but would not fuse a reduction.
     background_weight = lit * sum(jnp.where(s > 0, 0.0, 1.0) for s in shade) / len(_SAMPLES)
     object_weight = sum(iter(shade)) / len(_SAMPLES)
-    colour = tuple(
-        background_weight * b + object_weight * c
-        for b, c in zip(_unpack(pixels), body.colour, strict=True)
+    colour = (
+        255 * (background_weight * _byte(pixels, i) + object_weight * c)
+        for i, c in enumerate(body.colour)
     )
     mask = shade[0] > 0
-    return _pack(colour), jnp.where(mask, enter[0], depth), mask
+    return packed(colour), jnp.where(mask, enter[0], depth), mask
 
 
 def _rays(
@@ -154,19 +172,6 @@ def _rays(
     x, y = (centres + shift_x) / focal, (centres[:, None] + shift_y) / focal
     poses = jnp.moveaxis(cameras, 0, -1)[..., None, None]
     return tuple(poses[:3, 3]), transform(poses[:3, :3], (x, y, jnp.float32(1)))
-
-
-def _pack(colour: Vector) -> jax.Array:
-    """Packs RGB into one uint32 per pixel.
-
-    With three separate outputs, XLA would repeat the work that they share for each.
-    """
-    red, green, blue = (jnp.clip(255 * c + 0.5, 0, 255).astype(jnp.uint32) for c in colour)
-    return red | (green << 8) | (blue << 16)
-
-
-def _unpack(pixels: jax.Array) -> Vector:
-    return tuple(((pixels >> shift) & 255).astype(jnp.float32) / 255 for shift in (0, 8, 16))
 
 
 def _draw_texture(seed: int) -> Texture:
@@ -238,37 +243,6 @@ def _byte(bits: jax.Array, place: int) -> jax.Array:
 
 
 @dataclasses.dataclass(frozen=True)
-class RenderedClip:
-    """A ray-cast clip of T frames, with its true depth, object mask, cameras and object path."""
-
-    frames: np.ndarray  # uint8 [T, H, W, 3]
-    depth: np.ndarray  # float32 [T, H, W], z along the optical axis
-    mask: np.ndarray  # bool [T, H, W], true where the pixel's centre is on the object
-    camera_to_world: np.ndarray  # [T, 4, 4]; camera x right, y down, z forward; world z up
-    intrinsics: np.ndarray  # [3, 3] in pixels; the top left pixel's centre is (0.5, 0.5)
-    object_positions: np.ndarray  # [T, 3] in the world; NaN in a static scene, which has no object
-    label: Label
-
-
-def render_clip(split: str, index: int, frames: int, size: int, fps: float) -> RenderedClip:
-    """Renders one ray-cast clip in memory. The result is a pure function of the arguments.
-
-    Args:
-        split: One of `SPLITS`.
-        index: The clip's number within the split.
-        frames: The number of frames.
-        size: The height and width of a frame, in pixels.
-        fps: The number of frames per second of the scene's time.
-    """
-    scene = recipe.draw_scene(split, index, frames, fps)
-    positions = np.full((frames, 3), np.nan) if scene.body is None else scene.body.positions
-    images = render_scene(scene, size)
-    return RenderedClip(
-        *images, scene.camera_to_world, recipe.intrinsics(size), positions, scene.label
-    )
-
-
-@dataclasses.dataclass(frozen=True)
 class StreamedSynthetic(Streamed):
     source = "synthetic"
 
@@ -285,7 +259,7 @@ class StreamedSynthetic(Streamed):
 
     def pixels(self, scene: Any, textures: jax.Array) -> jax.Array:
         cameras, pattern, body = scene
-        return unpacked(render_arrays(cameras, pattern, body, self.size)[0])
+        return unpacked(_add_object(*_background(cameras, pattern, self.size), cameras, body)[0])
 
     def true_motion(self, row: int) -> np.ndarray | None:
         scene = self.scene(*self.locate(row))

@@ -111,8 +111,8 @@ def draw_scene(split: str, index: int, frames: int, fps: float) -> RayCastScene:
 
 def look_at(positions: np.ndarray) -> np.ndarray:
     """Returns camera-to-world poses [T, 4, 4] at `positions` [T, 3], level and facing LOOK_AT."""
-    forward = _unit(LOOK_AT - positions)
-    right = _unit(np.cross(forward, [0.0, 0.0, 1.0]))
+    forward = unit(LOOK_AT - positions)
+    right = unit(np.cross(forward, [0.0, 0.0, 1.0]))
     poses = np.tile(np.eye(4), (len(positions), 1, 1))
     poses[:, :3] = np.stack([right, np.cross(forward, right), forward, positions], axis=-1)
     return poses
@@ -140,7 +140,7 @@ def _draw_cameras(rng: np.random.Generator, times: np.ndarray, speed: float) -> 
     while True:
         bearing = _direction(rng.uniform(0, 2 * np.pi), rng.uniform(*CAMERA_ELEVATION))
         place = rng.uniform(*CAMERA_DISTANCE) * bearing
-        offsets = place + times[:, None] * next(speeds) * _unit(rng.normal(size=3))
+        offsets = place + times[:, None] * next(speeds) * unit(rng.normal(size=3))
         distance = np.linalg.norm(offsets, axis=-1)
         elevation = np.arcsin(offsets[:, 2] / distance)
         if _within(distance, CAMERA_DISTANCE_LIMITS) & _within(elevation, CAMERA_ELEVATION_LIMITS):
@@ -189,8 +189,8 @@ def _reach(shape: Shape, direction: np.ndarray) -> float:
 
 
 def _draw_rotation(rng: np.random.Generator) -> np.ndarray:
-    x = _unit(rng.normal(size=3))
-    y = _unit(np.cross(x, rng.normal(size=3)))
+    x = unit(rng.normal(size=3))
+    y = unit(np.cross(x, rng.normal(size=3)))
     return np.stack([x, y, np.cross(x, y)], axis=-1)
 
 
@@ -204,7 +204,7 @@ def _direction(azimuth: float, elevation: float) -> np.ndarray:
     return np.array([horizontal * np.cos(azimuth), horizontal * np.sin(azimuth), np.sin(elevation)])
 
 
-def _unit(vectors: np.ndarray) -> np.ndarray:
+def unit(vectors: np.ndarray) -> np.ndarray:
     return vectors / np.linalg.norm(vectors, axis=-1, keepdims=True)
 
 

@@ -6,7 +6,7 @@ noise and rounding differ.
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +14,14 @@ import jax
 import numpy as np
 
 from sdm_jax.labels import Label
-from sdm_jax.scenes.solids import unpacked
 from sdm_jax.scenes.streaming import Streamed
 from sdm_jax.scenes.synthetic.recipe import SPLITS, label_of
 from sdm_jax.scenes.world import layout, raycast, sensor, truth
 from sdm_jax.scenes.world.layout import Cameras
 
 PHOTO_FRACTION = 0.5  # the fraction of the textures that come from photographs, if there are any
+
+Stage = Callable[[layout.Layout], layout.Layout] | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +46,7 @@ class WorldClip:
 
 
 def render_clip(
-    split: str, index: int, frames: int, size: int, photos: Sequence[Path] = ()
+    split: str, index: int, frames: int, size: int, photos: Sequence[Path] = (), stage: Stage = None
 ) -> WorldClip:
     """Renders one natural scene in memory. The result is a pure function of the arguments.
 
@@ -55,22 +56,9 @@ def render_clip(
         frames: The number of frames.
         size: The height and width of a frame, in pixels.
         photos: Image files to crop textures from. Without any, all textures are generated.
+        stage: Any change to make to the sampled layout.
     """
-    rng = layout.generator(split, index)
-    scene = layout.draw_layout(rng, label_of(split, index), frames)
-    return render_layout(rng, scene, split, size, photos)
-
-
-def render_layout(
-    rng: np.random.Generator,
-    scene: layout.Layout,
-    split: str,
-    size: int,
-    photos: Sequence[Path] = (),
-) -> WorldClip:
-    """Samples textures and a sensor for a layout, and renders it. See `render_clip`."""
-    materials = raycast.draw_materials(rng, scene)
-    texture_rng, sensor_rng = rng.spawn(2)  # Photographs change the textures, and nothing else.
+    scene, materials, texture_rng, sensor_rng = _draw(split, index, frames, stage)
     atlas = [_draw_texture(texture_rng, split, photos) for _ in range(raycast.TEXTURES)]
     clean, depth, movers = raycast.render(scene, materials, atlas, size)
 
@@ -79,6 +67,18 @@ def render_layout(
     intrinsics[:, [0, 1], [0, 1]] = focal
     degraded = sensor.degrade(sensor_rng, clean, centre_shifts(scene.cameras) * size)
     return WorldClip(degraded, depth, movers, poses, intrinsics, scene.movers, scene.label)
+
+
+def _draw(
+    split: str, index: int, frames: int, stage: Stage
+) -> tuple[layout.Layout, raycast.Materials, np.random.Generator, np.random.Generator]:
+    """Samples a layout and its materials, and gives the generators of its textures and sensor."""
+    rng = layout.generator(split, index)
+    scene = layout.draw_layout(rng, label_of(split, index), frames)
+    scene = stage(scene) if stage else scene
+    materials = raycast.draw_materials(rng, scene)
+    texture_rng, sensor_rng = rng.spawn(2)  # Photographs change the textures, and nothing else.
+    return scene, materials, texture_rng, sensor_rng
 
 
 def _draw_texture(rng: np.random.Generator, split: str, photos: Sequence[Path]) -> np.ndarray:
@@ -104,6 +104,7 @@ class StreamedWorld(Streamed):
     source = "world"
     photos: tuple[Path, ...] = dataclasses.field(default=(), repr=False, compare=False)
     photos_digest: str = ""
+    stage: Stage = None  # as in `render_clip`
 
     @property
     def digest(self) -> str:
@@ -119,33 +120,21 @@ class StreamedWorld(Streamed):
     def true_motion(self, row: int) -> np.ndarray:
         return truth.transitions(*self.locate(row), self.length)
 
-    def staged(self, scene: layout.Layout) -> layout.Layout:
-        """Returns the layout to render for a sampled one. A subclass may change it."""
-        return scene
-
     def draw(self, split: str, index: int, times: np.ndarray) -> Any:
-        rng = layout.generator(split, index)
-        scene = self.staged(layout.draw_layout(rng, label_of(split, index), self.length))
-        materials = raycast.draw_materials(rng, scene)
-        texture_rng, sensor_rng = rng.spawn(2)
+        scene, materials, texture_rng, sensor_rng = _draw(split, index, self.length, self.stage)
         chosen = [texture_rng.integers(self._texture_count) for _ in range(raycast.TEXTURES)]
         materials = materials._replace(texture=np.array(chosen, np.int32)[materials.texture])
-        surfaces = raycast.surfaces_of(scene)
-        slips = centre_shifts(scene.cameras) * self.size
+        surfaces, slips = raycast.surfaces_of(scene), centre_shifts(scene.cameras) * self.size
         flaws = sensor.flaws_of(sensor.draw_sensor(sensor_rng, self.length), slips, sensor_rng)
-        by_frame = surfaces.to_own, np.float32(scene.cameras.focal_lengths), flaws
-        by_frame = jax.tree.map(lambda x: x[times], by_frame)
-        return by_frame, (surfaces.shapes, surfaces.half_sides, materials)
+        views = surfaces._replace(to_own=surfaces.to_own[times], focal=surfaces.focal[times])
+        return views, jax.tree.map(lambda x: x[times], flaws), materials
 
     def pixels(self, scene: Any, textures: jax.Array) -> jax.Array:
-        def frame(to_own: jax.Array, focal: jax.Array, flaws: sensor.Flaws) -> jax.Array:
-            clean = raycast.render_frame(
-                to_own, focal, shapes, sides, materials, textures, self.size
-            )
-            return sensor.degrade_on_device(flaws, unpacked(clean))
+        def frame(view: raycast.Surfaces, flaws: sensor.Flaws, materials: Any) -> jax.Array:
+            clean = raycast.render_frame(view, materials, textures, self.size)
+            return sensor.degrade_on_device(flaws, clean)
 
-        by_frame, (shapes, sides, materials) = scene
-        return jax.vmap(frame)(*by_frame)
+        return jax.vmap(frame, (raycast.Surfaces(0, 0, None, None, None), 0, None))(*scene)
 
     @property
     def _texture_count(self) -> int:

@@ -15,7 +15,7 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 
 from sdm_jax.labels import Label
-from sdm_jax.scenes.synthetic.recipe import SPLITS, Shape
+from sdm_jax.scenes.synthetic.recipe import SPLITS, Shape, unit
 
 # The speeds of rotation, translation and zoom are drawn log-uniformly from these three ranges.
 TURN = (0.15, 16.0)  # rotation, in degrees
@@ -121,10 +121,6 @@ def follow_points(cameras: Cameras, points: np.ndarray) -> Cameras:
 
 def log_uniform(rng: np.random.Generator, low: float, high: float) -> float:
     return float(np.exp(rng.uniform(np.log(low), np.log(high))))
-
-
-def unit(vectors: np.ndarray) -> np.ndarray:
-    return vectors / np.linalg.norm(vectors, axis=-1, keepdims=True)
 
 
 def _draw_motion(

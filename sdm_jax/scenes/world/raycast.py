@@ -10,7 +10,7 @@ direction has a z of 1 in its camera's axes, so the distance along it is the dep
 import functools
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from sdm_jax.scenes import solids
-from sdm_jax.scenes.solids import Array, Vector, advance, dot, transform, unpacked
+from sdm_jax.scenes.solids import Array, Vector, advance, dot, packed, transform, unpacked
 from sdm_jax.scenes.world.layout import MAX_SOLIDS, Layout, Solid, log_uniform
 from sdm_jax.video.images import read_image
 
@@ -32,6 +32,16 @@ LEVELS = 8  # mipmaps, each half the side of the last
 TEXELS = sum((SIDE >> level) ** 2 for level in range(LEVELS))  # in one texture
 GENERATED = 512  # textures for each split; every surface tints, rotates and scales its own
 LEAF_RADIUS = (2.5, 110.0)  # in texels
+
+
+class Surfaces(NamedTuple):
+    """The geometry of a layout, as the ray caster takes it."""
+
+    to_own: Any  # [T, 3, 4, K]
+    focal: Any  # [T, 2]
+    half_sides: Any  # [3, K]
+    shapes: Any  # [K]
+    movers: Any  # [K]
 
 
 class Materials(NamedTuple):
@@ -79,43 +89,28 @@ def render(
         The frames, uint8 [T, H, W, 3], the depth, float32 [T, H, W], and the mover at each pixel,
         uint8 [T, H, W], which counts from 1 and is 0 for none.
     """
-    surfaces = surfaces_of(layout)
-    texels = jnp.asarray(np.concatenate(atlas))
-    depth, movers = _depth_and_movers(layout, surfaces, size)
-    focal_lengths = layout.cameras.focal_lengths.astype(np.float32)
+    surfaces, texels = surfaces_of(layout), jnp.asarray(np.concatenate(atlas))
+    depth, movers = depth_and_movers(layout, size)
     pixels = []
-    for hits, to_own, focal in zip(depth, surfaces.to_own, focal_lengths, strict=True):
+    for hits, to_own, focal in zip(depth, surfaces.to_own, surfaces.focal, strict=True):
         coordinates = _locate(hits, to_own, surfaces.half_sides, focal, materials)
         pixels.append(_shade(hits, coordinates, materials, texels))
     return unpacked(np.array(pixels)), depth, movers
 
 
-def render_frame(
-    to_own: jax.Array,
-    focal: jax.Array,
-    shapes: jax.Array,
-    half_sides: jax.Array,
-    materials: Materials,
-    texels: jax.Array,
-    size: int,
-) -> jax.Array:
-    """Renders one frame of `Surfaces` to packed RGB [H, W], by the same steps for every scene."""
-    hits = _cast(to_own, shapes, len(shapes), focal, size)
-    return _shade(hits, _locate(hits, to_own, half_sides, focal, materials), materials, texels)
+def render_frame(view: Surfaces, materials: Materials, texels: jax.Array, size: int) -> jax.Array:
+    """Renders one frame of `Surfaces` to uint8 [H, W, 3], by the same steps for every scene."""
+    hits = _cast(view.to_own, view.shapes, len(view.shapes), view.focal, size)
+    coordinates = _locate(hits, view.to_own, view.half_sides, view.focal, materials)
+    return unpacked(_shade(hits, coordinates, materials, texels))
 
 
 def depth_and_movers(layout: Layout, size: int) -> tuple[np.ndarray, np.ndarray]:
     """Returns the depth and movers that `render` would, without shading any frame."""
-    return _depth_and_movers(layout, surfaces_of(layout), size)
-
-
-class Surfaces(NamedTuple):
-    """The geometry of a layout, as the ray caster takes it."""
-
-    to_own: np.ndarray  # [T, 3, 4, K]
-    half_sides: np.ndarray  # [3, K]
-    shapes: np.ndarray  # [K]
-    movers: np.ndarray  # [K]
+    surfaces, count = surfaces_of(layout), FACES + len(layout.solids)
+    views = zip(surfaces.to_own, surfaces.focal, strict=True)
+    hits = np.array([_jitted_cast(to_own, surfaces.shapes, count, f, size) for to_own, f in views])
+    return hits, surfaces.movers[hits.view(np.int32) % 2**_SURFACE_BITS]
 
 
 def surfaces_of(layout: Layout) -> Surfaces:
@@ -131,19 +126,11 @@ def surfaces_of(layout: Layout) -> Surfaces:
     to_own, half_sides, shapes, movers = zip(*rows, strict=True)
     return Surfaces(
         to_own=np.stack(to_own, axis=-1).astype(np.float32),
+        focal=layout.cameras.focal_lengths.astype(np.float32),
         half_sides=np.stack(half_sides, axis=-1).astype(np.float32),
         shapes=np.array(shapes, np.int32),
         movers=np.array(movers, np.uint8),
     )
-
-
-def _depth_and_movers(
-    layout: Layout, surfaces: Surfaces, size: int
-) -> tuple[np.ndarray, np.ndarray]:
-    views = zip(surfaces.to_own, layout.cameras.focal_lengths.astype(np.float32), strict=True)
-    count = FACES + len(layout.solids)
-    hits = np.array([_jitted_cast(to_own, surfaces.shapes, count, f, size) for to_own, f in views])
-    return hits, surfaces.movers[hits.view(np.int32) % 2**_SURFACE_BITS]
 
 
 def _camera_to_own(layout: Layout, solid: Solid) -> np.ndarray:
@@ -249,11 +236,9 @@ def _shade(
                 texel = texels.at[index].get(mode="clip")
                 weight = level_weight * row_weight * column_weight
                 colour = [c + weight * ((texel >> 8 * i) & 255) for i, c in enumerate(colour)]
-    contrast, packed = _of_surface(materials.contrast, hits), jnp.uint32(0)
-    for i, (detail, base) in enumerate(zip(colour, materials.colour, strict=True)):
-        value = brightness * (_of_surface(base, hits) + contrast * detail)
-        packed |= jnp.clip(value + 0.5, 0, 255).astype(jnp.uint32) << 8 * i
-    return packed
+    contrast = _of_surface(materials.contrast, hits)
+    details = zip(materials.colour, colour, strict=True)
+    return packed(brightness * (_of_surface(base, hits) + contrast * x) for base, x in details)
 
 
 def _neighbours(x: jax.Array) -> list[tuple[jax.Array, jax.Array]]:
@@ -277,7 +262,7 @@ def dead_leaves(split: int, index: int) -> np.ndarray:
         index: The texture's number within the split.
     """
     rng = np.random.default_rng([split, index, 2])
-    count = int(np.exp(rng.uniform(np.log(30), np.log(1200))))
+    count = int(log_uniform(rng, 30, 1200))
     smallest = LEAF_RADIUS[0] * rng.uniform(1, 2) * np.sqrt(1200 / count) ** 0.7
     radii = rng.uniform(LEAF_RADIUS[1] ** -2, smallest**-2, count) ** -0.5
     base, tint = rng.uniform(80, 175), rng.uniform(3, 40)

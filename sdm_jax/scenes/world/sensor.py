@@ -65,23 +65,15 @@ def degrade(rng: np.random.Generator, frames: np.ndarray, slips: np.ndarray) -> 
     result = []
     for frame, gain, slip in zip(frames, gains, slips, strict=True):
         image = Image.fromarray(frame).filter(ImageFilter.GaussianBlur(defocus))
-        pixels = _motion_blur(np.asarray(image, np.float32), shutter * slip) * np.float32(gain)
+        pixels = np.asarray(image, np.float32)
+        for axis, width in zip((1, 0), box_width(shutter * slip), strict=True):
+            pixels = ndimage.uniform_filter1d(pixels, width, axis) if width > 1 else pixels
+        pixels *= np.float32(gain)
         pixels += np.float32(noise) * rng.standard_normal((*frame.shape[:2], 1), np.float32)
-        image = Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).convert(
-            "L" if grey else "RGB"
-        )
-        file = io.BytesIO()
-        image.save(file, "JPEG", quality=quality)
+        image = Image.fromarray(pixels.clip(0, 255).astype(np.uint8))
+        image.convert("L" if grey else "RGB").save(file := io.BytesIO(), "JPEG", quality=quality)
         result.append(np.asarray(Image.open(file).convert("RGB")))
     return np.stack(result)
-
-
-def _motion_blur(pixels: np.ndarray, smear: np.ndarray) -> np.ndarray:
-    """Blurs over a box of `smear` [2] pixels."""
-    for axis, width in zip((1, 0), box_width(smear), strict=True):
-        if width > 1:
-            pixels = ndimage.uniform_filter1d(pixels, width, axis)
-    return pixels
 
 
 class Flaws(NamedTuple):

@@ -12,9 +12,7 @@ from sdm_jax.scenes.synthetic.recipe import label_of
 from sdm_jax.scenes.world import layout, raycast
 
 SIZE = 32  # Depth and areas are measured on frames of this many pixels a side.
-MIN_VISIBLE_AREA = (
-    0.01  # A mover that covers a smaller fraction of either frame has no ground truth.
-)
+MIN_VISIBLE_AREA = 0.01  # A mover that covers less of either frame has no ground truth.
 
 
 class Geometry(NamedTuple):

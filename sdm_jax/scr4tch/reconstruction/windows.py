@@ -16,6 +16,7 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 
 from sdm_jax.scr4tch import geometry
+from sdm_jax.scr4tch.cues import Estimate
 from sdm_jax.scr4tch.matching.matched import Matched
 from sdm_jax.scr4tch.rasteriser import DILATION, Gaussians
 from sdm_jax.scr4tch.scene import Scene
@@ -34,9 +35,10 @@ class Window:
     start: int  # the index of its first frame in the video
     frames: np.ndarray  # uint8 [N, H, W, 3]
     scene: Scene  # the reconstruction, in the window's own axes
-    scale: float  # the length in the world of one unit of the scene
-    anchor: np.ndarray  # [4, 4]: the pose of its first camera in the world
+    estimate: Estimate | None = None  # what matching has found, for a model with `matching`
     lost: tuple[int, ...] = ()  # the views that could not be matched to the one before
+    scale: float = 1.0  # the length in the world of one unit of the scene
+    anchor: np.ndarray = dataclasses.field(default_factory=lambda: np.eye(4))  # its first pose
 
     @property
     def new(self) -> range:
@@ -86,7 +88,10 @@ def join(model: Trained, video: np.ndarray) -> Iterator[Window]:
     scale. That frame is a context of both, since contexts include the first view and the last.
     """
     last, last_depth = None, np.ones(())
-    for window, depth in (_matched if model.config.model.matching else _separate)(model, video):
+    for window in _unplaced(model, video):
+        # Within a stretch, two windows' estimates have the same depth for the frame that they
+        # share, so joining them by it loses nothing.
+        depth = 1 / window.estimate.disparity if window.estimate else np.asarray(window.scene.depth)
         if last is not None:
             scale = float(np.clip(last.scale * np.median(last_depth / depth[0]), *SCALES))
             window = dataclasses.replace(window, scale=scale, anchor=last.poses[-1])
@@ -94,21 +99,14 @@ def join(model: Trained, video: np.ndarray) -> Iterator[Window]:
         yield window
 
 
-def _separate(model: Trained, video: np.ndarray) -> Iterator[tuple[Window, np.ndarray]]:
-    """Yields each window, not yet placed, with the depth [c, H, W] by which it is to be joined."""
-    for clip in _overlapping(len(video), model.config.data.frames - 1):
-        frames = np.asarray(video[clip])
-        scene = model.infer(frames)
-        yield Window(clip.start, frames, scene, 1.0, np.eye(4)), np.asarray(scene.depth)
-
-
-def _matched(model: Trained, video: np.ndarray) -> Iterator[tuple[Window, np.ndarray]]:
-    """Does as `_separate`, but matches many windows together.
-
-    Within a stretch, two windows' estimates have the same depth for the frame that they share, so
-    joining them by it loses nothing.
-    """
+def _unplaced(model: Trained, video: np.ndarray) -> Iterator[Window]:
+    """Yields each window in its own axes. A model with `matching` matches many together."""
     steps, focals = model.config.data.frames - 1, list[float]()
+    if not model.config.model.matching:
+        for clip in _overlapping(len(video), steps):
+            frames = np.asarray(video[clip])
+            yield Window(clip.start, frames, model.infer(frames))
+        return
     for stretch in _overlapping(len(video), STRETCH // steps * steps):
         frames = np.asarray(video[stretch])
         matched = Matched.of(frames, steps + 1, statistics.median(focals) if focals else None)
@@ -117,8 +115,7 @@ def _matched(model: Trained, video: np.ndarray) -> Iterator[tuple[Window, np.nda
             estimate = matched.estimate(clip, model.model.views(len(clip))[0])
             scene = model.infer(frames[clip], estimate=estimate)
             lost = tuple(view for view, t in enumerate(clip[:-1], 1) if matched.lost[t])
-            window = Window(stretch[clip.start], frames[clip], scene, 1.0, np.eye(4), lost)
-            yield window, 1 / estimate.disparity
+            yield Window(stretch[clip.start], frames[clip], scene, estimate, lost)
 
 
 def _overlapping(frames: int, steps: int) -> list[range]:

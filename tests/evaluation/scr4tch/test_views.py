@@ -23,10 +23,13 @@ def test_true_geometry_at_another_scale_beats_both_baselines_without_the_target(
         outputs = np.log(nearness / (1 - nearness))[..., None] * np.eye(12)[0]
         placed = jax.jit(scene.place)(outputs, contexts / 255, cameras)
         gaussians = jax.tree.map(lambda x: np.stack([x, x]), placed)
-        return scene.Scene(cameras, None, None, gaussians, scene.backdrop(contexts / 255), None)
+        return scene.Scene(
+            cameras, clip.mask, None, gaussians, scene.backdrop(contexts / 255), None
+        )
 
     monkeypatch.setattr(Trained, "infer", infer)
-    psnr, ssim = views.scores(Trained(load_config("scr4tch_quick"), 0, {}), [(frames, true)])
+    tables = views.measure(Trained(load_config("scr4tch_quick"), 0, {}), [(frames, true)])
+    psnr, ssim = views.result("one clip", tables).scores
     np.testing.assert_array_equal(given, [frames[::2]])
     assert psnr.value > 1 + max(psnr.baselines.values()) and ssim.value > max(
         ssim.baselines.values()

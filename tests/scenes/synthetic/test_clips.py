@@ -45,7 +45,7 @@ def test_a_file_holds_what_was_rendered(clips):
         for name in ("frames", "mask", "camera_to_world", "intrinsics", "object_positions"):
             np.testing.assert_array_equal(getattr(read, name), getattr(drawn, name), strict=True)
         np.testing.assert_allclose(read.depth, drawn.depth, rtol=5e-4, strict=True)
-        assert read.label is drawn.label is clips.label(index)
+        assert read.label is drawn.label is recipe.label_of("train", index)
         np.testing.assert_array_equal(clips.read_frames(index), drawn.frames, strict=True)
         with np.load(clips.path(index)) as plain:
             np.testing.assert_array_equal(plain["frames"], drawn.frames)
@@ -132,8 +132,8 @@ def test_damage_is_reported_or_harmless_wherever_it_is(clips):
 @pytest.mark.parametrize(
     ("manifest", "cause"),
     [
-        (json.dumps(dict(format=1, recipe=recipe.VERSION + 1)), "was rendered as"),
-        (json.dumps(dict(format=0, recipe=recipe.VERSION)), "was rendered as"),
+        (json.dumps(dict(format=1, recipe=recipe.VERSION + 1)), "with recipe 2, not 1"),
+        (json.dumps(dict(format=0, recipe=recipe.VERSION)), "with format 0, not 1"),
         ('{"form', "damaged manifest"),
         (None, "no manifest"),
     ],
@@ -148,14 +148,6 @@ def test_a_folder_of_another_or_unknown_recipe_is_refused(clips, manifest, cause
         message = refusal(*call)
         assert message.startswith(str(clips.folder)) and cause in message
     assert contents(clips) == before
-
-
-@pytest.mark.parametrize(
-    "change",
-    [dict(split="val"), dict(count=-1), dict(frames=0), dict(size=1.5), dict(fps=float("nan"))],
-)
-def test_a_bad_setting_is_named(clips, change):
-    assert next(iter(change)) in refusal(lambda: dataclasses.replace(clips, **change))
 
 
 def test_a_bad_root_is_named(clips):

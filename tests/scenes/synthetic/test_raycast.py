@@ -38,6 +38,11 @@ def look_up(clip, frame, points):
     return z, found[:3].T, found[3], found[4]
 
 
+def images(scene):
+    clip = raycast.render_scene(scene, SIZE)
+    return clip.frames, clip.depth, clip.mask
+
+
 def from_above(shape, height=2.0):
     """A shape of half-side 1 under a camera at height 10 and a sun that is 45 degrees up."""
     pose = np.diag([1.0, -1.0, -1.0, 1.0])
@@ -51,7 +56,7 @@ def from_above(shape, height=2.0):
 
 @pytest.mark.parametrize("shape", Shape)
 def test_depth_and_mask_from_above_are_the_analytic_ones(shape):
-    _, depth, mask = raycast.render_scene(from_above(shape), SIZE)
+    _, depth, mask = images(from_above(shape))
     y, x = np.abs(np.mgrid[:SIZE, :SIZE] + 0.5 - SIZE / 2) / (1.09 * SIZE)
     slope2 = x**2 + y**2
     root = np.sqrt(np.maximum(1 - 63 * slope2, 0))
@@ -69,7 +74,7 @@ def test_every_pixel_lies_on_the_object_the_ground_or_the_dome():
     shapes, dome_pixels = set(), 0
     for index in range(24):
         scene = recipe.draw_scene("test", index, FRAMES, 2.0)
-        body, (_, depths, masks) = scene.body, raycast.render_scene(scene, SIZE)
+        body, (_, depths, masks) = scene.body, images(scene)
         shapes.add(body.shape)
         for t, (depth, mask) in enumerate(zip(depths, masks, strict=True)):
             points = unproject(depth, scene.camera_to_world[t])
@@ -111,8 +116,8 @@ def test_the_object_moves_by_its_true_displacement(index):
 
 def test_the_shadow_falls_away_from_the_sun_and_nothing_else_changes():
     scene = from_above(Shape.SPHERE, height=3.0)
-    frames, depth, mask = raycast.render_scene(scene, SIZE)
-    empty, _, _ = raycast.render_scene(dataclasses.replace(scene, body=None), SIZE)
+    frames, depth, mask = images(scene)
+    empty, _, _ = images(dataclasses.replace(scene, body=None))
     x, y, _ = unproject(depth[0], scene.camera_to_world[0]).transpose(2, 0, 1)
     ellipse = (x - 3) ** 2 / 2 + y**2
     ground = ~ndimage.binary_dilation(mask[0], np.ones((3, 3)))
@@ -124,7 +129,7 @@ def test_the_shadow_falls_away_from_the_sun_and_nothing_else_changes():
 
 def test_the_object_is_shaded_by_its_normal_and_its_outline_is_smoothed():
     scene = from_above(Shape.SPHERE)
-    frames, depth, mask = raycast.render_scene(scene, SIZE)
+    frames, depth, mask = images(scene)
     inner = ndimage.binary_erosion(mask[0], iterations=2)
     normals = unproject(depth[0], scene.camera_to_world[0])[inner] - [0, 0, 2]
     expected = 255 * (0.68 + 0.32 * normals @ scene.light)
@@ -139,12 +144,8 @@ def test_the_texture_is_new_in_each_clip_and_does_not_repeat():
     scene = dataclasses.replace(from_above(Shape.SPHERE), body=None)
     poses = scene.camera_to_world.copy()
     poses[:, 2, 3] = 19
-    views = [
-        raycast.render_scene(
-            dataclasses.replace(scene, camera_to_world=poses, texture_seed=seed), SIZE
-        )[0][0].mean(axis=-1)
-        for seed in (0, 1)
-    ]
+    scenes = (dataclasses.replace(scene, camera_to_world=poses, texture_seed=x) for x in (0, 1))
+    views = [raycast.render_scene(x, SIZE).frames[0].mean(axis=-1) for x in scenes]
     assert min(view.std() for view in views) > 20
     assert abs(np.corrcoef(views[0].ravel(), views[1].ravel())[0, 1]) < 0.3
     spectrum = np.abs(np.fft.fft2(views[0] - views[0].mean())) ** 2
