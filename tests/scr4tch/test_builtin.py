@@ -147,7 +147,8 @@ def test_stretches_join_into_one_path_at_one_scale(model, monkeypatch):
     assert metrics.trajectory_error(path[:, :3, 3], true[:, :3, 3]) < 0.02 * length
 
 
-def test_its_scenes_move_as_rendered_ones_do(model):
+def test_its_scenes_move_as_rendered_ones_do(model, monkeypatch):
+    monkeypatch.setattr(rendered, "MATCHED_SIZE", 128)
     clips = [x for i in range(8) if (x := rendered.clip(model.config, "test", i)).masks.any()]
     _, movers, static, moving = rendered.camera_by_time(model, clips)[0]
     assert movers.value > movers.baselines["undeformed"] + 1
