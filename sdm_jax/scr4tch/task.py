@@ -12,7 +12,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
+from jax.sharding import Mesh, PartitionSpec
 from ml_collections import ConfigDict
 
 from sdm_jax.data import mix, pipeline
@@ -66,8 +66,10 @@ class Scr4tchTask:
         self._config, self._streams, self._mesh, self._schedule = config, streams, mesh, schedule
         self._sampler = mix.Sampler(streams, config.batch_size, config.data.frames, config.seed)
         learner = Learner.of(config)
-        self.init, self.loss, self._losses = learner.init, learner.loss, jax.jit(learner.losses)
-        self._model = learner.model
+        self.init, self.loss, self._model = learner.init, learner.loss, learner.model
+        # As in the step, each device has its own clips and all the weights, so one trace serves.
+        specs: Any = dict(in_specs=(PartitionSpec(), sharding.BY_CLIP), out_specs=sharding.BY_CLIP)
+        self._losses = jax.jit(jax.shard_map(learner.losses, mesh=mesh, check_vma=False, **specs))
         self.optimizer_settings = schedule.optimizer_settings
         self._step = 0  # Held-out clips are scored in the phase of the last training batch's step.
 

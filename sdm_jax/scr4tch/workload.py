@@ -32,6 +32,10 @@ class Scr4tchWorkload(Workload):
     def learner(self) -> Any:
         return Learner.of(self.config)
 
+    @property
+    def optimizer_settings(self) -> dict[str, Any]:
+        return Schedule.of(self.config, border=0).optimizer_settings
+
     def streamed(self, name: str) -> Any:
         from sdm_jax.scr4tch.synthetic import RenderedSource  # It needs the data libraries.
 

@@ -32,7 +32,8 @@ class Workload(abc.ABC):
             config.mesh.fsdp, config.batch_size, config.speed.accumulate, devices
         )
         self.accumulate = sharding.microbatches(config, self.mesh.size)
-        self.optimizer = Optimizer(config.learning_rate, config.steps, **config.optimizer)
+        settings = {**config.optimizer, **getattr(self, "optimizer_settings", {})}  # as a task's
+        self.optimizer = Optimizer(config.learning_rate, config.steps, **settings)
         self.schedule = self.optimizer.schedule
 
     @functools.cached_property

@@ -32,10 +32,8 @@ from tests.scr4tch.readers import read_camera, read_ply
 from tests.scr4tch.test_posed import write as write_posed
 
 OVERRIDES = {"mesh.fsdp": 2, "features.fps": 2, "adapt.learning_rate": 0.01}
-OVERRIDES["loss.smoothness_weight"] = 0.002
 # A barely trained scene is so flat that rounding swaps a few Gaussians, and AdamW's first updates
-# magnify that. The runs that are compared draw them in a fixed order. JAX keeps that trace for any
-# equal loss, so the smoothness weight above is one that no other file uses.
+# magnify that. The runs that are compared draw them in a fixed order.
 IN_ORDER = mock.patch.object(rasteriser, "front_to_back", lambda x: np.arange(len(x.opacities)))
 
 
@@ -51,9 +49,11 @@ def arguments(tmp_path_factory):
 def run(arguments, tmp_path_factory):
     """Unbroken, on four devices."""
     folder = tmp_path_factory.mktemp("runs") / "a <run>"
+    Learner._clip_loss.clear_cache()  # An earlier trace would not have the order.
     with IN_ORDER:
         assert main([*arguments, f"--workdir={folder}", "--config.profile_steps=5,6"]) == 0
-    return folder
+    yield folder
+    Learner._clip_loss.clear_cache()
 
 
 @pytest.fixture
@@ -253,7 +253,8 @@ def test_the_step_and_both_renderers_are_timed(printed, refusal, monkeypatch):
     monkeypatch.setattr(bench_scr4tch, "Phase", [Phase.LATENT])
     monkeypatch.setattr(timing, "MIN_SECONDS", 0)
     command = ["bench", "--config=scr4tch_smoke", "--rounds=1", "--json", "--parts"]
-    found = json.loads(printed(*command, "step", "rasteriser"))
+    with on_one_device():  # The resumed run has compiled this step.
+        found = json.loads(printed(*command, "step", "rasteriser"))
     dense, tiled = found["rasteriser"]
     assert dense["gaussians"] == 128 and tiled["difference"] < 1e-5 and tiled["overflow"] == 0
     assert all(x in bench_scr4tch.as_text(found) for x in ("latent", "tiled, 128 Gaussians"))
