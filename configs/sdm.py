@@ -72,7 +72,7 @@ def get_config() -> ConfigDict:
     config.features = dict(
         backbone="facebook/dinov2-with-registers-base",  # a Hugging Face name or a folder
         blocks=(),  # Empty means all of the backbone's blocks, and (-1,) the last alone.
-        image_size=224,
+        image_size=224,  # a side, or a height and a width, such as (224, 392)
         fps=2.0,
         projection=0,  # ours: keep this many principal components; 0 keeps every channel
         brightness=0,  # ours, for matching: each patch also holds brightness² grey samples

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 from ml_collections import ConfigDict
 
 from sdm_jax.backbones.vit import ViT
@@ -56,27 +57,24 @@ def with_blocks(name: str, whole: ViT, blocks: Sequence[int] | None) -> ViT:
     return whole.clone(blocks=chosen)
 
 
-def with_brightness(vit: ViT, cells: int) -> ViT:
-    """Returns a ViT that appends `cells`² brightness samples to each patch's features."""
-    if cells and vit.patch_size % cells:
-        raise UserError(
-            f"config.features.brightness: {cells} does not divide the backbone's patch size, "
-            f"{vit.patch_size}. Give {vit.patch_size // 2}, for example."
-        )
-    return vit.clone(brightness=cells)
+def patch_grid(features: ConfigDict, vit: ViT) -> tuple[int, int]:
+    """Returns the numbers of rows and columns of patches in a frame."""
+    sides = np.broadcast_to(features.image_size, 2).tolist()
+    for side in sides:
+        if side % vit.patch_size:
+            raise UserError(
+                f"config.features.image_size: {side} is not a multiple of the backbone's patch "
+                f"size. Give {(side // vit.patch_size + 1) * vit.patch_size}, for example."
+            )
+    return sides[0] // vit.patch_size, sides[1] // vit.patch_size
 
 
 def map_shape(features: ConfigDict, vit: ViT) -> tuple[int, int]:
     """Returns the numbers of patches and channels in a frame's features, after any projection."""
-    side, remainder = divmod(features.image_size, vit.patch_size)
-    if remainder:
-        raise UserError(
-            f"config.features.image_size: {features.image_size} is not a multiple of the "
-            f"backbone's patch size. Give {(side + 1) * vit.patch_size}, for example."
-        )
+    rows, columns = patch_grid(features, vit)
     if features.projection > vit.channels:
         raise UserError(
             f"config.features.projection: {features.projection} is more than the backbone's "
             f"channels. Give at most {vit.channels}."
         )
-    return side**2, features.projection or vit.channels
+    return rows * columns, features.projection or vit.channels

@@ -16,7 +16,7 @@ import safetensors.numpy
 import xxhash
 from flax import traverse_util
 
-from sdm_jax.backbones.architectures import with_brightness
+from sdm_jax.backbones.brightness import with_brightness
 from sdm_jax.backbones.vit import ViT
 from sdm_jax.errors import UserError, check_format
 from sdm_jax.files import as_path, on_disk, write_atomically
@@ -26,7 +26,7 @@ FORMAT_VERSION = 1
 CHUNK = 8  # frames per compiled call
 # These are recorded only when they differ from their defaults. A field that one family needs then
 # does not change the digests of the others, which stores and runs depend on.
-OPTIONAL_FIELDS = ("cls_token", "tanh_gelu", "rope_base", "brightness")
+OPTIONAL_FIELDS = ("cls_token", "tanh_gelu", "rope_base")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -172,4 +172,5 @@ def vit_of(architecture: dict[str, Any]) -> ViT:
     JSON gives tuples back as lists, which are not hashable, so they are converted again.
     """
     fields: Any = {k: tuple(x) if isinstance(x, list) else x for k, x in architecture.items()}
-    return ViT(**fields)
+    cells = fields.pop("brightness", 0)
+    return with_brightness(ViT(**fields), cells)

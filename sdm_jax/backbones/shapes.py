@@ -3,7 +3,8 @@
 import jax.numpy as jnp
 from ml_collections import ConfigDict
 
-from sdm_jax.backbones.architectures import KNOWN, with_blocks, with_brightness
+from sdm_jax.backbones.architectures import KNOWN, with_blocks
+from sdm_jax.backbones.brightness import with_brightness
 from sdm_jax.backbones.vit import ViT
 
 

@@ -1,7 +1,7 @@
 """A Vision Transformer that returns the outputs of chosen blocks.
 
 Axes: T frames, H and W pixels, N patches, L tokens (CLS, registers, patches), D width,
-P rotated pairs in a head, and C = D times the number of chosen blocks, plus any brightness.
+P rotated pairs in a head, and C = D times the number of chosen blocks.
 """
 
 import functools
@@ -15,7 +15,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from sdm_jax.layers.luma import LUMA, LUMA_MEAN, LUMA_STD
 from sdm_jax.layers.matmul import matmul
 from sdm_jax.layers.rope import rotate
 from sdm_jax.layers.transformer import Affine, Dense, attend, shifted
@@ -122,7 +121,6 @@ class ViT(nn.Module):
     cls_token: bool = True  # Without one, the mean of the patch tokens stands in for it.
     tanh_gelu: bool = False
     rope_base: float = 0.0  # 0 for no RoPE
-    brightness: int = 0  # Our addition: each patch ends with brightness² samples of its grey level.
     dtype: DTypeLike = jnp.float32  # for matmuls and outputs; sums are in float32
     flash: bool = False  # whether to use cuDNN's attention
 
@@ -136,7 +134,7 @@ class ViT(nn.Module):
     def pieces(self, frames: jax.Array) -> list[tuple[jax.Array, jax.Array]]:
         """Returns the parts of `__call__`'s result, for frames [..., H, W, 3].
 
-        Each chosen block, and then any brightness, has its patch tokens and its CLS token.
+        Each chosen block has its patch tokens and its CLS token.
         """
         chex.assert_type(frames, jnp.uint8)
         axes, frames = frames.shape[:-3], frames.reshape(-1, *frames.shape[-3:])
@@ -153,14 +151,16 @@ class ViT(nn.Module):
                 tokens = _standardised(stream.rounded, 1e-6, self.dtype)
                 patches = tokens[..., self._prefix_length :, :]
                 pieces.append((patches, tokens[..., 0, :] if self.cls_token else patches.mean(-2)))
-        if self.brightness:
-            grey = self._brightness(frames, rows, columns).reshape(*axes, rows * columns, -1)
-            pieces.append((grey, grey.mean(axis=-2)))
         return pieces
 
     @property
     def channels(self) -> int:
-        return len(self.blocks) * self.width + self.brightness**2
+        return len(self.blocks) * self.width + self.extra_channels
+
+    @property
+    def extra_channels(self) -> int:
+        """The number of channels that a subclass appends, which a projection leaves as they are."""
+        return 0
 
     @property
     def _prefix_length(self) -> int:
@@ -184,19 +184,6 @@ class ViT(nn.Module):
             prefix = self.param("prefix", init, (self._prefix_length, self.width))
             x = jnp.concatenate([einops.repeat(prefix, "l d -> t l d", t=count), x], axis=1)
         return x
-
-    def _brightness(self, frames: jax.Array, rows: int, columns: int) -> jax.Array:
-        """Returns each patch's standardised brightness, averaged over a square grid of cells.
-
-        It maps uint8 [T, H, W, 3] to float32 [T, N, brightness²].
-        """
-        red, green, blue = (x * frames[..., i] for i, x in enumerate(LUMA))
-        grey = ((red + green + blue) / 255 - LUMA_MEAN) / LUMA_STD
-        # Adding up strided slices is many times faster on a CPU than a mean over such short axes.
-        side = self.patch_size // self.brightness
-        lines = functools.reduce(jnp.add, [grey[:, i::side] for i in range(side)])
-        cells = functools.reduce(jnp.add, [lines[:, :, i::side] for i in range(side)]) / side**2
-        return einops.rearrange(cells, "t (h y) (w x) -> t (h w) (y x)", h=rows, w=columns)
 
     def _angles(self, rows: int, columns: int) -> np.ndarray:
         """Returns RoPE's angles [L, P] as in DINOv3.

@@ -33,7 +33,10 @@ class _Watched(ConfigDict):
         return watched
 
     def __setitem__(self, key: str, value: Any) -> None:
-        super().__setitem__(key, value)
+        if key == "image_size" and isinstance(value, tuple) and value[:1] == value[1:] != ():
+            value = value[0]  # A square has one spelling, so that stores and runs recognise it.
+        with self.ignore_type() if key == "image_size" else contextlib.nullcontext():
+            super().__setitem__(key, value)
         self.__dict__.setdefault("assigned", set()).add(key)  # No key, so no run saves it.
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -168,6 +171,8 @@ def _parse(key: str, text: str, like: Any) -> Any:
     """Reads an override's text as a value of the same type as `like`."""
     if isinstance(like, str):
         return text
+    if key == "features.image_size":  # It is a side, or a height and a width.
+        like = () if "," in text else 0
     try:
         if isinstance(like, bool):
             return {"true": True, "1": True, "false": False, "0": False}[text.lower()]

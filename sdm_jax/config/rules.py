@@ -48,7 +48,7 @@ _COMMON: dict[str, Rule] = {
     "model.width": at_least(2),
     "model.heads": at_least(1),
     "model.dtype": one_of("bfloat16", "float32"),
-    "features.image_size": at_least(1),
+    "features.image_size": (lambda x: not isinstance(x, tuple) and x >= 1, "one side, 1 or more"),
     "features.fps": POSITIVE,
     "data.root": (lambda x: x and not in_bucket(x), "a folder on a disk, or a mounted bucket"),
     "data.store": (bool, "a folder's name"),
@@ -122,9 +122,10 @@ class Schema:
         for key, (allowed, wanted) in rules.items():
             if key in values and not allowed(values[key]):
                 yield f"config.{key}: {values[key]!r} is not allowed. Give {wanted}."
-            if key in values and key in LIMITS and values[key] > LIMITS[key]:
-                limit = LIMITS[key]
-                yield f"config.{key}: {values[key]:,} is past the limit of {limit:,}. Give less."
+            if key in values and (limit := LIMITS.get(key)):
+                most = max(values[key]) if isinstance(values[key], tuple | list) else values[key]
+                if most > limit:
+                    yield f"config.{key}: {most:,} is past the limit of {limit:,}. Give less."
         for key in rules:
             if key not in values:
                 base = f'load_config("{self.name}")'

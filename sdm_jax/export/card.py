@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from sdm_jax.sdm.readout import NEAR_CHANCE
 from sdm_jax.sdm.run_readouts import KUBRIC, RAY_CAST, WORLD
 
@@ -37,11 +39,12 @@ motion.primary, motion.residual  # a row for each pair of neighbouring frames
 def text(config: dict[str, Any]) -> str:
     """Returns the model card in Markdown, given the content of the export's config.json."""
     training, has_backbone = config["training"], "backbone_digest" not in config
+    size = " x ".join(map(str, np.atleast_1d(config["image_size"])))
     parts = [
         "---\npipeline_tag: feature-extraction\ntags: [video, motion, sdm]\n---",
         "# Structured Dynamics Model",
         f"It gives two tokens of width {training['config']['model']['width']} for each pair of "
-        f"frames, at {config['fps']:g} fps and {config['image_size']} pixels: a primary one "
+        f"frames, at {config['fps']:g} fps and {size} pixels: a primary one "
         "(usually the camera) and a residual one (usually objects). It was trained with sdm_jax, "
         'an independent implementation of "Self-Supervised Learning of Structured Dynamics from '
         "Videos\". These are not that paper's weights.",

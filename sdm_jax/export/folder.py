@@ -50,7 +50,7 @@ def write(model: Encoder, folder: Path, with_backbone: bool = True) -> None:
         # Every field is written, so that the PyTorch module needs no defaults of its own.
         backbone=backbone.architecture
         | dict(cls_token=vit.cls_token, tanh_gelu=vit.tanh_gelu, rope_base=vit.rope_base)
-        | dict(brightness=vit.brightness),
+        | dict(brightness=model.config.features.brightness),
         probes={of: probe.about for of, probe in model.probes.items()},
         training=describe(model),
     )

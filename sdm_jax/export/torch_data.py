@@ -17,7 +17,7 @@ from torch import Tensor
 
 from sdm_jax.errors import UserError, named
 from sdm_jax.video.bars import pictures_of
-from sdm_jax.video.images import checked_frames
+from sdm_jax.video.images import Size, checked_frames
 from sdm_jax.video.reading import at_rate, iter_frames, listed_clips
 
 # A video is a file, a folder of images, or uint8 RGB frames [H, W, 3] of any size.
@@ -53,7 +53,7 @@ class VideoDataset(torch.utils.data.Dataset):
         videos: Files, folders of images, or uint8 RGB frames [T, H, W, 3] of any length and size.
         labels: One label for each video, such as a class's index or an array of numbers.
         fps: The rate of the frames that it gives.
-        image_size: The side, in pixels, of the frames that it gives.
+        image_size: The side in pixels of the frames that it gives, or their height and width.
         max_frames: If it is given, only this many frames are read from the start of each video.
         source_fps: The rate of arrays, of folders of images, and of files that state none.
     """
@@ -64,7 +64,7 @@ class VideoDataset(torch.utils.data.Dataset):
         labels: Iterable[Any] | None = None,
         *,
         fps: float,
-        image_size: int,
+        image_size: Size,
         max_frames: int | None = None,
         source_fps: float | None = None,
     ) -> None:
@@ -107,9 +107,9 @@ def collate(examples: Sequence[Example]) -> Batch:
 
 
 def model_frames(
-    clip: VideoInput, fps: float, size: int, source_fps: float | None
+    clip: VideoInput, fps: float, size: Size, source_fps: float | None
 ) -> Generator[Tensor, None, None]:
-    """Yields a video's pictures, without bars, at the rate `fps`, as uint8 [size, size, 3]."""
+    """Yields a video's pictures, without bars, at the rate `fps`, as uint8 [H, W, 3]."""
     if isinstance(clip, str | os.PathLike):
         clip, source_fps = iter_frames(clip, fps, None, source_fps=source_fps), None
     arrays = (checked_frames([x.cpu().numpy() if isinstance(x, Tensor) else x]) for x in clip)

@@ -6,7 +6,6 @@
 Axes: B clips, N patches, C channels, D width, M motion tokens.
 """
 
-import math
 from types import SimpleNamespace
 
 import torch
@@ -78,6 +77,7 @@ class Extractor(nn.Module):
     def __init__(self, size: SimpleNamespace) -> None:
         super().__init__()
         self.pairs, self.pair_mixing = size.width // size.heads // 2, size.pair_mixing
+        self.columns = size.columns
         self.registers = nn.Parameter(torch.zeros(size.registers, size.width))
         self.map_norm, self.out_norm = layer_norm(size.width), layer_norm(size.width)
         if size.pair_mixing:
@@ -90,7 +90,7 @@ class Extractor(nn.Module):
         a, b = self.map_norm(source), self.map_norm(target)
         if self.pair_mixing:
             b = self.pair_norm(self.pair_mlp(torch.cat([a, 2 * (b - a)], dim=-1)))
-        time, row, column = _patch_coordinates(source, 2)
+        time, row, column = _patch_coordinates(source, self.columns, 2)
         spatial = 3 * self.pairs // 8
         axes = [(time, self.pairs - 2 * spatial), (row, spatial), (column, spatial)]
         maps, angles = torch.cat([a, b], dim=1), rope_angles(axes, ROPE_BASE)
@@ -105,12 +105,12 @@ class Predictor(nn.Module):
 
     def __init__(self, size: SimpleNamespace) -> None:
         super().__init__()
-        self.pairs = size.width // size.heads // 2
+        self.pairs, self.columns = size.width // size.heads // 2, size.columns
         self.blocks = nn.ModuleList(DecoderBlock(size, False) for _ in range(size.predictor_depth))
 
     def forward(self, x: Tensor, token: Tensor) -> Tensor:
         """Moves a map [B, N, D] by a token [B, D]."""
-        _, row, column = _patch_coordinates(x, 1)
+        _, row, column = _patch_coordinates(x, self.columns, 1)
         axes = [(row, self.pairs // 2), (column, self.pairs - self.pairs // 2)]
         angles = rope_angles(axes, ROPE_BASE)
         for block in self.blocks:
@@ -118,11 +118,11 @@ class Predictor(nn.Module):
         return x
 
 
-def _patch_coordinates(like: Tensor, maps: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns the time, row and column [maps * N] of each patch in square maps like [B, N, D]."""
-    side = round(math.sqrt(like.shape[1]))
-    index = torch.arange(maps * side**2, device=like.device)
-    return index // side**2, index // side % side, index % side
+def _patch_coordinates(like: Tensor, columns: int, maps: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the time, row and column [maps * N] of each patch in maps like [B, N, D]."""
+    patches = like.shape[1]
+    index = torch.arange(maps * patches, device=like.device)
+    return index // patches, index % patches // columns, index % columns
 
 
 class Dynamics(Precise):
@@ -130,8 +130,8 @@ class Dynamics(Precise):
 
     Args:
         channels: The number of feature channels, C.
-        size: The model's settings. They also hold the number of `patches` in a map, and the number
-            of `brightness` samples along a patch's side.
+        size: The model's settings. They also hold the numbers of `patches` and `columns` in a map,
+            and of `brightness` samples along a patch's side.
     """
 
     def __init__(self, channels: int, size: SimpleNamespace) -> None:

@@ -13,6 +13,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor, nn
@@ -93,7 +94,7 @@ class SDM(nn.Module):
 
     Attributes:
         config: The content of the export's config.json.
-        image_size: The side, in pixels, that frames are resized to.
+        image_size: The side in pixels that frames are resized to, or their height and width.
         fps: The frame rate that the model expects.
         backbone: The frozen image model that turns frames into features.
         projection: The projection of those features to fewer channels, or the identity.
@@ -119,7 +120,8 @@ class SDM(nn.Module):
         kept = trained["features"]["projection"]
         self.backbone = ViT(vit).requires_grad_(False)
         self.projection = Projection(channels, kept) if kept else nn.Identity()
-        grid = dict(patches=(self.image_size // vit.patch_size) ** 2, brightness=vit.brightness)
+        rows, columns = (np.broadcast_to(self.image_size, 2) // vit.patch_size).tolist()
+        grid = dict(patches=rows * columns, columns=columns, brightness=vit.brightness)
         size = dict(matching=False, warping=False) | trained["model"] | grid
         self.dynamics = Dynamics(kept or channels, SimpleNamespace(**size))
         if isinstance(self.projection, Projection):
@@ -318,11 +320,11 @@ class SDM(nn.Module):
 
     def features(self, frames: Tensor) -> Tensor:
         """Returns the features [..., N, C] of frames [..., H, W, 3] that `preprocess` has made."""
-        size = self.image_size
-        if frames.dtype != torch.uint8 or frames.ndim < 4 or frames.shape[-3:] != (size, size, 3):
+        shape = (*np.broadcast_to(self.image_size, 2).tolist(), 3)
+        if frames.dtype != torch.uint8 or frames.ndim < 4 or frames.shape[-3:] != shape:
             raise UserError(
                 f"The frames are {frames.dtype} {list(frames.shape)}. Give uint8 "
-                f"[..., {size}, {size}, 3], as `preprocess` returns."
+                f"[..., {shape[0]}, {shape[1]}, 3], as `preprocess` returns."
             )
         features = self.backbone(frames.flatten(0, -4).to(self.device))
         features = self.projection(features.to(self.dynamics.initial_primary.dtype))

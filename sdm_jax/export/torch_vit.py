@@ -51,13 +51,10 @@ class ViT(nn.Module):
         self.blocks = nn.ModuleList(ViTBlock(vit) for _ in range(vit.blocks[-1] + 1))
 
     def forward(self, frames: Tensor) -> Tensor:
-        """Returns the chosen blocks' normalised patch tokens [T, N, F].
-
-        The frames are square, uint8 [T, H, W, 3].
-        """
-        side = frames.shape[1] // self.vit.patch_size
-        x = self._embed(frames, side)
-        angles = self._angles(side, x.device) if self.vit.rope_base else None
+        """Returns the chosen blocks' normalised patch tokens [T, N, F] of uint8 [T, H, W, 3]."""
+        rows, columns = (side // self.vit.patch_size for side in frames.shape[1:3])
+        x = self._embed(frames, rows, columns)
+        angles = self._angles(rows, columns, x.device) if self.vit.rope_base else None
         chosen = []
         for i, block in enumerate(self.blocks):
             x = block(x, angles)
@@ -66,34 +63,37 @@ class ViT(nn.Module):
                 chosen.append(nn.functional.layer_norm(patches, x.shape[-1:], eps=1e-6))
         if self.vit.brightness:
             # These samples are float32, so the features are too, even from a 16-bit backbone.
-            chosen.append(self._brightness(frames, side))
+            chosen.append(self._brightness(frames))
         return torch.cat(chosen, dim=-1)
 
-    def _brightness(self, frames: Tensor, side: int) -> Tensor:
+    def _brightness(self, frames: Tensor) -> Tensor:
         """Returns brightness samples [T, N, brightness²], each the mean of a square of pixels."""
         pixels, cells = frames / 255, self.vit.brightness
         grey = ((pixels * pixels.new_tensor(LUMA)).sum(dim=-1) - LUMA_MEAN) / LUMA_STD
         small = nn.functional.avg_pool2d(grey[:, None], self.vit.patch_size // cells)
-        return nn.functional.pixel_unshuffle(small, cells).reshape(len(frames), -1, side**2).mT
+        return nn.functional.pixel_unshuffle(small, cells).flatten(2).mT
 
-    def _embed(self, frames: Tensor, side: int) -> Tensor:
+    def _embed(self, frames: Tensor, rows: int, columns: int) -> Tensor:
         vit, pixels = self.vit, frames / 255
         pixels = (pixels - pixels.new_tensor(vit.pixel_mean)) / pixels.new_tensor(vit.pixel_std)
-        cells = pixels.reshape(-1, side, vit.patch_size, side, vit.patch_size, 3).transpose(2, 3)
+        cells = pixels.unflatten(2, (columns, -1)).unflatten(1, (rows, -1)).transpose(2, 3)
         x = self.patches(cells.flatten(3).flatten(1, 2).to(self.patches.weight.dtype))
         if vit.grid:
             table = self.positions.permute(2, 0, 1)[None].float()
-            table = nn.functional.interpolate(table, side, mode="bicubic", antialias=vit.antialias)
+            table = nn.functional.interpolate(
+                table, (rows, columns), mode="bicubic", antialias=vit.antialias
+            )
             x = x + table.flatten(2).mT.to(self.positions.dtype)
         if self.prefix_length:
             x = torch.cat([self.prefix.expand(len(x), -1, -1), x], dim=1)
         return x
 
-    def _angles(self, side: int, device: torch.device) -> Tensor:
+    def _angles(self, rows: int, columns: int, device: torch.device) -> Tensor:
         """Returns DINOv3's RoPE angles. A frame spans -1 to 1 at any size; only patches rotate."""
-        index, pairs = torch.arange(side**2, device=device), self.vit.width // self.vit.heads // 4
-        axes = [
-            (2 * math.pi * ((2 * x + 1) / side - 1), pairs) for x in (index // side, index % side)
-        ]
-        angles = rope_angles(axes, self.vit.rope_base)
+        index = torch.arange(rows * columns, device=device)
+        centres = (index // columns + 0.5) / rows, (index % columns + 0.5) / columns
+        pairs = self.vit.width // self.vit.heads // 4
+        angles = rope_angles(
+            [(2 * math.pi * (2 * x - 1), pairs) for x in centres], self.vit.rope_base
+        )
         return nn.functional.pad(angles, (0, 0, self.prefix_length, 0))

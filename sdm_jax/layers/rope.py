@@ -1,9 +1,7 @@
-"""Rotary position embeddings over a square grid of N patches, stored row by row.
+"""Rotary position embeddings over a grid of N patches, stored row by row.
 
 A head of size d has P = d / 2 pairs, and pair i is its channels (i, i + P).
 """
-
-import math
 
 import jax
 import jax.numpy as jnp
@@ -13,23 +11,25 @@ from sdm_jax.layers.matmul import stored
 
 BASE = 100.0
 
+Grid = tuple[int, int]  # the numbers of rows and of columns
 
-def angles_2d(patches: int, pairs: int) -> np.ndarray:
+
+def angles_2d(grid: Grid, pairs: int) -> np.ndarray:
     """Returns angles [N, P]. Half of the pairs rotate with the row, and half with the column."""
-    row, column = _grid(patches)
+    row, column = np.indices(grid).reshape(2, -1)
     return np.hstack([_angles(row, pairs // 2), _angles(column, pairs - pairs // 2)])
 
 
-def angles_3d(patches: int, pairs: int) -> tuple[np.ndarray, np.ndarray]:
+def angles_3d(grid: Grid, pairs: int) -> tuple[np.ndarray, np.ndarray]:
     """Returns the angles of each position [N, P] and those of one time step [1, P].
 
     A patch's angles at time t are those of its position plus t times those of the time step. A
     quarter of the pairs rotate with time, and three eighths each with the row and the column.
     """
-    row, column = _grid(patches)
+    row, column = np.indices(grid).reshape(2, -1)
     spatial = 3 * pairs // 8
     temporal = pairs - 2 * spatial
-    place = [np.zeros((patches, temporal)), _angles(row, spatial), _angles(column, spatial)]
+    place = [np.zeros((len(row), temporal)), _angles(row, spatial), _angles(column, spatial)]
     step = [_angles(np.ones(1), temporal), np.zeros((1, 2 * spatial))]
     return np.hstack(place), np.hstack(step)
 
@@ -40,13 +40,6 @@ def rotate(x: jax.Array, angles: np.ndarray) -> jax.Array:
     cos, sin = np.float32(np.cos(angles)), np.float32(np.sin(angles) * [[-1], [1]])
     halves = x.reshape(*x.shape[:-1], 2, x.shape[-1] // 2)  # XLA fuses a swap, but not a join.
     return stored((halves * cos + jnp.flip(halves, -2) * sin).astype(x.dtype).reshape(x.shape))
-
-
-def _grid(patches: int) -> tuple[np.ndarray, np.ndarray]:
-    side = math.isqrt(patches)
-    if side * side != patches:
-        raise ValueError(f"{patches} patches do not make a square grid")
-    return np.divmod(np.arange(patches), side)
 
 
 def _angles(positions: np.ndarray, pairs: int) -> np.ndarray:

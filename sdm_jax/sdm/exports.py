@@ -86,14 +86,14 @@ def _fetch_backbone(wanted: Backbone, digest: str) -> Backbone:
     name = wanted.name
     fetch = f"`hf download {name} config.json model.safetensors`"
     try:
-        backbone = load_backbone(name, wanted.blocks).with_brightness(wanted.vit.brightness)
+        params = load_backbone(name, wanted.blocks).params
     except UnreachableError as error:
         raise UserError(
             f"The model needs its backbone, {name}, which is not in the Hugging Face cache and "
             f"could not be downloaded. Run {fetch} where there is a network, and copy that "
             "machine's ~/.cache/huggingface here."
         ) from error
-    if backbone.digest != digest:
+    if (backbone := dataclasses.replace(wanted, params=params)).digest != digest:
         raise UserError(
             f"{name}: is not the backbone that the model was trained with. Its copy here may be "
             f"damaged: fetch it again, adding --force-download to {fetch}."

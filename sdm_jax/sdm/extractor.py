@@ -94,6 +94,7 @@ class Extractor(nn.Module):
     """A recurrent transformer that updates the motion tokens from each pair of maps.
 
     Attributes:
+        grid: The rows and columns of patches in a map.
         width: The width D of the tokens and maps.
         depth: The number of blocks.
         heads: The number of attention heads.
@@ -102,6 +103,7 @@ class Extractor(nn.Module):
         unroll: The number of transitions in each iteration of the scan.
     """
 
+    grid: rope.Grid
     width: int
     depth: int
     heads: int
@@ -167,6 +169,6 @@ class Extractor(nn.Module):
         size = self.width // self.heads
         keys = [block.cross_attention.k(patches, apart=True) for block in self.blocks]
         keys = [paired(k.reshape(*k.shape[:-1], self.heads, size)) for k in keys]
-        place, time = rope.angles_3d(keys[0].shape[2] // 2, size // 2)
+        place, time = rope.angles_3d(self.grid, size // 2)
         angles = np.concatenate([place, place + time])
         return Memory([rope.rotate(k, angles).swapaxes(-2, -3) for k in keys], paired(patches))

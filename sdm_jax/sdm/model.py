@@ -10,6 +10,7 @@ Axes: B clips, T frames, S = T - 1 transitions, N patches, C feature channels, D
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -53,6 +54,7 @@ class SDM(nn.Module):
 
     Attributes:
         channels: The number of feature channels, C.
+        grid: The rows and columns of the N patches.
         width: The width D of the tokens and of the fused maps.
         heads: The number of attention heads.
         extractor_depth: The number of blocks in each extractor.
@@ -65,6 +67,7 @@ class SDM(nn.Module):
     """
 
     channels: int
+    grid: tuple[int, int] = (16, 16)
     width: int = 768
     heads: int = 12
     extractor_depth: int = 4
@@ -101,7 +104,7 @@ class SDM(nn.Module):
                 tokens and `twice` in the result hold only those clips.
             maps: The result of `self.maps(features)`, if the caller has it.
         """
-        chex.assert_shape(features, (None, None, None, self.channels))
+        chex.assert_shape(features, (None, None, math.prod(self.grid), self.channels))
         h = self.maps(features) if maps is None else maps
         return self.explain(h, last or self.initial_tokens(len(features)), keep)
 
@@ -134,11 +137,12 @@ class SDM(nn.Module):
     @nn.nowrap
     def extractor(self, kind: type[Extractor] = Extractor) -> Extractor:
         size = (self.width, self.extractor_depth, self.heads, self.registers)
-        return kind(*size, self.dtype, self.unroll)
+        return kind(self.grid, *size, self.dtype, self.unroll)
 
     @nn.nowrap
     def predictor(self) -> Predictor:
-        return Predictor(self.predictor_depth, self.heads, self.dtype, self.flash, self.remat)
+        size = (self.predictor_depth, self.heads)
+        return Predictor(self.grid, *size, self.dtype, self.flash, self.remat)
 
 
 def init_params(model: SDM, key: jax.Array, head_gain: float = 1.0) -> Params:
@@ -146,7 +150,8 @@ def init_params(model: SDM, key: jax.Array, head_gain: float = 1.0) -> Params:
 
     Kernels are LeCun normal, and `head_gain` multiplies the variance of the head's.
     """
-    params = _init(model.clone(flash=False, remat=False, unroll=1, dtype="float32"), key)
+    plain = model.clone(grid=(1, 1), flash=False, remat=False, unroll=1, dtype="float32")
+    params = _init(plain, key)
     if "head" in params:
         params["head"]["kernel"] *= head_gain**0.5
     return params

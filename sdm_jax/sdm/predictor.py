@@ -27,6 +27,7 @@ class TokenAttention(nn.Module):
 class PredictorBlock(nn.Module):
     """A transformer decoder block whose patches attend to each other and then to one token."""
 
+    grid: rope.Grid
     heads: int
     dtype: DTypeLike
     flash: bool
@@ -34,8 +35,8 @@ class PredictorBlock(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array, token: jax.Array) -> jax.Array:
         """Updates a map [..., N, D], given a token [..., D]."""
-        patches, width = x.shape[-2:]
-        angles = rope.angles_2d(patches, width // self.heads // 2)
+        width = x.shape[-1]
+        angles = rope.angles_2d(self.grid, width // self.heads // 2)
         self_norm, mlp_norm = (Affine(name=name)(width) for name in ("self_norm", "mlp_norm"))
         attention = SelfAttention(self.heads, self.dtype, self.flash, name="self_attention")
         from_token = TokenAttention(self.dtype, name="cross_attention")(token)
@@ -51,6 +52,7 @@ class Predictor(nn.Module):
     """A transformer that predicts the next map from a map and a motion token.
 
     Attributes:
+        grid: The rows and columns of patches in a map.
         depth: The number of blocks.
         heads: The number of attention heads.
         dtype: The type of the activations.
@@ -58,6 +60,7 @@ class Predictor(nn.Module):
         remat: Whether each block's activations are computed again for the gradient.
     """
 
+    grid: rope.Grid
     depth: int
     heads: int
     dtype: DTypeLike
@@ -69,5 +72,6 @@ class Predictor(nn.Module):
         """Moves maps [B, S, N, D] by tokens [B, S, D], for all transitions at once."""
         block = nn.remat(PredictorBlock) if self.remat else PredictorBlock
         for i in range(self.depth):
-            maps = block(self.heads, self.dtype, self.flash, name=f"blocks_{i}")(maps, tokens)
+            layer = block(self.grid, self.heads, self.dtype, self.flash, name=f"blocks_{i}")
+            maps = layer(maps, tokens)
         return maps

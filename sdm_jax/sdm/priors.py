@@ -37,10 +37,14 @@ TOKEN_RING, REGISTER_RING = 0.41, 0.33  # how far from the centre the queries' w
 STEADY_RATE = 1e-3
 
 
+def least_head_size(model: SDM) -> int:
+    """Returns the channels that a head needs, which hold two for each block's flow."""
+    return max(16, 2 * model.extractor_depth + 10)
+
+
 def suit(model: SDM) -> bool:
     """Returns whether the model has enough heads, and channels in a head, for the priors."""
-    size = model.width // model.heads
-    return model.heads % 4 == 0 and size >= max(16, 2 * model.extractor_depth + 10)
+    return model.heads % 4 == 0 and model.width // model.heads >= least_head_size(model)
 
 
 def principal_axes(features: np.ndarray, width: int, columns: int) -> dict[str, np.ndarray]:
@@ -78,12 +82,10 @@ class Priors:
 
     Attributes:
         model: A model that `suit` accepts.
-        grid: The number of patches along x and along y.
         learning_rate: The run's peak rate.
     """
 
     model: SDM
-    grid: tuple[int, int]
     learning_rate: float
 
     def __call__(self, params: Params, axes: dict[str, np.ndarray]) -> Params:
@@ -101,6 +103,11 @@ class Priors:
     @property
     def _size(self) -> int:
         return self.model.width // self.model.heads
+
+    @property
+    def _sides(self) -> np.ndarray:
+        """The number of patches along x and along y."""
+        return np.array(self.model.grid[::-1])
 
     @property
     def _steadiness(self) -> float:
@@ -167,8 +174,8 @@ class Priors:
 
     def _differentiate(self, attention: Params, block: int) -> None:
         """Puts four heads at the corners of a tetrahedron in x, y and time, and subtracts them."""
-        size, heads, side = self._size, self.model.heads, np.array(self.grid)
-        rates = rope.angles_3d(4, size // 2)[0][1:3]  # [x and y, P]
+        size, heads, side = self._size, self.model.heads, self._sides
+        rates = rope.angles_3d((2, 2), size // 2)[0][1:3]  # [x and y, P]
         # These weights make a bump of deviation WINDOW, whose echoes the slower pairs suppress.
         weights = np.where(rates > 0.1, 1 / np.maximum(rates, 0.1), 0)
         weights /= (weights * rates**2).sum(axis=1, keepdims=True) * (WINDOW * side[:, None]) ** 2
@@ -227,7 +234,7 @@ class Priors:
     def _subtract_moments(self, attention: Params) -> None:
         """Gives two heads one ramp of weights over the map, each in its frame, to subtract them."""
         size, heads, width = self._size, self.model.heads, self.model.width
-        rates, side = rope.angles_3d(4, size // 2)[0][1:3], np.array(self.grid)[:, None]
+        rates, side = rope.angles_3d((2, 2), size // 2)[0][1:3], self._sides[:, None]
         # Slow pairs give a ramp: along x for one two, along y for the next, and then backwards.
         slow = (rates > 0) & (rates <= np.maximum(2 / side, rates[rates > 0].min()))
         lengths = slow * np.sqrt(2.4 / side * size**0.5 / (slow * rates).sum(1, keepdims=True))
@@ -244,7 +251,7 @@ class Priors:
 
     def _predictor(self, part: Params, wired: bool) -> None:
         size, heads, width = self._size, self.model.heads, self.model.width
-        rates = rope.angles_2d(4, size // 2)[1:3]  # [x and y, P]
+        rates = rope.angles_2d((2, 2), size // 2)[1:3]  # [x and y, P]
 
         def pair(rate: float) -> np.ndarray:
             """Returns [x and y, P], which is 0 but for the rate of the pair nearest to `rate`."""

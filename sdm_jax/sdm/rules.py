@@ -29,6 +29,12 @@ LATER_KEYS = (
     "model.variant",
 )
 
+
+def _is_image_size(size: Any) -> bool:
+    sides = size if isinstance(size, tuple | list) else (size, size)
+    return len(sides) == 2 and all(side >= 1 and isinstance(side, int) for side in sides)
+
+
 _SCENE_LENGTH: Rule = (lambda x: 2 <= x <= MAX_SCENE_FRAMES, f"2 to {MAX_SCENE_FRAMES}")
 _RULES: dict[str, Rule] = {
     "init_from": (lambda x: isinstance(x, str), "a folder or a Hugging Face name"),
@@ -39,6 +45,7 @@ _RULES: dict[str, Rule] = {
     "initialisation.head_gain": POSITIVE,
     "loss.static_camera_weight": at_least(0),
     "loss.distance": one_of("mse", "l1"),
+    "features.image_size": (_is_image_size, "1 or more, or a height and a width, as in 224,392"),
     "features.projection": at_least(0),
     "features.brightness": at_least(0),
     "features.dtype": one_of("auto", "bfloat16", "float32"),
@@ -85,6 +92,9 @@ def _conflicts(values: Mapping[str, Any]) -> Iterator[str]:
         )
     for key in filter(values.get, (f"model.{x}" for x in OPTIONS if values["model.variant"])):
         yield f"config.{key}: cannot be combined with config.model.variant. Turn it off."
+    if not isinstance(values["features.image_size"], int):
+        for key in filter(values.get, ("model.matching", "model.warping")):
+            yield f"config.{key}: needs square frames. Give config.features.image_size one side."
     if values["model.matching"]:
         if cells < 2:
             yield (

@@ -21,6 +21,7 @@ from sdm_jax.errors import UserError
 from sdm_jax.scenes.synthetic.recipe import PROBE_SPLITS, SPLITS
 from sdm_jax.sdm import loading, priors, probe_results, run_readouts, substitute
 from sdm_jax.sdm.exports import describe
+from sdm_jax.sdm.model import SDM
 from sdm_jax.sdm.task import SdmTask
 from sdm_jax.sdm.trained import Encoder
 from sdm_jax.training import hosts
@@ -114,7 +115,9 @@ class SdmRun(Run):
         if earlier and step:  # Once a run has a checkpoint, `parent` is the run itself.
             return Start(task, {key: earlier.get(key) for key in ("parent", "had_readouts")})
         if not parent:
-            first = task.weights_with_priors() if self._wants_priors(task) else None
+            options, model = self.config.initialisation, task.learner.model
+            options.priors = options.priors and _priors_suit(self.config, model)
+            first = task.weights_with_priors() if options.priors else None
             return Start(task, dict(parent=None, had_readouts=False), first)
         self.config.initialisation.priors = False
         if hosts.is_first():  # The new readouts will start from these.
@@ -122,18 +125,6 @@ class SdmRun(Run):
             run_readouts.save(workdir, parent.digest, readouts)
         record = dict(parent=describe(parent), had_readouts=bool(parent.probes))
         return Start(task, record, jax.device_get(parent.params))
-
-    def _wants_priors(self, task: SdmTask) -> bool:
-        """Returns whether the config asks for priors, and turns them off if they cannot be had."""
-        options, model = self.config.initialisation, self.config.model
-        ours = model.pair_mixing or model.matching or model.warping
-        if options.priors and (ours or not priors.suit(task.learner.model)):
-            log.info(
-                "The first weights are random. The priors need the paper's extractors and "
-                "predictors, with a multiple of 4 heads of at least 16 channels."
-            )
-            options.priors = False
-        return options.priors
 
     def render(self, worker: int, workers: int) -> int:
         """Renders the clips that fall to one of several workers, and returns how many it rendered.
@@ -171,6 +162,18 @@ def _export(config: ConfigDict, workers: int) -> int:
 
 
 RUN = SdmRun
+
+
+def _priors_suit(config: ConfigDict, model: SDM) -> bool:
+    """Returns whether the model can start from the priors, and logs why if it cannot."""
+    ours = config.model.pair_mixing or config.model.matching or config.model.warping
+    if not (suit := priors.suit(model) and not ours):
+        log.info(
+            "The first weights are random. The priors need the paper's extractors and "
+            "predictors, with a multiple of 4 heads of at least %d channels.",
+            priors.least_head_size(model),
+        )
+    return suit
 
 
 def inherit(config: ConfigDict, workdir: Path | None = None) -> Encoder | None:

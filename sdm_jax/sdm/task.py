@@ -75,11 +75,10 @@ class SdmTask:
         windows = [self.sampler.window(*divmod(i, size)) for i in range(PRIOR_CLIPS)]
         first_frames = jax.jit(self.learner.first_frames)
         features = self._measure(lambda x: dict(f=first_frames(x, *self.constants)), windows)["f"]
-        grid = (math.isqrt(features.shape[1]),) * 2
-        axes = priors.principal_axes(features, model.width, grid[0])
+        axes = priors.principal_axes(features, model.width, model.grid[1])
         axes = multihost_utils.broadcast_one_to_all(axes)  # Hosts may round differently.
         params = op_by_op(self.init, jax.random.key(config.seed))
-        return priors.Priors(model, grid, config.learning_rate)(params, jax.device_get(axes))
+        return priors.Priors(model, config.learning_rate)(params, jax.device_get(axes))
 
     def loss(self, params: Params, batch: AnyBatch, *constants: Any) -> jax.Array:
         return self.learner.loss(params, batch, *constants)

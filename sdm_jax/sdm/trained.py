@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import itertools
 import json
+import math
 import operator
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -193,7 +194,7 @@ class Encoder:
         """
         size, batch = self.config.features.image_size, frames_per_call()
         items = iter(items)
-        zeros = jnp.zeros(((size // self.backbone.patch_size) ** 2, self.model.channels))
+        zeros = jnp.zeros((math.prod(self.model.grid), self.model.channels))
         carry = (zeros, self.model.bind({"params": self.params}).initial_tokens(1))
         # Unless the first carry is committed to a device, the second call compiles again.
         carry = jax.device_put(carry, jax.local_devices()[0])

@@ -17,7 +17,7 @@ import jax
 import jax.numpy as jnp
 from ml_collections import ConfigDict
 
-from sdm_jax.backbones.architectures import map_shape
+from sdm_jax.backbones.architectures import map_shape, patch_grid
 from sdm_jax.backbones.vit import ViT
 from sdm_jax.errors import UserError
 from sdm_jax.layers.transformer import LayerNorm, Mlp
@@ -33,9 +33,10 @@ from sdm_jax.sdm.rules import OPTIONS
 def build_model(config: ConfigDict, vit: ViT, **overrides: Any) -> SDM:
     """Returns the model of a config, for the features of a backbone. `overrides` set its fields."""
     sizes = {**config.model, "channels": map_shape(config.features, vit)[1], **overrides}
+    sizes["grid"] = patch_grid(config.features, vit)
     options, name = {key: sizes.pop(key) for key in OPTIONS}, sizes.pop("variant")
     if any(options.values()):
-        return Rewired(**sizes, **options, brightness=vit.brightness)
+        return Rewired(**sizes, **options, brightness=config.features.brightness)
     return _subclass(name)(**sizes) if name else SDM(**sizes)
 
 

@@ -107,8 +107,9 @@ def skip_metrics(state: Any) -> dict[str, jax.Array]:
 def _rate(done: Any, peak: float, steps: int, warmup_steps: int, hold: float) -> jax.Array:
     warm_up = jnp.minimum((done + 1) / jnp.maximum(warmup_steps, 1), 1)
     start = warmup_steps + hold * jnp.maximum(steps - warmup_steps, 0)
-    progress = jnp.clip((done - start) / jnp.maximum(steps - start, 1), 0, 1)
-    return peak * warm_up * (1 + jnp.cos(jnp.pi * progress)) / 2
+    # optax's schedules take no traced lengths, so this one gets the fraction that is done.
+    progress = jnp.maximum(done - start, 0) / jnp.maximum(steps - start, 1)
+    return peak * warm_up * optax.cosine_decay_schedule(1.0, decay_steps=1)(progress)
 
 
 def _sparing_idle(inner: optax.GradientTransformation) -> optax.GradientTransformation:
