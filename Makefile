@@ -8,7 +8,7 @@ ifeq ($(wildcard $(addprefix .venv/lib/*/site-packages/,jax_plugins libtpu)),)
 export JAX_PLATFORMS ?= cpu
 endif
 
-.PHONY: install demo model builtin scr4tch scr4tch-builtin smoke test test-quick lint
+.PHONY: install demo model builtin small scr4tch scr4tch-builtin smoke test test-quick lint
 
 install: .venv/installed
 
@@ -25,6 +25,11 @@ builtin: .venv/installed
 	$(BIN)/sdm train --config configs/builtin.py
 	$(BIN)/sdm probe --config configs/builtin.py
 	$(BIN)/sdm export --model runs/builtin --out sdm_jax/builtin --without-backbone
+
+# Trains the package's model of the paper's architecture again, and replaces it.
+small: .venv/installed
+	$(BIN)/sdm train --config configs/small.py
+	$(BIN)/sdm export --model runs/small --out sdm_jax/small --without-backbone
 
 scr4tch: .venv/installed
 	$(BIN)/sdm train --config configs/scr4tch_simple.py

@@ -9,7 +9,7 @@ from sdm_jax.errors import UserError
 from sdm_jax.files import as_path, in_bucket
 
 WORKDIR = "the run's folder, on a disk or at gs:// (default: runs/CONFIG)"
-MODEL = "a work directory, an export, or a Hugging Face name (default: builtin)"
+MODEL = "builtin (the default), small, a work directory, an export, or a Hugging Face name"
 SOURCE_FPS = "the rate of image folders, and of files that state none"
 BENCH_PARTS = ("step", "backbone", "embedding", "pipeline", "extraction", "training", "rasteriser")
 # Each command's summary, under the job that it belongs to. `sdm --help` lists them in this order.

@@ -44,7 +44,7 @@ def fetch(
     if not is_hub_name(str(name)) or path.parent.exists():
         raise UserError(
             f"{absent}. Give a work directory, an export, or a Hugging Face name. In a checkout "
-            "of sdm_jax, `make model` builds models/quick. The package's own model is `builtin`."
+            "of sdm_jax, `make model` builds models/quick. The package has `builtin` and `small`."
         )
     import huggingface_hub
 

@@ -18,20 +18,21 @@ from sdm_jax.training.checkpoints import restore_params
 from sdm_jax.training.metrics import read_metrics
 
 MODEL = "sdm"
-BUILTIN, BUILTIN_FOLDER = "builtin", Path(__file__).parents[1] / "builtin"
+# The models in the package: "builtin" is our own design, and "small" the paper's architecture.
+PACKAGED = {name: Path(__file__).parents[1] / name for name in ("builtin", "small")}
 BACKBONE, PROJECTION = "backbone.safetensors", "projection.safetensors"
 
 
 def load(model_dir: str | Path | None = None) -> Encoder:
     """Loads a trained SDM.
 
-    The built-in model downloads its backbone at first use. A work directory, or an export that
+    The models in the package download their backbone at first use. A work directory, or an export that
     holds its backbone, needs no network, store or config file.
 
     Args:
         model_dir: A work directory, whose newest checkpoint is loaded; an export's folder; or an
-            export's Hugging Face name, OWNER/NAME. None gives the built-in model, and so does
-            "builtin" unless a folder has that name.
+            export's Hugging Face name, OWNER/NAME. Unless a folder has that name, "builtin" gives
+            the built-in model, as None does, and "small" a small one of the paper's architecture.
 
     Returns:
         An `Encoder`, which turns videos into motion tokens.
@@ -39,8 +40,8 @@ def load(model_dir: str | Path | None = None) -> Encoder:
     Raises:
         UserError: If the model cannot be found, is damaged, or needs a newer sdm-jax.
     """
-    if model_dir is None or (model_dir == BUILTIN and not Path(BUILTIN).is_dir()):
-        return exports.read(BUILTIN_FOLDER)
+    if model_dir is None or (model_dir in PACKAGED and not Path(model_dir).is_dir()):
+        return exports.read(PACKAGED[str(model_dir or "builtin")])
     folder = as_path(model_dir) if in_bucket(model_dir) else fetch(model_dir)
     if (folder / CONFIG).exists() and not (folder / workdir.RECORD).exists():
         return exports.read(folder)

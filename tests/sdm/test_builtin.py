@@ -1,4 +1,4 @@
-"""The model that comes with the package. Its backbone is downloaded at first use."""
+"""The models that come with the package. Their backbone is downloaded at first use."""
 
 import csv
 import json
@@ -14,7 +14,8 @@ from sdm_jax.errors import UserError
 from sdm_jax.layers.grid import UNIT
 from sdm_jax.main import main
 from sdm_jax.sdm.exports import EXPORTED_KEYS
-from sdm_jax.sdm.loading import BUILTIN_FOLDER
+from sdm_jax.sdm.loading import PACKAGED
+from sdm_jax.sdm.model import SDM
 from sdm_jax.tagging import shots
 from tests.helpers import write_frames, write_video
 from tests.models import exported, in_pytorch
@@ -142,9 +143,19 @@ def test_embed_needs_no_model_and_marks_columns_near_chance(tmp_path, refusal):
     assert "was made with --dtype float32" in refusal(*again)
 
 
-def test_it_is_small_and_was_trained_by_the_shipped_config_on_rendered_scenes(model):
-    assert sum(path.stat().st_size for path in BUILTIN_FOLDER.iterdir()) < 10e6
-    config, trained = (json.loads(x.to_json()) for x in (load_config("builtin"), model.config))
+def test_the_papers_architecture_tells_which_way_the_camera_turns():
+    small = sdm_jax.load("small")
+    assert type(small.model) is SDM and small.config.features.brightness == 0
+    for name, move in dict(right=(1, 0), left=(-1, 0), up=(0, -1), down=(0, 1)).items():
+        camera, _ = read(small, filmed(*0.05 * np.array(move)))
+        assert named(camera.mean(axis=0)) == name
+
+
+@pytest.mark.parametrize("name", PACKAGED)
+def test_each_is_small_and_was_trained_by_its_shipped_config_on_rendered_scenes(name):
+    model = sdm_jax.load(name)
+    assert sum(path.stat().st_size for path in PACKAGED[name].iterdir()) < 10e6
+    config, trained = (json.loads(x.to_json()) for x in (load_config(name), model.config))
     assert {key: trained[key] for key in EXPORTED_KEYS} == {
         key: config[key] for key in EXPORTED_KEYS
     }
@@ -152,7 +163,7 @@ def test_it_is_small_and_was_trained_by_the_shipped_config_on_rendered_scenes(mo
 
 
 def test_an_absent_or_another_backbone_is_named(tmp_path, monkeypatch):
-    copy = shutil.copytree(BUILTIN_FOLDER, tmp_path / "copy")
+    copy = shutil.copytree(PACKAGED["builtin"], tmp_path / "copy")
     about = json.loads((copy / "config.json").read_text())
     (copy / "config.json").write_text(json.dumps(about | dict(backbone_digest="0")))
     with pytest.raises(UserError, match="not the backbone that the model was trained with"):
