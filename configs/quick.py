@@ -21,5 +21,5 @@ def get_config() -> ConfigDict:
     config.data.update(root="data/quick", frames=3, mix="synthetic", threads=1)
     config.data.update(feed="features", stream=False)  # The backbone costs more than the step.
     config.data.synthetic.update(clips=6_400, validation_clips=256, frames=3)
-    config.readouts.update(clips=512, test_clips=128, steps=400)
+    config.readouts.update(clips=512, test_clips=128)
     return config

@@ -147,7 +147,7 @@ def get_config() -> ConfigDict:
         clips=2_048,  # the number of `world` clips to fit them on
         test_clips=256,
         simulated=2_000,  # for matching: further scenes, whose matches come from their geometry
-        steps=2_000,
+        steps=2_000,  # for matching, whose readouts are networks; others are linear
     )
     # This many devices shard the weights and the optimiser's state between steps. During a step,
     # each still holds all weights and gradients: see docs/scaling.md.

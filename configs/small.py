@@ -1,8 +1,9 @@
 """The paper's architecture at a small size, trained on natural scenes with the paper's loss alone.
 
-    sdm train --config small && sdm evaluate FOLDER --model runs/small
+    make small
 
-It has no matching, warping or pair mixing. It reads real footage poorly: see docs/results.md.
+The package holds the result as `small`. It has no matching, warping or pair mixing, and reads real
+footage only roughly: see docs/results.md.
 """
 
 from ml_collections import ConfigDict
@@ -17,5 +18,5 @@ def get_config() -> ConfigDict:
     config.features.update(blocks=(4,), projection=64, fps=3.0)
     config.data.update(root="data/small", mix="world")
     config.data.world.update(clips=8_000, validation_clips=512, frames=3)
-    config.readouts.update(clips=8_000, test_clips=512, steps=3_000)
+    config.readouts.update(clips=8_000, test_clips=512)
     return config

@@ -26,8 +26,8 @@ BACKBONE, PROJECTION = "backbone.safetensors", "projection.safetensors"
 def load(model_dir: str | Path | None = None) -> Encoder:
     """Loads a trained SDM.
 
-    The models in the package download their backbone at first use. A work directory, or an export that
-    holds its backbone, needs no network, store or config file.
+    The models in the package download their backbone at first use. A work directory, or an export
+    that holds its backbone, needs no network, store or config file.
 
     Args:
         model_dir: A work directory, whose newest checkpoint is loaded; an export's folder; or an
@@ -85,8 +85,8 @@ def load_run(folder: Path) -> Encoder:
         scores=scores,
         parent=record.get("parent"),
     )
-    fitted_to, networks = run_readouts.restore(folder)
-    probes = networks if networks and fitted_to == run.digest else run_readouts.choose(results)
+    fitted_to, readouts = run_readouts.restore(folder)
+    probes = readouts if readouts and fitted_to == run.digest else run_readouts.choose(results)
     return dataclasses.replace(run, probes=probes, history=history)
 
 

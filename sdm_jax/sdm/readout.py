@@ -74,18 +74,19 @@ class Readout:
 
     @classmethod
     def take(cls, tensors: Network, prefix: str, about: dict[str, Any]) -> "Readout":
-        """Builds a network readout from its arrays in `tensors`, and removes them from there.
+        """Builds a readout from its arrays in `tensors`, and removes them from there.
 
         Args:
             tensors: Arrays by name, which may include those of other things.
             prefix: The text that the names of this readout's arrays start with.
-            about: The readout's description, whose `network` key lists its arrays.
+            about: The readout's description, whose `network` key lists a network's arrays.
 
         Raises:
             KeyError: If one of the arrays is missing.
         """
-        network = {name: np.asarray(tensors.pop(prefix + name)) for name in about["network"]}
-        return cls(network.pop("weight"), network.pop("bias"), about, network)
+        names = about.get("network", ("weight", "bias"))
+        network = {name: np.asarray(tensors.pop(prefix + name)) for name in names}
+        return cls(network.pop("weight"), network.pop("bias"), about, network or None)
 
 
 def check_finite(values: np.ndarray) -> None:

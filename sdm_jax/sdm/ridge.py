@@ -1,7 +1,7 @@
-"""A quick probe for the middle of a run: how well does each token give the true motion?
+"""Ridge regressions from tokens to the true motion: for readouts, and to probe a run as it trains.
 
-The loss cannot say that, since it also falls while the model merely learns to blur.
-Axes: M clips, S transitions, D width, K components of motion.
+The loss cannot say how well a token gives the motion, since it also falls while the model merely
+learns to blur. Axes: M clips or rows, S transitions, D width, K components of motion.
 """
 
 from collections.abc import Mapping
@@ -13,6 +13,21 @@ from sdm_jax.scenes.targets import CAMERA
 STRENGTHS = 10.0 ** np.arange(-5, 3)  # per row, for standardised tokens
 FEWEST_CLIPS = 4  # to fit on
 COMPONENTS = dict(camera=slice(len(CAMERA)), object=slice(len(CAMERA), None))
+
+
+def affine_map(
+    tokens: np.ndarray, targets: np.ndarray, validation: tuple[np.ndarray, np.ndarray]
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns float32 weights [D, K] and a bias [K] that map tokens [M, D] to targets [M, K].
+
+    Each component gets the strength that does best on the tokens and targets of `validation`.
+    """
+    tokens = tokens.astype(np.float64)
+    mean, scale, centre = tokens.mean(0), np.maximum(tokens.std(0), 1e-9), targets.mean(0)
+    weights = _weights((tokens - mean) / scale, targets - centre) / scale[:, None]
+    errors = np.square((validation[0] - mean) @ weights + centre - validation[1]).mean(axis=1)
+    best = weights[errors.argmin(axis=0), :, np.arange(len(centre))].T
+    return np.ascontiguousarray(best, np.float32), np.float32(centre - mean @ best)
 
 
 def probe_errors(
@@ -59,10 +74,12 @@ def _standardised(x: np.ndarray, fit: np.ndarray) -> np.ndarray:
 
 def _errors(x: np.ndarray, y: np.ndarray, fit: np.ndarray, test: np.ndarray) -> np.ndarray:
     """Returns the mean squared error on the `test` clips, for each strength and component."""
-    inputs, outputs = np.concatenate(x[fit]), np.concatenate(y[fit])
+    weights = _weights(np.concatenate(x[fit]), np.concatenate(y[fit]))
+    return np.square(np.concatenate(x[test]) @ weights - np.concatenate(y[test])).mean(axis=1)
+
+
+def _weights(inputs: np.ndarray, outputs: np.ndarray) -> np.ndarray:
+    """Returns the weights [strengths, D, K] from standardised rows [M, D] to centred [M, K]."""
     variances, axes = np.linalg.eigh(inputs.T @ inputs / len(inputs))
     covariances = axes.T @ inputs.T @ outputs / len(inputs)
-    predicted = (
-        np.concatenate(x[test]) @ axes @ (covariances / (variances + STRENGTHS[:, None])[..., None])
-    )
-    return np.square(predicted - np.concatenate(y[test])).mean(axis=1)
+    return axes @ (covariances / (variances + STRENGTHS[:, None])[..., None])

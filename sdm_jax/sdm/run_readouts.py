@@ -1,4 +1,4 @@
-"""A run's readouts: the networks in its work directory, or else the best of its linear probes.
+"""A run's readouts: those in its work directory, or else the best of `sdm probe`'s probes.
 
 A readout is valid only for the weights that it was fitted to, so the file holds their digest.
 """

@@ -20,7 +20,6 @@ def arguments(tmp_path):
         "batch_size": 4,
         "readouts.clips": 16,
         "readouts.test_clips": 8,
-        "readouts.steps": 10,
     }
     return ["--config=finetune", *flags(overrides), f"--workdir={tmp_path / 'work'}"]
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from sdm_jax.sdm.ridge import probe_errors
+from sdm_jax.sdm.ridge import affine_map, probe_errors
 
 
 @pytest.mark.parametrize("width", [16, 400])
@@ -28,3 +28,13 @@ def test_too_few_clips_give_nothing():
     assert probe_errors(tokens, motion, np.arange(9) < 9) == {}
     assert probe_errors(dict(primary=np.nan * tokens["primary"]), motion, np.arange(9) < 6) == {}
     assert probe_errors(tokens, np.nan * motion, np.arange(9) < 6) == {}
+
+
+def test_an_affine_map_is_recovered_and_noise_is_shrunk_to_the_mean():
+    rng = np.random.default_rng(0)
+    tokens = rng.normal(3, np.geomspace(0.1, 10, 40), (400, 40))
+    targets = np.column_stack([tokens @ np.arange(40) - 7, rng.normal(5, 1, 400)])
+    weight, bias = affine_map(tokens[:100], targets[:100], (tokens[100:200], targets[100:200]))
+    exact, noise = (tokens[200:] @ weight + bias).T
+    np.testing.assert_allclose(exact, targets[200:, 0], atol=0.1)
+    assert np.abs(noise - 5).max() < 0.6

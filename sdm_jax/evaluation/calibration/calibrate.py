@@ -2,20 +2,21 @@
 
 import dataclasses
 import logging
+import math
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from sdm_jax.backbones.architectures import map_shape
 from sdm_jax.data import prepare
 from sdm_jax.data.shares import shares
 from sdm_jax.data.sources import procedural
 from sdm_jax.evaluation.calibration import examples, network, simulated
 from sdm_jax.evaluation.calibration.examples import Examples
-from sdm_jax.sdm import loading, run_readouts
-from sdm_jax.sdm.readout import Network, Readout
+from sdm_jax.sdm import loading, ridge, run_readouts
+from sdm_jax.sdm.readout import Readout, own_motion
 from sdm_jax.sdm.run_readouts import ROTATIONS, TRANSLATIONS, WORLD, describe_columns
 from sdm_jax.sdm.trained import Encoder
 from sdm_jax.training import hosts
@@ -58,11 +59,20 @@ def calibrate(config: ConfigDict, workdir: Path) -> None:
         workdir: The run's folder.
     """
     run = loading.load_run(workdir)
-    if any(readout.network for readout in run.probes.values()):
+    if any(readout.about["fitted_on"] == WORLD for readout in run.probes.values()):
         return
     log.info("Fitting the readouts of step %d", run.step)
     _, earlier = run_readouts.restore(workdir)
-    run_readouts.save(workdir, run.digest, _fit_networks(config, run, earlier))
+    train, validation, test = _scenes(config, run)
+    readouts = {}
+    for of, meaning in MEANINGS.items():
+        about = dict(of=of, task=f"world_{of}", fitted_on=WORLD, **meaning)
+        if run.config.model.matching:
+            readout = _network(config, run, train[of], validation[of], about, earlier.get(of))
+        else:
+            readout = _linear(train[of], validation[of], about)
+        readouts[of] = _scored(readout, test[of])
+    run_readouts.save(workdir, run.digest, readouts)
 
 
 def _scenes(config: ConfigDict, run: Encoder) -> list[dict[str, Examples]]:
@@ -83,47 +93,47 @@ def _scenes(config: ConfigDict, run: Encoder) -> list[dict[str, Examples]]:
     return [examples.of_scenes(run.model, run.params, read, *part) for part in parts]
 
 
-def _fit_networks(
-    config: ConfigDict, run: Encoder, earlier: dict[str, Readout]
-) -> dict[str, Readout]:
-    """Fits the camera's and the object's readout.
-
-    Each starts from an earlier readout, such as that of `init_from`, if there is one.
-    """
-    options, matching = config.readouts, run.config.model.matching
-    train, validation, test = _scenes(config, run)
-
-    readouts = {}
-    steps_by_subject = dict(camera=options.steps, object=int(options.steps * OBJECT_STEPS))
-    for subject, steps in steps_by_subject.items():
-        pools = [(train[subject], 1.0)]
-        if matching and subject == "camera" and options.simulated:
-            patches, _ = map_shape(run.config.features, run.backbone.vit)
-            size = (options.simulated, run.model.width, patches)
-            scenes = simulated.camera_examples(*size)
-            pictures = simulated.picture_examples(*size)
-            pools = list(zip((train[subject], scenes, pictures), CAMERA_FRACTIONS, strict=True))
-        if matching:  # Only a field's coefficients can be mirrored.
-            pools = [(pool.with_mirror_images(subject), fraction) for pool, fraction in pools]
-        if subject in earlier and earlier[subject].network:
-            start, rate = earlier[subject].tensors, network.REFIT_RATE
-        else:
-            start = network.init_network(subject, train[subject], config.seed, matching)
-            rate = network.RATE
-        fitted = network.fit(start, pools, validation[subject], max(steps, 1), rate)
-        epipolar = matching and subject == "camera"  # Only its token is the camera's field.
-        readouts[subject] = _scored_readout(subject, fitted, test[subject], epipolar)
-    return readouts
+def _linear(train: Examples, validation: Examples, about: dict[str, Any]) -> Readout:
+    """Fits a linear readout, which reads learned tokens as well as a network does."""
+    # A linear readout of the camera gives how the scene moves, which is the inverse motion.
+    target = own_motion if about["of"] == "camera" else np.asarray
+    held_out = validation.tokens, target(validation.motion)
+    return Readout(*ridge.affine_map(train.tokens, target(train.motion), held_out), about)
 
 
-def _scored_readout(of: str, fitted: Network, test: Examples, epipolar: bool) -> Readout:
-    """Wraps a fitted network as a readout, whose description holds its errors on test clips."""
+def _network(
+    config: ConfigDict,
+    run: Encoder,
+    train: Examples,
+    validation: Examples,
+    about: dict[str, Any],
+    earlier: Readout | None,
+) -> Readout:
+    """Fits a network to tokens that are fields. It starts from that of `init_from`, if any."""
+    options, of = config.readouts, about["of"]
+    pools = [(train, 1.0)]
+    if of == "camera" and options.simulated:
+        size = (options.simulated, run.model.width, math.prod(run.model.grid))
+        kinds = (train, simulated.camera_examples(*size), simulated.picture_examples(*size))
+        pools = list(zip(kinds, CAMERA_FRACTIONS, strict=True))
+    pools = [(pool.with_mirror_images(of), fraction) for pool, fraction in pools]
+    if earlier and earlier.network:
+        start, rate = earlier.tensors, network.REFIT_RATE
+    else:
+        start, rate = network.init_network(of, train, config.seed), network.RATE
+    steps = options.steps if of == "camera" else max(int(options.steps * OBJECT_STEPS), 1)
+    fitted = network.fit(start, pools, validation, steps, rate)
     shapes = {name: list(x.shape) for name, x in fitted.items()}
-    about = dict(of=of, task=f"world_{of}", fitted_on=WORLD, **MEANINGS[of], network=shapes)
-    readout = Readout.take(dict(fitted), "", about)
+    return Readout.take(fitted, "", about | dict(network=shapes))
+
+
+def _scored(readout: Readout, test: Examples) -> Readout:
+    """Returns the readout with its errors on test clips in its description."""
+    of = readout.about["of"]
     names = [f"{of}_{name}" for name in (*TRANSLATIONS, *ROTATIONS)[: test.motion.shape[1]]]
     columns = describe_columns(names, test.motion, readout(test.tokens))
     mse = float(np.mean([column["mse"] for column in columns]))
     log.info("The %s's readout has an MSE of %.2f on test clips; 1 is chance.", of, mse)
+    epipolar = of == "camera" and bool(readout.network)  # Only that token is the camera's field.
     scores = dict(validated_mse=mse, columns=columns, epipolar=epipolar)
-    return dataclasses.replace(readout, about=about | scores)
+    return dataclasses.replace(readout, about=readout.about | scores)

@@ -1,4 +1,6 @@
-"""Fits the small network of one readout. `sdm_jax.sdm.readout.outputs` is its forward pass.
+"""Fits the small network that reads motion from the tokens of a model with matching.
+
+`sdm_jax.sdm.readout.outputs` is its forward pass.
 
 Axes: M examples, D width, G bands, H hidden channels, L layers, K columns of motion.
 """
@@ -24,20 +26,17 @@ CHECKS = 10  # The validation loss is computed this many times, and once before 
 FIXED = ("bands", "units")  # These tensors are not trained.
 
 
-def init_network(of: str, examples: Examples, seed: int, fields: bool = True) -> Network:
+def init_network(of: str, examples: Examples, seed: int) -> Network:
     """Returns a randomly initialised network.
 
     Args:
         of: Whose motion it reads, "camera" or "object".
         examples: Training examples, which set its input and output sizes and the bands' scales.
         seed: The seed of its weights.
-        fields: Whether the tokens are the coefficients of fields, as they are with matching.
     """
     width, columns = examples.tokens.shape[1], examples.motion.shape[1]
-    hidden, layers = SIZES[of if fields else "object"]
-    if not fields:
-        in_band = np.ones((1, width), bool)
-    elif of == "camera":
+    hidden, layers = SIZES[of]
+    if of == "camera":
         # A rotation dwarfs the parallax, which shows only in the higher polynomial degrees.
         degree = np.tile(grid.degrees(width // 2).sum(axis=1), 2)
         in_band = degree >= np.arange(4)[:, None]
@@ -63,8 +62,6 @@ def init_network(of: str, examples: Examples, seed: int, fields: bool = True) ->
         weight=normal(hidden, columns + columns // 3 + 1, gain=0.1),
         bias=np.zeros(columns + columns // 3 + 1),
     )
-    if not fields:  # Lengths are multiples of a token's size, which its LayerNorm makes large.
-        network["bias"][columns:-1] = -np.log(width) / 2
     return {name: x.astype(np.float32) for name, x in network.items()}
 
 
