@@ -9,6 +9,7 @@ import numpy as np
 
 from sdm_jax.backbones.architectures import KNOWN
 from sdm_jax.backbones.backbone import Backbone
+from sdm_jax.backbones.brightness import with_brightness
 from sdm_jax.backbones.vit import param_shapes
 from sdm_jax.config import load_config
 from sdm_jax.data.projection import Projection
@@ -38,7 +39,7 @@ def probed(task, probe, truth, axes="camera"):
 
 def random_model(overrides=None, vit=KNOWN["random"], name="smoke", seed=0):
     config, rng = load_config(name, overrides), np.random.default_rng(seed)
-    vit = vit.clone(brightness=config.features.brightness)
+    vit = with_brightness(vit, config.features.brightness)
     backbone = Backbone("random", vit, random_tree(param_shapes(vit), rng))
     model, shapes = untrained(config, backbone)
     projection = None

@@ -27,7 +27,7 @@ from sdm_jax.data.arrays import (
     split_blocks,
 )
 from sdm_jax.errors import UserError, printable
-from sdm_jax.video.images import LazyImage, resize_image
+from sdm_jax.video.images import LazyImage, Size, resize_image
 from sdm_jax.video.reading import at_rate, iter_timed_frames
 
 SAMPLES = 8  # This many arrays are compared with their videos.
@@ -58,7 +58,7 @@ class Pair(NamedTuple):
 class Sampling:
     """The frames that a config reads, and the rates of the arrays and videos that it is given."""
 
-    image_size: int
+    image_size: Size
     fps: float
     arrays_fps: float
     source_fps: float | None  # It applies to image folders and to files that state no rate.
@@ -154,7 +154,7 @@ def _sample(
         nonlocal seconds
         seconds = time
         for i in (i for i in near if abs(time - i / rate) <= 0.5 / sampling.fps + 1e-3):
-            near[i].append(np.array(resize_image(load(), size, size)))
+            near[i].append(np.array(resize_image(load(), size)))
 
     for i, (_, ours) in enumerate(iter_timed_frames(video, rate, size, sampling.source_fps, watch)):
         if i in near:  # The frame that we would pick is the likeliest, and may be held for long.

@@ -21,6 +21,7 @@ import safetensors
 
 from sdm_jax.backbones.vit import ViT
 from sdm_jax.errors import UserError, first_line, printable
+from sdm_jax.video.images import Size, height_and_width
 
 SUFFIXES = (".npy", ".safetensors")
 _SAFETENSORS_FLOATS = ("F16", "BF16", "F32", "F64")  # Importing JAX teaches NumPy bfloat16.
@@ -143,22 +144,23 @@ class Layout:
         return einops.rearrange(values, f"{self.order} -> (T {tokens}) ({channels})")
 
 
-def possible_layouts(array: ArrayFile, vit: ViT, image_size: int) -> list[Layout]:
+def possible_layouts(array: ArrayFile, vit: ViT, image_size: Size) -> list[Layout]:
     """Returns the layouts in which an array could hold the ViT's features of such images.
 
     Raises:
         UserError: If there is none. The message says which size is wrong.
     """
-    side, grey = image_size // vit.patch_size, vit.brightness**2
-    lengths = sorted({side**2 + x for x in (0, vit.cls_token, vit.cls_token + vit.registers)})
+    rows, columns = (side // vit.patch_size for side in height_and_width(image_size))
+    prefixes, grey = (0, vit.cls_token, vit.cls_token + vit.registers), vit.extra_channels
+    lengths = sorted({rows * columns + x for x in prefixes})
 
     def fits(axis: str, size: int, extra: int) -> bool:
         blocks, rest = divmod(size - extra, vit.width)
         return dict(
             T=True,
             L=size in lengths,
-            H=size == side,
-            W=size == side,
+            H=size == rows,
+            W=size == columns,
             K=size >= len(vit.blocks),
             D=size == vit.width and not extra,
             C=blocks >= len(vit.blocks) and not rest,
@@ -182,7 +184,7 @@ def possible_layouts(array: ArrayFile, vit: ViT, image_size: int) -> list[Layout
         )
     raise UserError(
         f"{array.name}: has shape {list(array.shape)}, but the config needs [frames, "
-        f"{' or '.join(map(str, lengths))} tokens, {vit.channels} channels]: {side} x {side} "
+        f"{' or '.join(map(str, lengths))} tokens, {vit.channels} channels]: {rows} x {columns} "
         f"patches at {image_size} pixels, with or without CLS and registers, from blocks "
         f"{list(vit.blocks)} of width {vit.width}. Save every patch token of a video in one file, "
         "and set config.features.backbone, blocks and image_size to what you extracted."
@@ -196,7 +198,7 @@ def _without_time(order: str, shape: tuple[int, ...]) -> tuple[int | None, ...]:
 
 def split_blocks(tokens: np.ndarray, vit: ViT) -> tuple[np.ndarray, np.ndarray]:
     """Splits tokens [M, C] into their blocks [M, K, D] and their brightness samples, if any."""
-    blocks, grey = np.split(tokens, [tokens.shape[1] - vit.brightness**2], axis=1)
+    blocks, grey = np.split(tokens, [tokens.shape[1] - vit.extra_channels], axis=1)
     return blocks.reshape(len(tokens), -1, vit.width), grey
 
 

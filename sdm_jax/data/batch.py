@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from sdm_jax.video.images import Size, height_and_width
+
 
 class Batch(NamedTuple):
     """A batch of clips, held as quantised backbone features."""
@@ -40,9 +42,9 @@ def feature_fields(patches: int, channels: int) -> list[jax.ShapeDtypeStruct]:
     return [codes, jax.ShapeDtypeStruct((channels,), np.float32)]
 
 
-def frame_fields(size: int) -> list[jax.ShapeDtypeStruct]:
+def frame_fields(size: Size) -> list[jax.ShapeDtypeStruct]:
     """Returns the shape and dtype of one frame of a `FrameBatch`."""
-    return [jax.ShapeDtypeStruct((size, size, 3), np.uint8)]
+    return [jax.ShapeDtypeStruct((*height_and_width(size), 3), np.uint8)]
 
 
 def count_bytes(arrays: Any) -> int:

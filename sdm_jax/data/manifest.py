@@ -31,7 +31,7 @@ def describe(config: ConfigDict, backbone: Backbone | None) -> dict[str, Any]:
     common = dict(
         format=FORMAT_VERSION,
         feed=config.data.feed,
-        image_size=features.image_size,
+        image_size=np.array(features.image_size).tolist(),  # as JSON gives it back
         fps=features.fps,
         projection=features.get("projection", 0),
     )
@@ -40,7 +40,6 @@ def describe(config: ConfigDict, backbone: Backbone | None) -> dict[str, Any]:
     return common | dict(
         backbone=backbone.name,
         blocks=list(backbone.blocks),
-        brightness=backbone.vit.brightness,
         backbone_digest=backbone.digest,
         backbone_channels=backbone.channels,
         patches=patches,
@@ -73,7 +72,7 @@ def open_matching(
     keys = ["blocks", "image_size", "fps", "projection"]
     if store.manifest.get("backbone_digest") != wanted.get("backbone_digest"):
         # While the digest is the same, the backbone's name is free to change.
-        keys = ["feed", "backbone", *keys, "brightness", "backbone_digest"]
+        keys = ["feed", "backbone", *keys, "backbone_channels", "backbone_digest"]
     for key in keys:
         if store.manifest.get(key) != wanted.get(key):
             raise UserError(
@@ -130,8 +129,8 @@ def fit_projection(
             f"config.features.projection: the readable training videos give {len(tokens)} "
             f"patches, too few to fit {components} components. Lower it, or add videos."
         )
-    if cells := backbone.vit.brightness:
-        return Projection.for_matching(tokens, means, components, cells**2)
+    if kept := backbone.vit.extra_channels:
+        return Projection.for_matching(tokens, means, components, kept)
     return Projection.fit(tokens, components)
 
 

@@ -63,13 +63,13 @@ def stage_errors(clip: Explained) -> np.ndarray:
 
 
 def _pca(clip: Explained) -> maps.Rows:
-    true, once, twice = maps.colours(clip.features, clip.once, clip.twice)
+    true, once, twice = maps.colours(clip.grid, clip.features, clip.once, clip.twice)
     rows = {"frame": list(clip.frames), "features": true}
     return rows | {STAGES[1]: [None, *once], STAGES[2]: [None, *twice]}
 
 
 def _errors(clip: Explained) -> maps.Rows:
-    errors = stage_errors(clip)
+    errors = stage_errors(clip).reshape(len(STAGES), -1, *clip.grid)
     scale = max(np.percentile(errors, 99), 1e-12)
     rows: dict[str, list[Any]] = {"frame": list(clip.frames)}
     for stage, error in zip(STAGES, errors, strict=True):
@@ -82,7 +82,9 @@ def _extrapolation(encoder: Encoder, clip: Explained) -> maps.Rows:
     """Rolls out from the first frames only, so that the later frames can check the prediction."""
     seen = max(len(clip.frames) - AHEAD, 2)
     tokens = clip.tokens[seen - 2][None].repeat(AHEAD + 1, axis=0)
-    true, ahead = maps.colours(clip.features, roll_out(encoder, clip.features[seen - 2], tokens))
+    true, ahead = maps.colours(
+        clip.grid, clip.features, roll_out(encoder, clip.features[seen - 2], tokens)
+    )
     label = f"rolled out, having\nseen {seen} frames"
     return {"frame": list(clip.frames), "features": true, label: [*[None] * (seen - 1), *ahead]}
 
@@ -94,7 +96,7 @@ def _swapping(encoder: Encoder, clip: Explained, other: np.ndarray) -> maps.Rows
         return np.array([first, *roll_out(encoder, first, clip.tokens)])
 
     other_features = explain(encoder, other[None]).features[0]
-    own, swapped = maps.colours(rolled_out(clip.features[0]), rolled_out(other_features))
+    own, swapped = maps.colours(clip.grid, rolled_out(clip.features[0]), rolled_out(other_features))
     return {
         "motion from": list(clip.frames),
         "on its own\nfirst frame": own,

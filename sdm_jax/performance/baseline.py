@@ -5,7 +5,6 @@ Shapes are named as in `oracle`.
 """
 
 import copy
-import math
 from collections.abc import Sequence
 
 import torch
@@ -49,7 +48,7 @@ class Baseline(nn.Module):
     def forward(self, codes: Tensor, scales: Tensor) -> Tensor:
         """Returns the loss of features stored as int8 codes [B, T, N, C] with scales [B, T, C]."""
         clips, frames, patches, channels = codes.shape
-        geometry = (math.isqrt(patches), self.model.pairs, codes.device)
+        geometry = (self.model.grid, self.model.pairs, codes.device)
         angles = oracle.angles_2d(*geometry), oracle.angles_3d(*geometry)
         fused = [self.fuse(codes[:, t], scales[:, t]) for t in range(frames)]
         f, h = zip(*fused, strict=True)

@@ -30,6 +30,7 @@ from sdm_jax.reporting.terminal import columns, rate, with_si_prefix
 from sdm_jax.sdm.variants import refuse_variant
 from sdm_jax.sdm.workload import SdmWorkload
 from sdm_jax.training.sharding import microbatch_size
+from sdm_jax.video.images import height_and_width
 
 OURS, WITH_BACKBONE = "sdm_jax", "sdm_jax with the backbone"
 # These stand here, and not in `torch_jobs`, so that this process never imports PyTorch.
@@ -203,9 +204,9 @@ def torch_device() -> str | None:
 
 def bench_backbone(config: ConfigDict, rounds: int, baseline: bool = True) -> dict[str, Any]:
     """Measures the frames per second of the config's backbone, with random weights, by dtype."""
-    vit, size = architecture(config.features), config.features.image_size
+    vit, size = architecture(config.features), height_and_width(config.features.image_size)
     rng = np.random.default_rng(0)
-    frames = jax.device_put(rng.integers(256, size=(_frames(), size, size, 3), dtype=np.uint8))
+    frames = jax.device_put(rng.integers(256, size=(_frames(), *size, 3), dtype=np.uint8))
     shapes = param_shapes(vit)
     params = jax.tree.map(lambda x: jnp.array(rng.standard_normal(x.shape, x.dtype) / 50), shapes)
     ours, flash = {}, config.speed.flash_attention
@@ -217,7 +218,7 @@ def bench_backbone(config: ConfigDict, rounds: int, baseline: bool = True) -> di
     fields = {
         x.name: getattr(vit, x.name) for x in dataclasses.fields(vit) if x.name not in left_out
     }
-    with _pytorch(baseline, "Backbone", fields, frames.shape) as theirs:
+    with _pytorch(baseline, "Backbone", dict(brightness=0) | fields, frames.shape) as theirs:
         return _compare(ours, theirs, len(frames), rounds)
 
 
@@ -232,8 +233,8 @@ def bench_embedding(config: ConfigDict, rounds: int, scratch: Path) -> dict[str,
     from sdm_jax.sdm.loading import load
 
     model = load(config.init_from or None)
-    size, rng = model.config.features.image_size, np.random.default_rng(0)
-    frames = rng.integers(256, size=(EMBEDDED_CALLS * _frames(), size, size, 3), dtype=np.uint8)
+    size, rng = height_and_width(model.config.features.image_size), np.random.default_rng(0)
+    frames = rng.integers(256, size=(EMBEDDED_CALLS * _frames(), *size, 3), dtype=np.uint8)
     folder.write(model, scratch / "export")
     np.save(scratch / "frames.npy", frames)
     ours = {x: Job(functools.partial(model.with_dtype(x).encode, frames)) for x in DTYPES}

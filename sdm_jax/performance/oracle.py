@@ -34,24 +34,24 @@ def axis_angles(positions: Tensor, pairs: int) -> Tensor:
     return positions[:, None] * ROPE_BASE ** (-j / pairs)
 
 
-def angles_2d(side: int, pairs: int, device: torch.device) -> Tensor:
+def angles_2d(grid: tuple[int, int], pairs: int, device: torch.device) -> Tensor:
     """Returns the RoPE angles [N, P] of one map. The pairs encode the row, then the column."""
-    index = torch.arange(side * side, device=device)
-    row = axis_angles(index // side, pairs // 2)
-    column = axis_angles(index % side, pairs - pairs // 2)
+    index, columns = torch.arange(math.prod(grid), device=device), grid[1]
+    row = axis_angles(index // columns, pairs // 2)
+    column = axis_angles(index % columns, pairs - pairs // 2)
     return torch.cat([row, column], dim=-1)
 
 
-def angles_3d(side: int, pairs: int, device: torch.device) -> Tensor:
+def angles_3d(grid: tuple[int, int], pairs: int, device: torch.device) -> Tensor:
     """Returns the RoPE angles [2N, P] of a source map followed by a target map.
 
     The pairs encode the time, then the row, then the column.
     """
-    patches, spatial = side * side, 3 * pairs // 8
+    patches, columns, spatial = math.prod(grid), grid[1], 3 * pairs // 8
     index = torch.arange(2 * patches, device=device)
     time = axis_angles(index // patches, pairs - 2 * spatial)
-    row = axis_angles(index % patches // side, spatial)
-    column = axis_angles(index % side, spatial)
+    row = axis_angles(index % patches // columns, spatial)
+    column = axis_angles(index % columns, spatial)
     return torch.cat([time, row, column], dim=-1)
 
 
@@ -192,12 +192,13 @@ class Oracle(nn.Module):
         registers: int = 4,
         joint: bool = False,
         pair_mixing: bool = False,
+        grid: tuple[int, int] = (16, 16),
     ) -> None:
         super().__init__()
         if width % (2 * heads):
             raise ValueError(f"width {width} does not split into {heads} heads of even size")
         self.pairs = width // heads // 2
-        self.joint = joint
+        self.joint, self.grid = joint, grid
         self.initial_primary = nn.Parameter(TOKEN_STD * torch.randn(width))
         self.initial_residual = nn.Parameter(TOKEN_STD * torch.randn(width))
         self.fusion = Mlp(channels, width, width)
@@ -214,13 +215,12 @@ class Oracle(nn.Module):
     def forward(self, features: Tensor) -> Output:
         """Runs every transition of features [B, T, N, C]."""
         clips, frames, patches, _ = features.shape
-        side = math.isqrt(patches)
-        if frames < 2 or side * side != patches:
+        if frames < 2 or patches != math.prod(self.grid):
             raise ValueError(
-                f"need at least 2 frames and a square grid, got {frames} of {patches} patches"
+                f"need at least 2 frames of {self.grid} patches, got {frames} of {patches}"
             )
-        map_angles = angles_2d(side, self.pairs, features.device)
-        pair_angles = angles_3d(side, self.pairs, features.device)
+        map_angles = angles_2d(self.grid, self.pairs, features.device)
+        pair_angles = angles_3d(self.grid, self.pairs, features.device)
 
         h = self.fusion(features)
         p = self.initial_primary.expand(clips, 1, -1)

@@ -18,6 +18,7 @@ from sdm_jax.performance import counting, h100
 from sdm_jax.reporting.terminal import stage
 from sdm_jax.training.sharding import microbatch_size
 from sdm_jax.training.workload import Workload, device_bytes
+from sdm_jax.video.images import longer_side
 
 CORES = 64
 
@@ -183,7 +184,7 @@ def stages(
     if "kubric" in shares(config) and not (kubric := config.data.kubric).folder:
         probed_scenes = config.probe.kubric.clips + config.probe.kubric.test_clips
         frames = (kubric.clips + kubric.validation_clips + probed_scenes) * kubric.frames
-        area = frames * (config.features.image_size / 224) ** 2
+        area = frames * (longer_side(config.features.image_size) / 224) ** 2
         seconds = area * RENDER_SECONDS * kubric.samples / 64
         found["render"] = _slowest(area * RENDER_BYTES, cores=seconds / cores)
     if frames := planned_frames(config)[0]:

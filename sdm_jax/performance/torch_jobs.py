@@ -53,7 +53,8 @@ class Steps(OnDevice):
     def __init__(self, device: str, config: dict[str, Any], size: int) -> None:
         super().__init__(device)
         self._config = options = ConfigDict(config)
-        self._batch = SdmWorkload(options, jax.devices()[:1]).random_batch()
+        workload = SdmWorkload(options, jax.devices()[:1])
+        self._batch, self._grid = workload.random_batch(), workload.learner.model.grid
         self._dtype = getattr(torch, options.model.dtype)
         self._model, self._losses = self._baselines(device, self._dtype)
         self._matrix = torch.randn(size, size, dtype=self._dtype, device=device)
@@ -107,7 +108,7 @@ class Steps(OnDevice):
         )
         size = {k: x for k, x in config.model.items() if k not in ("dtype", *JAX_ONLY_OPTIONS)}
         with torch.device(device):
-            model = oracle.Oracle(codes.shape[-1], **size)
+            model = oracle.Oracle(codes.shape[-1], **size, grid=self._grid)
 
         def literal() -> Tensor:
             features = codes * scales[:, :, None]

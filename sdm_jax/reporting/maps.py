@@ -40,7 +40,7 @@ def principal_components(*groups: np.ndarray) -> list[np.ndarray]:
     return np.split(scores, np.cumsum([len(x) for x in groups])[:-1])
 
 
-def colours(*groups: np.ndarray) -> list[list[np.ndarray]]:
+def colours(grid: tuple[int, int], *groups: np.ndarray) -> list[list[np.ndarray]]:
     """Colours each group of maps [M, N, C] by `principal_components`, as M pictures.
 
     Each component is scaled from its 1st to its 99th percentile.
@@ -48,12 +48,12 @@ def colours(*groups: np.ndarray) -> list[list[np.ndarray]]:
     projected = principal_components(*groups)
     low, high = np.percentile(np.concatenate(projected), [1, 99], axis=(0, 1))
     scale = np.maximum(high - low, 1e-12)
-    return [[_picture((x - low) / scale) for x in group] for group in projected]
+    return [[_picture((x.reshape(*grid, 3) - low) / scale) for x in group] for group in projected]
 
 
 def heat_map(errors: np.ndarray, frame: np.ndarray) -> np.ndarray:
-    """Draws the patches' errors [N], from 0 to 1, as a heat map over a grey copy of the frame."""
-    level = _picture(errors[:, None].repeat(3, axis=1))[..., 0]
+    """Draws the patches' errors [rows, columns], from 0 to 1, over a grey copy of the frame."""
+    level = _picture(errors[..., None].repeat(3, axis=-1))[..., 0]
     grey = np.asarray(Image.fromarray(frame).convert("L").resize((CELL, CELL)))[..., None]
     heat_map = matplotlib.colormaps["inferno"](level, bytes=True)[..., :3]
     return (0.7 * heat_map + 0.3 * grey).astype(np.uint8)
@@ -90,9 +90,8 @@ def encoded(page: Image.Image, kind: str) -> bytes:
 
 
 def _picture(patches: np.ndarray) -> np.ndarray:
-    """Enlarges the patches' colours [N, 3], from 0 to 1, to a picture, uint8 [CELL, CELL, 3]."""
-    side = math.isqrt(len(patches))
-    pixels = np.round(255 * patches.clip(0, 1)).astype(np.uint8).reshape(side, side, 3)
+    """Enlarges the patches' colours [rows, columns, 3], from 0 to 1, to uint8 [CELL, CELL, 3]."""
+    pixels = np.round(255 * patches.clip(0, 1)).astype(np.uint8)
     return np.asarray(Image.fromarray(pixels).resize((CELL, CELL), Image.Resampling.BILINEAR))
 
 

@@ -23,6 +23,7 @@ from ml_collections import ConfigDict
 
 from sdm_jax.labels import Label
 from sdm_jax.scenes.synthetic.recipe import TRAINING_KINDS
+from sdm_jax.video.images import Size, height_and_width, longer_side
 
 SCENES_PER_SEED = 2**48  # Runs with different seeds share no training scene.
 
@@ -37,7 +38,7 @@ class Streamed(abc.ABC):
 
     Attributes:
         length: The number of frames in a scene, of which a clip may take some.
-        size: The height and width of a frame, in pixels.
+        size: The size of a frame, in pixels.
         fps: The number of frames per second of the scene's time.
         seed: The run's seed.
         validation_clips: The number of held-out scenes.
@@ -46,7 +47,7 @@ class Streamed(abc.ABC):
     source: ClassVar[str]  # the source's name in `data.mix`
     labelled: ClassVar[bool] = True
     length: int
-    size: int
+    size: Size
     fps: float
     seed: int
     validation_clips: int
@@ -69,6 +70,11 @@ class Streamed(abc.ABC):
     @abc.abstractmethod
     def pixels(self, scene: Any, textures: jax.Array) -> jax.Array:
         """Renders one result of `draw` to uint8 [T, H, W, 3]. It is a pure JAX function."""
+
+    @property
+    def side(self) -> int:
+        """The height and width of the frames of `pixels`, which `render` then resizes."""
+        return longer_side(self.size)
 
     @property
     def texels(self) -> int:
@@ -115,7 +121,11 @@ class Streamed(abc.ABC):
 @functools.partial(jax.jit, static_argnums=0)
 def _render(streamed: Streamed, scenes: Any, textures: jax.Array) -> jax.Array:
     with jax.named_scope("rendering"):
-        return jax.vmap(streamed.pixels, (0, None))(scenes, textures)
+        frames = jax.vmap(streamed.pixels, (0, None))(scenes, textures)
+        shape = (*frames.shape[:2], *height_and_width(streamed.size), 3)
+        if shape == frames.shape:
+            return frames
+        return jax.image.resize(frames, shape, "cubic").round().clip(0, 255).astype(np.uint8)
 
 
 @functools.lru_cache(64)

@@ -34,7 +34,7 @@ class Framing(NamedTuple):
         sides = np.array(image.shape[1::-1])
         scale = max(min(math.sqrt(SCENE_PIXELS / sides.prod()), 1), MIN_SIDE / sides.min())
         width, height = SHRINK * (scale * sides).round().clip(max=MAX_SIDE).astype(int)
-        return np.array(resize_image(Image.fromarray(image), width, height))
+        return np.array(resize_image(Image.fromarray(image), (height, width)))
 
 
 def middle_square(image: np.ndarray) -> np.ndarray:
@@ -46,4 +46,4 @@ def middle_square(image: np.ndarray) -> np.ndarray:
 
 def square(image: np.ndarray, size: int) -> np.ndarray:
     """Crops a uint8 image [H, W, 3] to its central square and resizes it to [size, size, 3]."""
-    return np.array(resize_image(Image.fromarray(middle_square(image)), size, size))
+    return np.array(resize_image(Image.fromarray(middle_square(image)), size))

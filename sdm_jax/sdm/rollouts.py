@@ -21,6 +21,7 @@ class Explained(NamedTuple):
     tokens: np.ndarray  # [S, 2, D]: primary, then residual
     once: np.ndarray  # [S, N, C]
     twice: np.ndarray
+    grid: tuple[int, int]  # the rows and columns of the N patches
 
 
 def explain(encoder: Encoder, frames: np.ndarray) -> Explained:
@@ -35,7 +36,7 @@ def explain(encoder: Encoder, frames: np.ndarray) -> Explained:
             encoder.model, encoder.params, features[t : t + 2], last
         )
         tokens.append(np.hstack(last).reshape(-1, encoder.model.width))
-    return Explained(frames, features, np.array(tokens), once, twice)
+    return Explained(frames, features, np.array(tokens), once, twice, encoder.model.grid)
 
 
 def roll_out(encoder: Encoder, features: np.ndarray, tokens: np.ndarray) -> np.ndarray:

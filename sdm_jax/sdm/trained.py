@@ -192,8 +192,7 @@ class Encoder:
             items: Any key, a uint8 frame [H, W, 3] at the model's size, and whether the recurrence
                 restarts for the transition to that frame from the item before it.
         """
-        size, batch = self.config.features.image_size, frames_per_call()
-        items = iter(items)
+        items, batch = iter(items), frames_per_call()
         zeros = jnp.zeros((math.prod(self.model.grid), self.model.channels))
         carry = (zeros, self.model.bind({"params": self.params}).initial_tokens(1))
         # Unless the first carry is committed to a device, the second call compiles again.

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 from PIL import Image, ImageFilter
 
-from sdm_jax.video.images import resize
+from sdm_jax.video.images import Size, resize
 
 BAR_FRAMES = 8  # Bars must stay in place for this many frames.
 BAR_WIDTHS = (0.02, 0.38)  # the least and the most of a side that one bar takes
@@ -25,8 +25,8 @@ _FAINT_EDGE, _SHARP_EDGE = 8, 20  # in grey levels a pixel; those of a caption a
 Box = tuple[slice, slice]  # the rows and the columns of a picture
 
 
-def pictures_of(frames: Iterable[np.ndarray], size: int) -> Iterator[np.ndarray]:
-    """Yields a video's uint8 frames [H, W, 3] as a model should see them, [size, size, 3]."""
+def pictures_of(frames: Iterable[np.ndarray], size: Size) -> Iterator[np.ndarray]:
+    """Yields a video's uint8 frames [H, W, 3] as a model should see them, [H, W, 3]."""
     before = None
     for (frame,) in (resize(x[None], size) for x in without_bars(frames)):
         yield without_captions(before, frame)

@@ -31,7 +31,7 @@ from PIL import Image
 from sdm_jax.errors import UserError
 from sdm_jax.video.bars import likely_box, with_boxes
 from sdm_jax.video.decoding import DecodedFrame
-from sdm_jax.video.images import LazyImage, resize
+from sdm_jax.video.images import LazyImage, Size, resize
 from sdm_jax.video.reading import iter_timed_frames
 
 THUMBNAIL = (192, 108)  # pixels; the flow is found at half this size
@@ -269,7 +269,7 @@ class MarkedFrame(NamedTuple):
 class Picture(NamedTuple):
     """What a frame shows between its bars."""
 
-    frame: np.ndarray  # uint8 [size, size, 3]
+    frame: np.ndarray  # uint8 [H, W, 3]
     cut: float | None  # as in `MarkedFrame`
     shape: tuple[int, int]  # its height and width in the video's own pixels
     between: list[np.ndarray]  # the pictures since the one before, if the camera moved fast
@@ -288,7 +288,7 @@ class MarkedVideo:
         self,
         path: str | os.PathLike[str],
         fps: float,
-        size: int | None,
+        size: Size | None,
         source_fps: float | None = None,
         cuts: Sequence[float] | None = None,
     ) -> None:
@@ -327,7 +327,7 @@ class MarkedVideo:
 
         return (x._replace(cut=cut) for x, cut in self._marked(cropped()))
 
-    def _timed(self, size: int | None) -> Iterator[tuple[float, np.ndarray]]:
+    def _timed(self, size: Size | None) -> Iterator[tuple[float, np.ndarray]]:
         return iter_timed_frames(self._path, self._fps, size, self._source_fps, self._watch)
 
     def _marked(self, timed: Iterable[tuple[float, Item]]) -> Iterator[tuple[Item, float | None]]:

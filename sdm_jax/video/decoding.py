@@ -108,7 +108,7 @@ class DecodedFrame:
                 ) from error
             if left or top or right or bottom:
                 image = image.crop((left, top, frame.width - right, frame.height - bottom))
-            image = resize_image(image, width, image.height)
+            image = resize_image(image, (image.height, width))
             return _oriented(image, self.orientation) if self.orientation else image
 
 

@@ -31,6 +31,7 @@ MAX_SIDE = 8192  # This limit is in pixels. A small file can claim frames that f
 
 # Most frames are never picked, so the conversion to RGB waits until it is called for.
 LazyImage = Callable[[], Image.Image]
+Size = int | Sequence[int]  # in pixels: the side of a square, or a height and a width
 
 _EXIF_TRANSPOSES = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -228,9 +229,19 @@ def check_frame_size(path: str | os.PathLike[str], width: int, height: int) -> N
         )
 
 
-def resize_image(image: Image.Image, width: int, height: int) -> Image.Image:
+def height_and_width(size: Size) -> tuple[int, int]:
+    height, width = np.broadcast_to(size, 2).tolist()
+    return height, width
+
+
+def longer_side(size: Size) -> int:
+    """Returns the side at which a scene is rendered. It is then resized whole, as a video is."""
+    return max(height_and_width(size))
+
+
+def resize_image(image: Image.Image, size: Size) -> Image.Image:
     """Resizes with antialiased bicubic filtering, as the backbones' own preprocessing does."""
-    return image.resize((width, height), Image.Resampling.BICUBIC)
+    return image.resize(height_and_width(size)[::-1], Image.Resampling.BICUBIC)
 
 
 def checked_frames(frames: ArrayLike) -> np.ndarray:
@@ -244,13 +255,13 @@ def checked_frames(frames: ArrayLike) -> np.ndarray:
     return frames
 
 
-def resize(frames: np.ndarray, size: int) -> np.ndarray:
-    """Resizes uint8 [T, H, W, 3] frames to [T, size, size, 3], without cropping."""
-    if frames.shape[1:3] == (size, size):
+def resize(frames: np.ndarray, size: Size) -> np.ndarray:
+    """Resizes uint8 frames [T, H, W, 3], without cropping."""
+    if frames.shape[1:3] == height_and_width(size):
         return frames
-    resized = np.empty((len(frames), size, size, 3), np.uint8)
+    resized = np.empty((len(frames), *height_and_width(size), 3), np.uint8)
     for t, frame in enumerate(frames):
-        resized[t] = np.asarray(resize_image(Image.fromarray(frame), size, size))
+        resized[t] = np.asarray(resize_image(Image.fromarray(frame), size))
     return resized
 
 

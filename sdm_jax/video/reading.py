@@ -17,6 +17,7 @@ from sdm_jax.video.images import (
     IMAGE_SUFFIXES,
     MAX_SIDE,
     LazyImage,
+    Size,
     lazy_images,
     list_images,
     resize_image,
@@ -38,7 +39,7 @@ Frame = TypeVar("Frame")
 def read_video(
     path: str | os.PathLike[str],
     fps: float = 2.0,
-    size: int | None = 224,
+    size: Size | None = 224,
     *,
     source_fps: float | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -51,8 +52,8 @@ def read_video(
     Args:
         path: The file or folder.
         fps: The rate of the frames that are returned.
-        size: Whole frames are resized to `size` x `size`, without cropping. None keeps the size
-            at which the first is shown.
+        size: Whole frames are resized, without cropping, to a square of this side or to this height
+            and width. None keeps the size at which the first is shown.
         source_fps: The rate of a folder of images, or of a file that states none, such as raw
             H.264. Other files ignore it.
 
@@ -69,7 +70,7 @@ def read_video(
 def iter_frames(
     path: str | os.PathLike[str],
     fps: float = 2.0,
-    size: int | None = 224,
+    size: Size | None = 224,
     *,
     source_fps: float | None = None,
 ) -> Iterator[np.ndarray]:
@@ -83,7 +84,7 @@ def iter_frames(
 def iter_timed_frames(
     path: str | os.PathLike[str],
     fps: float,
-    size: int | None,
+    size: Size | None,
     source_fps: float | None = None,
     watch: Callable[[float, LazyImage], None] | None = None,
 ) -> Iterator[tuple[float, np.ndarray]]:
@@ -92,9 +93,13 @@ def iter_timed_frames(
     `watch` is called with the time and the image of every frame that is decoded, picked or not.
     """
     _check_rate(path, "fps", fps)
-    if size is not None and not (isinstance(size, numbers.Integral) and 1 <= size <= MAX_SIDE):
+    sides = size if isinstance(size, tuple | list) and len(size) == 2 else [size]
+    if size is not None and not all(
+        isinstance(x, numbers.Integral) and 1 <= x <= MAX_SIDE for x in sides
+    ):
         raise UserError(
-            f"{path}: size is {size!r}. Give a whole number from 1 to {MAX_SIDE}, or None."
+            f"{path}: size is {size!r}. Give a whole number from 1 to {MAX_SIDE}, two of them, "
+            "or None."
         )
     with as_user_error(path, "a video"):
         timed = _within_limits(path, _timed_images(path, source_fps))
@@ -273,18 +278,17 @@ def _check_mean_rate(path: str | os.PathLike[str], intervals: int, seconds: floa
 
 
 def _to_arrays(
-    path: str | os.PathLike[str], picked: Iterable[tuple[float, LazyImage]], size: int | None
+    path: str | os.PathLike[str], picked: Iterable[tuple[float, LazyImage]], size: Size | None
 ) -> Iterator[tuple[float, np.ndarray]]:
     """Loads and resizes the picked images. One that is picked twice in a row is loaded once."""
-    target_size = None if size is None else (size, size)
     previous = None
     with as_user_error(path, "a video"):
         for time, load in picked:
             if load is not previous:
                 image = load()
                 # A stream may change its size; an array may not.
-                target_size = target_size or image.size
-                image, previous = resize_image(image, *target_size), load
+                size = size or (image.height, image.width)
+                image, previous = resize_image(image, size), load
             yield time, np.array(image)
 
 

@@ -20,7 +20,7 @@ MIXED = [0, 0, 1, 2, 2]
 )
 def test_the_baseline_has_the_oracles_loss_and_gradients(labels, architecture, objective):
     torch.manual_seed(0)
-    literal = oracle.Oracle(20, 32, 2, 2, 2, **architecture)
+    literal = oracle.Oracle(20, 32, 2, 2, 2, **architecture, grid=(3, 3))
     codes = torch.randint(-127, 128, (len(labels), 4, 9, 20), dtype=torch.int8)
     scales = torch.rand(len(labels), 4, 20) / 50
     features = codes * scales[:, :, None]

@@ -28,9 +28,9 @@ def test_paper_size_has_128m_parameters():
 
 
 def test_rope_angles_at_row_two_column_three():
-    assert_close(oracle.angles_2d(4, 4, CPU)[11], torch.tensor([2, 0.2, 3, 0.3]))
+    assert_close(oracle.angles_2d((4, 4), 4, CPU)[11], torch.tensor([2, 0.2, 3, 0.3]))
     expected = torch.tensor([1, 0.1, 2, 0.43089, 0.09283, 3, 0.64633, 0.13925])
-    assert_close(oracle.angles_3d(4, 8, CPU)[16 + 11], expected)
+    assert_close(oracle.angles_3d((4, 4), 8, CPU)[16 + 11], expected)
 
 
 def test_quarter_turn_pairs_channels_half_a_head_apart():
@@ -71,7 +71,7 @@ def test_loss_by_hand(labels, options, expected):
 @pytest.mark.parametrize("joint", [False, True])
 @pytest.mark.parametrize("pair_mixing", [False, True])
 def test_later_frames_do_not_change_earlier_transitions(joint, pair_mixing):
-    model = oracle.Oracle(6, 16, 2, 2, 1, joint=joint, pair_mixing=pair_mixing)
+    model = oracle.Oracle(6, 16, 2, 2, 1, joint=joint, pair_mixing=pair_mixing, grid=(3, 3))
     features = torch.randn(2, 4, 9, 6)
     whole = model(features)
     assert [field.shape for field in whole] == [(2, 3, 16)] * 2 + [(2, 3, 9, 6)] * 2
@@ -80,7 +80,7 @@ def test_later_frames_do_not_change_earlier_transitions(joint, pair_mixing):
 
 
 def test_autocast_gives_nearly_the_same_loss_in_float32():
-    model = oracle.Oracle(6, 16, 2, 1, 1, pair_mixing=True)
+    model = oracle.Oracle(6, 16, 2, 1, 1, pair_mixing=True, grid=(3, 3))
     features, labels = torch.randn(3, 3, 9, 6), torch.arange(3)
     with torch.autocast("cpu", dtype=torch.bfloat16):
         value = oracle.loss(model(features), features, labels)

@@ -49,7 +49,6 @@ def test_a_run_and_its_store_load_and_resume_but_take_no_new_option(smoke_run, r
         work / "run.json",
         lambda x: (as_released(x["config"]), x.pop("had_readouts"), x.pop("settings")),
     )
-    edit(smoke_run.root / "features" / "manifest.json", lambda x: x.pop("brightness"))
     assert sdm_jax.load(work).digest == digest
     shutil.rmtree(work / "checkpoints" / "12")
     assert "model.warping=False, not True" in refusal(*command, "--config.model.warping=true")

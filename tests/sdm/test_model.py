@@ -8,7 +8,15 @@ from sdm_jax.sdm.loss import Objective
 from sdm_jax.sdm.model import SDM, init_params
 from sdm_jax.training.step import op_by_op
 
-TINY = SDM(channels=12, width=16, heads=2, extractor_depth=1, predictor_depth=1, dtype="float32")
+TINY = SDM(
+    channels=12,
+    width=16,
+    heads=2,
+    extractor_depth=1,
+    predictor_depth=1,
+    dtype="float32",
+    grid=(2, 2),
+)
 FEATURES = np.random.default_rng(0).normal(size=(4, 6, 4, 12)).astype(np.float32)
 LABELS = np.array([0, 0, 1, 2])
 

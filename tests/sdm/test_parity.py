@@ -19,7 +19,7 @@ from tests.models import random_tree
 
 SCENE, CAMERA, NONE = Label
 MIXED = (SCENE, SCENE, CAMERA, NONE)
-SIZE = dict(channels=20, width=32, heads=2, extractor_depth=2, predictor_depth=2)
+SIZE = dict(channels=20, width=32, heads=2, extractor_depth=2, predictor_depth=2, grid=(3, 3))
 # Labels, losses and variants do not depend on the depth, and this compiles in half the time.
 SHALLOW = dict(extractor_depth=1, predictor_depth=1)
 
@@ -77,8 +77,8 @@ ARCHITECTURES = [
 
 @pytest.mark.parametrize("options", ARCHITECTURES, ids=str)
 def test_tokens_and_predictions(options):
-    model, params, literal = twins(**options)
-    features = clips(2, frames=5, patches=16)
+    model, params, literal = twins(**options, grid=(3, 5))
+    features = clips(2, frames=5, patches=15)
 
     def run(sdm):
         tokens, once, twice = sdm(features)
@@ -134,7 +134,7 @@ def test_held_out_diagnostics(distance):
 
     inputs = torch.from_numpy(features)
     own = literal(inputs)
-    angles = oracle.angles_2d(3, literal.pairs, inputs.device)
+    angles = oracle.angles_2d((3, 3), literal.pairs, inputs.device)
     for i in range(3):
         clip, other = inputs[i : i + 1], (i + 1) % 3
         source = literal.fusion(clip[0, :-1])

@@ -11,7 +11,7 @@ from sdm_jax.sdm.model import SDM, init_params
 from tests.helpers import figures, flags
 from tests.models import random_tree
 
-MODEL, SIDE = SDM(26, width=64, heads=4, extractor_depth=2, dtype="float32"), 8
+MODEL, SIDE = SDM(26, width=64, heads=4, extractor_depth=2, dtype="float32", grid=(8, 8)), 8
 
 
 def filmed(shifts):
@@ -34,7 +34,7 @@ def first_weights():
         random_tree(shapes, np.random.default_rng(0)),
     )
     axes = priors.principal_axes(filmed(np.zeros((32, 2)))[:, 0], MODEL.width, SIDE)
-    return priors.Priors(MODEL, (SIDE, SIDE), 2e-3)(random, axes)
+    return priors.Priors(MODEL, 2e-3)(random, axes)
 
 
 def test_the_axes_are_the_principal_components_and_the_position():

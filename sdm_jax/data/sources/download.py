@@ -15,6 +15,7 @@ from sdm_jax.data.sources import folder
 from sdm_jax.data.sources.source import Video, fingerprint, fingerprint_files
 from sdm_jax.errors import AbsentError, UserError
 from sdm_jax.video import images
+from sdm_jax.video.images import Size
 from sdm_jax.video.reading import MAX_GAP, pick_by_time
 
 log = logging.getLogger(__name__)
@@ -97,7 +98,7 @@ def read_json(path: Path) -> Any:
 def unreadable(name: str, message: str, held_out: bool) -> Video:
     """Returns a video whose frames raise `message`, so that extraction reports and skips it."""
 
-    def frames(fps: float, size: int) -> NoReturn:
+    def frames(fps: float, size: Size) -> NoReturn:
         raise UserError(message)
 
     return Video(name, fingerprint(name, "unreadable"), frames, held_out=held_out)
@@ -122,10 +123,10 @@ class Footage:
         timed = (((n - first) / self.rate, n) for n in self.files)
         return list(pick_by_time(timed, fps))
 
-    def frames(self, fps: float, size: int) -> Iterator[np.ndarray]:
-        """Yields the frames at `fps`, each uint8 [size, size, 3]."""
+    def frames(self, fps: float, size: Size) -> Iterator[np.ndarray]:
+        """Yields the frames at `fps`, each uint8 [H, W, 3]."""
         for n in self.pick(fps):
-            yield np.array(images.resize_image(images.read_image(self.files[n]), size, size))
+            yield np.array(images.resize_image(images.read_image(self.files[n]), size))
 
     def video(self, name: str, held_out: bool) -> Video:
         key = fingerprint_files(list(self.files.values()), list(self.files), self.rate)

@@ -18,6 +18,7 @@ from sdm_jax.data.arrays import SUFFIXES, Conversion, open_array
 from sdm_jax.data.sources.folder import find_videos, walk
 from sdm_jax.data.sources.source import Source, Video, fingerprint_files, in_threads
 from sdm_jax.errors import UserError, printable
+from sdm_jax.video.images import Size
 
 log = logging.getLogger(__name__)
 
@@ -79,7 +80,7 @@ class Features(Source):
         return in_threads(self._video, paths)
 
     def _video(self, path: Path) -> Video:
-        def frames(fps: float, size: int) -> NoReturn:
+        def frames(fps: float, size: Size) -> NoReturn:
             raise UserError(f"{printable(str(path))}: holds features, and no frames.")
 
         name = path.relative_to(self.root).as_posix()

@@ -23,6 +23,7 @@ from sdm_jax.scenes import targets
 from sdm_jax.scenes.kubric import output
 from sdm_jax.scenes.kubric.scenes import Assets, Blender, Scenes
 from sdm_jax.scenes.synthetic.recipe import PROBE_SPLITS, label_of
+from sdm_jax.video.images import longer_side
 
 TRAINING_SPLITS = ("train", "validation")
 
@@ -62,7 +63,7 @@ def scenes_of(config: ConfigDict, splits: tuple[str, ...]) -> Scenes:
         backgrounds=find_assets("backgrounds", options.backgrounds),
         blender=Blender(
             python,
-            features.image_size,
+            longer_side(features.image_size),
             features.fps,
             options.samples,
             options.denoise,

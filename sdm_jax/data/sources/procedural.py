@@ -20,7 +20,7 @@ from sdm_jax.scenes.synthetic.raycast import StreamedSynthetic
 from sdm_jax.scenes.synthetic.recipe import label_of
 from sdm_jax.scenes.world import layout, truth
 from sdm_jax.scenes.world.clips import StreamedWorld
-from sdm_jax.video.images import IMAGE_SUFFIXES, list_images
+from sdm_jax.video.images import IMAGE_SUFFIXES, Size, list_images, longer_side, resize
 
 Split = TypeVar("Split", bound=ClipFolder)
 
@@ -59,8 +59,8 @@ class Procedural(Source, Generic[Split]):
         """
 
     @abc.abstractmethod
-    def _frames(self, clips: Split, index: int, fps: float, size: int) -> Iterator[np.ndarray]:
-        """Returns the frames of one clip, each uint8 [size, size, 3]."""
+    def _frames(self, clips: Split, index: int, fps: float, size: Size) -> Iterator[np.ndarray]:
+        """Returns the frames of one clip, each uint8 [H, W, 3]."""
 
 
 @dataclasses.dataclass
@@ -94,10 +94,10 @@ class Synthetic(Procedural[Clips]):
     def _identity(self, clips: Clips) -> tuple[int, str, int]:
         return recipe.VERSION, clips.split, clips.frames
 
-    def _frames(self, clips: Clips, index: int, fps: float, size: int) -> Iterator[np.ndarray]:
-        if (fps, size) != (clips.fps, clips.size):
+    def _frames(self, clips: Clips, index: int, fps: float, size: Size) -> Iterator[np.ndarray]:
+        if (fps, longer_side(size)) != (clips.fps, clips.size):
             raise ValueError(f"{clips} cannot give {size} pixels at {fps} fps")
-        return iter(clips.read_frames(index))
+        return iter(resize(clips.read_frames(index), size))
 
 
 @dataclasses.dataclass
@@ -118,15 +118,18 @@ class World(Procedural[WorldClips]):
     def _identity(self, clips: WorldClips) -> tuple[str, int, str, str, int]:
         return clips.source, layout.VERSION, clips.photos_digest, clips.split, clips.frames
 
-    def _frames(self, clips: WorldClips, index: int, fps: float, size: int) -> Iterator[np.ndarray]:
-        return iter(dataclasses.replace(clips, size=size).clip(index).frames)
+    def _frames(
+        self, clips: WorldClips, index: int, fps: float, size: Size
+    ) -> Iterator[np.ndarray]:
+        clip = dataclasses.replace(clips, size=longer_side(size)).clip(index)
+        return iter(resize(clip.frames, size))
 
 
 def world(config: ConfigDict) -> World:
     """Returns the training and validation clips that `config.data.world` asks for."""
     options = config.data.world
     root = Path(config.data.root).expanduser()
-    shape = (options.frames, config.features.image_size, config.features.fps)
+    shape = (options.frames, longer_side(config.features.image_size), config.features.fps)
     photos = _photos(Path(config.data.photos).expanduser()) if config.data.photos else ()
     digest = fingerprint([fingerprint_files([photo]) for photo in photos]) if photos else ""
     counts = dict(train=options.clips, validation=options.validation_clips)
@@ -148,6 +151,6 @@ def _photos(root: Path) -> tuple[Path, ...]:
 def synthetic(config: ConfigDict) -> Synthetic:
     """Returns the training and validation clips of the built-in ray caster."""
     root, options = Path(config.data.root).expanduser(), config.data.synthetic
-    shape = (options.frames, config.features.image_size, config.features.fps)
+    shape = (options.frames, longer_side(config.features.image_size), config.features.fps)
     counts = dict(train=options.clips, validation=options.validation_clips)
     return Synthetic([Clips(root, split, count, *shape) for split, count in counts.items()])

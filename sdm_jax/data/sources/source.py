@@ -14,6 +14,7 @@ from ml_collections import ConfigDict
 from tqdm import tqdm
 
 from sdm_jax.labels import Label
+from sdm_jax.video.images import Size
 
 if TYPE_CHECKING:
     from sdm_jax.backbones.backbone import Backbone
@@ -32,12 +33,12 @@ class Video:
 
     name: str  # It is unique within its source.
     fingerprint: str  # It comes from `fingerprint`. Equal fingerprints promise equal frames.
-    # `frames(fps, size)` yields uint8 [size, size, 3] frames, or raises UserError if it cannot.
-    frames: Callable[[float, int], Iterator[np.ndarray]]
+    # `frames(fps, size)` yields uint8 [H, W, 3] frames, or raises UserError if it cannot.
+    frames: Callable[[float, Size], Iterator[np.ndarray]]
     label: Label = Label.UNLABELLED
     held_out: bool | None = None  # It is None if the source has no split of its own.
     # `marked(fps, size)` yields the same frames, each with the time of a cut before it, or None.
-    marked: Callable[[float, int], Iterable[tuple[np.ndarray, float | None]]] | None = None
+    marked: Callable[[float, Size], Iterable[tuple[np.ndarray, float | None]]] | None = None
     # A video that comes as features yields each frame's patches [N, C] and CLS token [C] instead.
     features: Callable[[], Iterator[tuple[np.ndarray, np.ndarray]]] | None = None
     # Where videos may be copies of each other, `looks()` gives the thumbnails that show it.

@@ -36,6 +36,7 @@ from sdm_jax.errors import UserError, named_damage
 from sdm_jax.labels import Label
 from sdm_jax.scenes.kubric.output import Motion
 from sdm_jax.video import images
+from sdm_jax.video.images import Size
 from sdm_jax.video.reading import pick_by_time
 
 Record = Callable[[], bytes]  # Calling it reads one record, and is safe from any thread.
@@ -134,14 +135,14 @@ class Example:
     images: Sequence[bytes]  # [T], each a PNG or JPEG file
     motion: Motion | None  # It is None unless the record has Kubric's poses.
 
-    def frames(self, fps: float, size: int) -> Iterator[np.ndarray]:
-        """Yields the video's frames as uint8 [size, size, 3], resampled to `fps`."""
+    def frames(self, fps: float, size: Size) -> Iterator[np.ndarray]:
+        """Yields the video's frames as uint8 [H, W, 3], resampled to `fps`."""
         timed = ((t / self.fps, file) for t, file in enumerate(self.images))
         for file in pick_by_time(timed, fps):
             fault = f"{self.place}: has a frame that is no image. Prepare the dataset again."
             with named_damage(fault, SyntaxError, Image.DecompressionBombError):
                 image = Image.open(io.BytesIO(file)).convert("RGB")
-            yield np.array(images.resize_image(image, size, size))
+            yield np.array(images.resize_image(image, size))
 
 
 @dataclasses.dataclass
@@ -224,7 +225,7 @@ class Dataset(Source):
         return unassign_if_none_held_out(videos)
 
     def _video(self, split: str, place: str, record: Record) -> Video:
-        def frames(fps: float, size: int) -> Iterator[np.ndarray]:
+        def frames(fps: float, size: Size) -> Iterator[np.ndarray]:
             return self.parse(record(), place).frames(fps, size)
 
         example = self.parse(record(), place)

@@ -18,6 +18,7 @@ from sdm_jax.scenes.world.clips import render_clip
 from sdm_jax.sdm.matching import fields
 from sdm_jax.sdm.model import SDM, Params, Tokens
 from sdm_jax.sdm.trained import Encoder
+from sdm_jax.video.images import longer_side, resize
 
 BATCH = 8  # The model reads this many clips at a time.
 # Swapping left and right multiplies the columns of a motion by these signs.
@@ -62,7 +63,12 @@ def rendered(model: Encoder) -> Read:
     """Returns a reader that renders each scene, and runs a model's backbone on it."""
     frames, size = model.config.data.frames, model.config.features.image_size
     features = jax.jit(model.features)
-    return lambda split, i: features(model.weights, render_clip(split, i, frames, size).frames)
+
+    def read(split: str, index: int) -> np.ndarray:
+        clip = render_clip(split, index, frames, longer_side(size))
+        return features(model.weights, resize(clip.frames, size))
+
+    return read
 
 
 def of_scenes(

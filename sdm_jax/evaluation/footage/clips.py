@@ -86,7 +86,7 @@ def read_labelled(video: Path, table: Path) -> LabelledClip:
         image = load()
         scale = min(LONGEST_SIDE / max(image.size), 1)
         size = size or [max(round(side * scale), 1) for side in image.size]
-        frames.append(np.asarray(resize_image(image, *size)))
+        frames.append(np.asarray(resize_image(image, size[::-1])))
     pairs = len(frames) - 1
     if not 0 < pairs <= rows or any(x not in true.empty for x in true.lines[pairs:]):
         count = len(frames) if pairs <= rows else "more"
@@ -112,7 +112,7 @@ def world_clips(count: int, cover: float) -> Iterator[LabelledClip]:
         # The frames are stretched back to square pixels, which the baselines assume.
         width, height = (WORLD_SIZE * scene.focal_lengths[0].max() / scene.focal_lengths[0]).round()
         squashed = render_clip("test", index, WORLD_FRAMES, WORLD_SIZE).frames
-        frames = [resize_image(Image.fromarray(x), int(width), int(height)) for x in squashed]
+        frames = [resize_image(Image.fromarray(x), (int(height), int(width))) for x in squashed]
         true = dict(camera=truth.camera_motion(scene), object=truth.object_motion(scene)[:, :2])
         yield LabelledClip("world", np.array(frames), true)
 

@@ -55,7 +55,7 @@ def by_backbone(model: Encoder, videos: Iterable[Path], rate: float | None) -> I
     """Does the same for BASELINES."""
     backbone, features = model.backbone, model.config.features
     fps, size = features.fps, features.image_size
-    channels = backbone.channels - backbone.vit.brightness**2
+    channels = backbone.channels - backbone.vit.extra_channels
     last_block = slice(channels - channels // len(backbone.blocks), channels)
 
     @jax.jit

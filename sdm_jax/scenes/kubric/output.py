@@ -16,6 +16,7 @@ from scipy.spatial.transform import Rotation
 from sdm_jax.errors import UserError
 from sdm_jax.labels import Label
 from sdm_jax.video import images
+from sdm_jax.video.images import Size
 from sdm_jax.video.reading import pick_by_time
 
 # A pose that varies by less than this, in world units or roughly in radians, counts as still. It is
@@ -145,8 +146,8 @@ def frame_files(folder: Path, motion: Motion) -> list[Path]:
     return [folder / f"rgba_{t:05d}.png" for t in range(len(motion.times))]
 
 
-def iter_frames(folder: Path, fps: float, size: int) -> Iterator[np.ndarray]:
-    """Yields a scene's frames as uint8 [size, size, 3] at `fps`, whatever its own rate."""
+def iter_frames(folder: Path, fps: float, size: Size) -> Iterator[np.ndarray]:
+    """Yields a scene's frames as uint8 [H, W, 3] at `fps`, whatever its own rate."""
     motion = read_metadata(folder).motion
     for file in pick_by_time(zip(motion.times, frame_files(folder, motion), strict=True), fps):
-        yield np.array(images.resize_image(images.read_image(file), size, size))
+        yield np.array(images.resize_image(images.read_image(file), size))

@@ -259,7 +259,7 @@ class StreamedSynthetic(Streamed):
 
     def pixels(self, scene: Any, textures: jax.Array) -> jax.Array:
         cameras, pattern, body = scene
-        return unpacked(_add_object(*_background(cameras, pattern, self.size), cameras, body)[0])
+        return unpacked(_add_object(*_background(cameras, pattern, self.side), cameras, body)[0])
 
     def true_motion(self, row: int) -> np.ndarray | None:
         scene = self.scene(*self.locate(row))

@@ -124,14 +124,14 @@ class StreamedWorld(Streamed):
         scene, materials, texture_rng, sensor_rng = _draw(split, index, self.length, self.stage)
         chosen = [texture_rng.integers(self._texture_count) for _ in range(raycast.TEXTURES)]
         materials = materials._replace(texture=np.array(chosen, np.int32)[materials.texture])
-        surfaces, slips = raycast.surfaces_of(scene), centre_shifts(scene.cameras) * self.size
+        surfaces, slips = raycast.surfaces_of(scene), centre_shifts(scene.cameras) * self.side
         flaws = sensor.flaws_of(sensor.draw_sensor(sensor_rng, self.length), slips, sensor_rng)
         views = surfaces._replace(to_own=surfaces.to_own[times], focal=surfaces.focal[times])
         return views, jax.tree.map(lambda x: x[times], flaws), materials
 
     def pixels(self, scene: Any, textures: jax.Array) -> jax.Array:
         def frame(view: raycast.Surfaces, flaws: sensor.Flaws, materials: Any) -> jax.Array:
-            clean = raycast.render_frame(view, materials, textures, self.size)
+            clean = raycast.render_frame(view, materials, textures, self.side)
             return sensor.degrade_on_device(flaws, clean)
 
         return jax.vmap(frame, (raycast.Surfaces(0, 0, None, None, None), 0, None))(*scene)

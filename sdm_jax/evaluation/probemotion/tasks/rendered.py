@@ -20,6 +20,7 @@ from sdm_jax.scenes.kubric import output
 from sdm_jax.scenes.synthetic import recipe
 from sdm_jax.scenes.world import truth
 from sdm_jax.sdm.run_readouts import ROTATIONS, TRANSLATIONS
+from sdm_jax.video.images import longer_side
 
 KUBRIC_SOURCE, SYNTHETIC_SOURCE, WORLD_SOURCE = "kubric_probe", "synthetic_probes", "world_probes"
 KUBRIC_FRAMES = 4
@@ -68,7 +69,7 @@ def synthetic(config: ConfigDict, moving: str) -> Task:
         return Example(SYNTHETIC_SOURCE, clip_name(split, index), frames - 1, target)
 
     train, test = ([example(split, i) for i in range(count)] for split, count in counts.items())
-    name, size = f"synthetic_{moving}", config.features.image_size
+    name, size = f"synthetic_{moving}", longer_side(config.features.image_size)
     splits = [Clips(root, split, count, frames, size, fps) for split, count in counts.items()]
     sources, problems = [Synthetic(splits, SYNTHETIC_SOURCE)], [Problem(name, train, test)]
     return Task(name, TOKENS[moving], config.data.frames, sources, problems, COMPONENTS[moving])
@@ -90,7 +91,7 @@ def world(config: ConfigDict, moving: str) -> Task:
     train, test = (examples(split, count) for split, count in counts.items())
     name, root, features = f"world_{moving}", Path(config.data.root).expanduser(), config.features
     splits = [
-        WorldClips(root, split, count, frames, features.image_size, features.fps)
+        WorldClips(root, split, count, frames, longer_side(features.image_size), features.fps)
         for split, count in counts.items()
     ]
     sources, problems = [World(splits, WORLD_SOURCE)], [Problem(name, train, test)]
