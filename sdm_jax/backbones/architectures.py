@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 from ml_collections import ConfigDict
 
 from sdm_jax.backbones.vit import ViT
 from sdm_jax.errors import UserError
+from sdm_jax.video.sizes import height_and_width
 
 
 def _dinov2(width: int, registers: int) -> ViT:
@@ -59,7 +59,7 @@ def with_blocks(name: str, whole: ViT, blocks: Sequence[int] | None) -> ViT:
 
 def patch_grid(features: ConfigDict, vit: ViT) -> tuple[int, int]:
     """Returns the numbers of rows and columns of patches in a frame."""
-    sides = np.broadcast_to(features.image_size, 2).tolist()
+    sides = height_and_width(features.image_size)
     for side in sides:
         if side % vit.patch_size:
             raise UserError(

@@ -27,8 +27,9 @@ from sdm_jax.data.arrays import (
     split_blocks,
 )
 from sdm_jax.errors import UserError, printable
-from sdm_jax.video.images import LazyImage, Size, resize_image
+from sdm_jax.video.images import LazyImage, resize_image
 from sdm_jax.video.reading import at_rate, iter_timed_frames
+from sdm_jax.video.sizes import Size
 
 SAMPLES = 8  # This many arrays are compared with their videos.
 TOLERANCE = 0.2  # The limit of `_difference`. docs/own-data.md gives measured values.

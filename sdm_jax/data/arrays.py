@@ -21,7 +21,7 @@ import safetensors
 
 from sdm_jax.backbones.vit import ViT
 from sdm_jax.errors import UserError, first_line, printable
-from sdm_jax.video.images import Size, height_and_width
+from sdm_jax.video.sizes import Size, height_and_width
 
 SUFFIXES = (".npy", ".safetensors")
 _SAFETENSORS_FLOATS = ("F16", "BF16", "F32", "F64")  # Importing JAX teaches NumPy bfloat16.

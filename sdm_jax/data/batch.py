@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from sdm_jax.video.images import Size, height_and_width
+from sdm_jax.video.sizes import Size, height_and_width
 
 
 class Batch(NamedTuple):

@@ -12,6 +12,7 @@ PARTS = (
     "errors",
     "sdm/readout",
     "video/notices",
+    "video/sizes",
     "video/images",
     "video/containers",
     "video/decoding",

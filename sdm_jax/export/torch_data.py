@@ -17,8 +17,9 @@ from torch import Tensor
 
 from sdm_jax.errors import UserError, named
 from sdm_jax.video.bars import pictures_of
-from sdm_jax.video.images import Size, checked_frames
+from sdm_jax.video.images import checked_frames
 from sdm_jax.video.reading import at_rate, iter_frames, listed_clips
+from sdm_jax.video.sizes import Size
 
 # A video is a file, a folder of images, or uint8 RGB frames [H, W, 3] of any size.
 VideoInput = str | os.PathLike[str] | Iterable[np.ndarray] | Iterable[Tensor]

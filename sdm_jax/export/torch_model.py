@@ -13,7 +13,6 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor, nn
@@ -38,6 +37,7 @@ from sdm_jax.sdm.hub import (
 )
 from sdm_jax.sdm.readout import Readout, check_finite
 from sdm_jax.video.reading import check_window, listed_clips, restarts_at
+from sdm_jax.video.sizes import height_and_width
 
 STATIC_SCENE, STATIC_CAMERA, UNLABELLED = range(3)
 FRAMES_PER_BATCH = 8
@@ -120,7 +120,7 @@ class SDM(nn.Module):
         kept = trained["features"]["projection"]
         self.backbone = ViT(vit).requires_grad_(False)
         self.projection = Projection(channels, kept) if kept else nn.Identity()
-        rows, columns = (np.broadcast_to(self.image_size, 2) // vit.patch_size).tolist()
+        rows, columns = (side // vit.patch_size for side in height_and_width(self.image_size))
         grid = dict(patches=rows * columns, columns=columns, brightness=vit.brightness)
         size = dict(matching=False, warping=False) | trained["model"] | grid
         self.dynamics = Dynamics(kept or channels, SimpleNamespace(**size))
@@ -320,7 +320,7 @@ class SDM(nn.Module):
 
     def features(self, frames: Tensor) -> Tensor:
         """Returns the features [..., N, C] of frames [..., H, W, 3] that `preprocess` has made."""
-        shape = (*np.broadcast_to(self.image_size, 2).tolist(), 3)
+        shape = (*height_and_width(self.image_size), 3)
         if frames.dtype != torch.uint8 or frames.ndim < 4 or frames.shape[-3:] != shape:
             raise UserError(
                 f"The frames are {frames.dtype} {list(frames.shape)}. Give uint8 "

@@ -30,7 +30,7 @@ from sdm_jax.reporting.terminal import columns, rate, with_si_prefix
 from sdm_jax.sdm.variants import refuse_variant
 from sdm_jax.sdm.workload import SdmWorkload
 from sdm_jax.training.sharding import microbatch_size
-from sdm_jax.video.images import height_and_width
+from sdm_jax.video.sizes import height_and_width
 
 OURS, WITH_BACKBONE = "sdm_jax", "sdm_jax with the backbone"
 # These stand here, and not in `torch_jobs`, so that this process never imports PyTorch.

@@ -18,7 +18,7 @@ from sdm_jax.performance import counting, h100
 from sdm_jax.reporting.terminal import stage
 from sdm_jax.training.sharding import microbatch_size
 from sdm_jax.training.workload import Workload, device_bytes
-from sdm_jax.video.images import longer_side
+from sdm_jax.video.sizes import longer_side
 
 CORES = 64
 

@@ -23,7 +23,7 @@ from ml_collections import ConfigDict
 
 from sdm_jax.labels import Label
 from sdm_jax.scenes.synthetic.recipe import TRAINING_KINDS
-from sdm_jax.video.images import Size, height_and_width, longer_side
+from sdm_jax.video.sizes import Size, height_and_width, longer_side
 
 SCENES_PER_SEED = 2**48  # Runs with different seeds share no training scene.
 

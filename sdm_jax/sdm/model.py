@@ -54,7 +54,6 @@ class SDM(nn.Module):
 
     Attributes:
         channels: The number of feature channels, C.
-        grid: The rows and columns of the N patches.
         width: The width D of the tokens and of the fused maps.
         heads: The number of attention heads.
         extractor_depth: The number of blocks in each extractor.
@@ -64,10 +63,10 @@ class SDM(nn.Module):
         flash: Whether the predictors use cuDNN attention.
         remat: Whether the predictors' activations are computed again for the gradient.
         unroll: The number of transitions in each iteration of a scan.
+        grid: The rows and columns of the N patches.
     """
 
     channels: int
-    grid: tuple[int, int] = (16, 16)
     width: int = 768
     heads: int = 12
     extractor_depth: int = 4
@@ -78,6 +77,7 @@ class SDM(nn.Module):
     flash: bool = False
     remat: bool = False
     unroll: int = 1
+    grid: tuple[int, int] = (16, 16)
 
     def setup(self) -> None:
         self.initial_primary = self.param("initial_primary", TOKEN_INIT, (self.width,))

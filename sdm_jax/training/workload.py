@@ -29,7 +29,7 @@ class Workload(abc.ABC):
         """`parts` are a subclass's further arguments, which `changed` passes on."""
         self.config, self._devices, self._parts = config, devices, parts
         self.mesh = sharding.make_mesh(
-            config.mesh.fsdp, config.batch_size, config.speed.accumulate, devices
+            config.mesh.fsdp, config.batch_size, config.speed.accumulate, among=devices
         )
         self.accumulate = sharding.microbatches(config, self.mesh.size)
         settings = {**config.optimizer, **getattr(self, "optimizer_settings", {})}  # as a task's

@@ -11,7 +11,8 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 from PIL import Image, ImageFilter
 
-from sdm_jax.video.images import Size, resize
+from sdm_jax.video.images import resize
+from sdm_jax.video.sizes import Size
 
 BAR_FRAMES = 8  # Bars must stay in place for this many frames.
 BAR_WIDTHS = (0.02, 0.38)  # the least and the most of a side that one bar takes

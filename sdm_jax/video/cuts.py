@@ -31,8 +31,9 @@ from PIL import Image
 from sdm_jax.errors import UserError
 from sdm_jax.video.bars import likely_box, with_boxes
 from sdm_jax.video.decoding import DecodedFrame
-from sdm_jax.video.images import LazyImage, Size, resize
+from sdm_jax.video.images import LazyImage, resize
 from sdm_jax.video.reading import iter_timed_frames
+from sdm_jax.video.sizes import Size
 
 THUMBNAIL = (192, 108)  # pixels; the flow is found at half this size
 STEP = 0.15  # The picture is followed in steps of at least this many seconds.

@@ -23,6 +23,7 @@ from PIL import ExifTags, Image
 
 from sdm_jax.errors import UserError
 from sdm_jax.video.notices import ASSUMED_FPS, Notices, as_user_error
+from sdm_jax.video.sizes import Size, height_and_width
 
 IMAGE_SUFFIXES = (
     *(".apng", ".avif", ".bmp", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp"),
@@ -31,7 +32,6 @@ MAX_SIDE = 8192  # This limit is in pixels. A small file can claim frames that f
 
 # Most frames are never picked, so the conversion to RGB waits until it is called for.
 LazyImage = Callable[[], Image.Image]
-Size = int | Sequence[int]  # in pixels: the side of a square, or a height and a width
 
 _EXIF_TRANSPOSES = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -227,16 +227,6 @@ def check_frame_size(path: str | os.PathLike[str], width: int, height: int) -> N
             f"{path}: {width}x{height} is past the limit of {MAX_SIDE} pixels a side. "
             "Scale it down first."
         )
-
-
-def height_and_width(size: Size) -> tuple[int, int]:
-    height, width = np.broadcast_to(size, 2).tolist()
-    return height, width
-
-
-def longer_side(size: Size) -> int:
-    """Returns the side at which a scene is rendered. It is then resized whole, as a video is."""
-    return max(height_and_width(size))
 
 
 def resize_image(image: Image.Image, size: Size) -> Image.Image:

@@ -17,12 +17,12 @@ from sdm_jax.video.images import (
     IMAGE_SUFFIXES,
     MAX_SIDE,
     LazyImage,
-    Size,
     lazy_images,
     list_images,
     resize_image,
 )
 from sdm_jax.video.notices import ASSUMED_FPS, as_user_error, silenced
+from sdm_jax.video.sizes import Size
 
 MAX_FPS = 1000
 # Frames may be this many seconds apart. One wild timestamp would otherwise repeat one without end.

@@ -88,7 +88,7 @@ def test_noise_is_unknown_and_has_no_numbers_and_a_fast_pan_is_read_in_steps(mod
     read = list(shots.read_videos(model, map(shots.Video, [dark, fast])))
     (unknown,), (pan,) = (shots.rows_of(model, x) for x in read)
     assert (unknown["camera"], unknown["objects"], unknown["pan"]) == ("unknown", "unknown", None)
-    assert np.isnan(shots.motions(model.probes, read[0].arrays)["camera"]).all()
+    assert np.isnan(model.motions(read[0].arrays)["camera"]).all()
     assert (read[1].arrays["steps"] > 1).all()
     assert (pan["moves"], pan["objects"], pan["steadiness"]) == ("pan_right", "still", "smooth")
     assert pan["pan"] == pytest.approx(1.8, rel=0.02)

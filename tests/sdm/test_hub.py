@@ -8,7 +8,7 @@ BEHIND_A_PROXY = """
 import pytest
 from sdm_jax.backbones import loading
 from sdm_jax.errors import UserError
-from sdm_jax.sdm.exported import hub
+from sdm_jax.sdm import hub
 
 assert loading._find("owner/cached", "config.json").read_text() == "cached"
 assert (hub.fetch("owner/cached") / "config.json").read_text() == "cached"

@@ -37,4 +37,6 @@ def test_an_affine_map_is_recovered_and_noise_is_shrunk_to_the_mean():
     weight, bias = affine_map(tokens[:100], targets[:100], (tokens[100:200], targets[100:200]))
     exact, noise = (tokens[200:] @ weight + bias).T
     np.testing.assert_allclose(exact, targets[200:, 0], atol=0.1)
-    assert np.abs(noise - 5).max() < 0.6
+    with_bias = np.column_stack([tokens, np.ones(400)])
+    unshrunk = with_bias[200:] @ np.linalg.lstsq(with_bias[:100], targets[:100, 1])[0]
+    assert np.abs(noise - 5).mean() < np.abs(unshrunk - 5).mean() / 2

@@ -289,7 +289,7 @@ def test_a_wild_timestamp_is_refused(tmp_path, refused):
 @pytest.mark.parametrize(
     ("name", "value"),
     [("fps", value) for value in [0, -1, math.nan, math.inf, "2", None]]
-    + [("size", value) for value in [0, -1, 22.4, 8193, (224, 224)]],
+    + [("size", value) for value in [0, -1, 22.4, 8193, (224, 0), (8, 8, 8)]],
 )
 def test_bad_arguments_are_named(tmp_path, refused, name, value):
     refused(tmp_path / "a.mp4", f"{name} is ", **{name: value})

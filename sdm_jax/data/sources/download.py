@@ -15,8 +15,8 @@ from sdm_jax.data.sources import folder
 from sdm_jax.data.sources.source import Video, fingerprint, fingerprint_files
 from sdm_jax.errors import AbsentError, UserError
 from sdm_jax.video import images
-from sdm_jax.video.images import Size
 from sdm_jax.video.reading import MAX_GAP, pick_by_time
+from sdm_jax.video.sizes import Size
 
 log = logging.getLogger(__name__)
 

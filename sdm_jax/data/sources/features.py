@@ -18,7 +18,7 @@ from sdm_jax.data.arrays import SUFFIXES, Conversion, open_array
 from sdm_jax.data.sources.folder import find_videos, walk
 from sdm_jax.data.sources.source import Source, Video, fingerprint_files, in_threads
 from sdm_jax.errors import UserError, printable
-from sdm_jax.video.images import Size
+from sdm_jax.video.sizes import Size
 
 log = logging.getLogger(__name__)
 

@@ -23,7 +23,7 @@ from sdm_jax.scenes import targets
 from sdm_jax.scenes.kubric import output
 from sdm_jax.scenes.kubric.scenes import Assets, Blender, Scenes
 from sdm_jax.scenes.synthetic.recipe import PROBE_SPLITS, label_of
-from sdm_jax.video.images import longer_side
+from sdm_jax.video.sizes import longer_side
 
 TRAINING_SPLITS = ("train", "validation")
 

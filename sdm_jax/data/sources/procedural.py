@@ -20,7 +20,8 @@ from sdm_jax.scenes.synthetic.raycast import StreamedSynthetic
 from sdm_jax.scenes.synthetic.recipe import label_of
 from sdm_jax.scenes.world import layout, truth
 from sdm_jax.scenes.world.clips import StreamedWorld
-from sdm_jax.video.images import IMAGE_SUFFIXES, Size, list_images, longer_side, resize
+from sdm_jax.video.images import IMAGE_SUFFIXES, list_images, resize
+from sdm_jax.video.sizes import Size, longer_side
 
 Split = TypeVar("Split", bound=ClipFolder)
 

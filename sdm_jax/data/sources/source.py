@@ -14,7 +14,7 @@ from ml_collections import ConfigDict
 from tqdm import tqdm
 
 from sdm_jax.labels import Label
-from sdm_jax.video.images import Size
+from sdm_jax.video.sizes import Size
 
 if TYPE_CHECKING:
     from sdm_jax.backbones.backbone import Backbone

@@ -36,8 +36,8 @@ from sdm_jax.errors import UserError, named_damage
 from sdm_jax.labels import Label
 from sdm_jax.scenes.kubric.output import Motion
 from sdm_jax.video import images
-from sdm_jax.video.images import Size
 from sdm_jax.video.reading import pick_by_time
+from sdm_jax.video.sizes import Size
 
 Record = Callable[[], bytes]  # Calling it reads one record, and is safe from any thread.
 

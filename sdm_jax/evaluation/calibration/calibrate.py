@@ -95,8 +95,12 @@ def _scenes(config: ConfigDict, run: Encoder) -> list[dict[str, Examples]]:
 
 def _linear(train: Examples, validation: Examples, about: dict[str, Any]) -> Readout:
     """Fits a linear readout, which reads learned tokens as well as a network does."""
-    # A linear readout of the camera gives how the scene moves, which is the inverse motion.
-    target = own_motion if about["of"] == "camera" else np.asarray
+
+    def target(motion: np.ndarray) -> np.ndarray:
+        """A linear readout of the camera gives the inverse of its motion, in radians."""
+        to_radians = np.array([1, 1, 1, *np.radians([1, 1, 1])])
+        return own_motion(motion * to_radians) * to_radians if about["of"] == "camera" else motion
+
     held_out = validation.tokens, target(validation.motion)
     return Readout(*ridge.affine_map(train.tokens, target(train.motion), held_out), about)
 

@@ -18,7 +18,8 @@ from sdm_jax.scenes.world.clips import render_clip
 from sdm_jax.sdm.matching import fields
 from sdm_jax.sdm.model import SDM, Params, Tokens
 from sdm_jax.sdm.trained import Encoder
-from sdm_jax.video.images import longer_side, resize
+from sdm_jax.video.images import resize
+from sdm_jax.video.sizes import longer_side
 
 BATCH = 8  # The model reads this many clips at a time.
 # Swapping left and right multiplies the columns of a motion by these signs.

@@ -16,8 +16,8 @@ from scipy.spatial.transform import Rotation
 from sdm_jax.errors import UserError
 from sdm_jax.labels import Label
 from sdm_jax.video import images
-from sdm_jax.video.images import Size
 from sdm_jax.video.reading import pick_by_time
+from sdm_jax.video.sizes import Size
 
 # A pose that varies by less than this, in world units or roughly in radians, counts as still. It is
 # not 0, because objects at rest in a simulation tremble.

@@ -7,6 +7,8 @@ import pytest
 
 import sdm_jax
 from sdm_jax.errors import UserError
+from sdm_jax.evaluation.calibration import calibrate
+from sdm_jax.evaluation.calibration.examples import Examples
 from sdm_jax.main import main
 from sdm_jax.sdm import run_readouts
 from tests.helpers import figures, flags, on_one_device, write_video, write_videos
@@ -120,3 +122,12 @@ def test_it_streams_draws_figures_plans_and_is_probed(root, run, tmp_path, capsy
     assert main(["plan", *arguments, "--json"]) == 0
     out = capsys.readouterr().out
     assert all(x in out for x in ("world_camera", '"matching"', '"primary fit"', '"warping"'))
+
+
+def test_a_linear_readout_gives_back_the_motion_that_its_tokens_hold():
+    rng = np.random.default_rng(0)
+    motion = rng.normal(size=(300, 6)) * [0.02, 0.02, 0.02, 2, 2, 2]  # The angles are in degrees.
+    held = Examples(motion @ rng.normal(size=(6, 16)), motion)
+    for of in ("camera", "object"):
+        error = calibrate._linear(held, held, dict(of=of))(held.tokens) - motion
+        assert (error.std(axis=0) < 0.1 * motion.std(axis=0)).all()

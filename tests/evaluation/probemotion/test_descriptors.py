@@ -34,7 +34,7 @@ def setup(tmp_path_factory):
 def untrained(setup, monkeypatch):
     *_, store = setup
     monkeypatch.setattr(descriptors, "BATCH", 2)
-    model = SDM(store.fields[1].size, 32, 2, 1, 1, dtype="float32")
+    model = SDM(store.fields[1].size, 32, 2, 1, 1, dtype="float32", grid=(4, 4))
     return model, op_by_op(lambda key: init_params(model, key), jax.random.key(0))
 
 

@@ -20,7 +20,7 @@ from sdm_jax.scenes.kubric import output
 from sdm_jax.scenes.synthetic import recipe
 from sdm_jax.scenes.world import truth
 from sdm_jax.sdm.run_readouts import ROTATIONS, TRANSLATIONS
-from sdm_jax.video.images import longer_side
+from sdm_jax.video.sizes import longer_side
 
 KUBRIC_SOURCE, SYNTHETIC_SOURCE, WORLD_SOURCE = "kubric_probe", "synthetic_probes", "world_probes"
 KUBRIC_FRAMES = 4
