@@ -7,13 +7,13 @@ from sdm_jax.config import load_config
 from sdm_jax.main import main
 from sdm_jax.scenes.synthetic.raycast import StreamedSynthetic
 from sdm_jax.video.images import resize
-from tests.helpers import figures, flags, write_video
+from tests.helpers import HALF_MODEL, figures, flags, write_video
 from tests.models import in_pytorch
 
 
 def test_a_run_with_oblong_frames_trains_resumes_probes_and_exports(tmp_path):
     work, out = tmp_path / "work", tmp_path / "export"
-    overrides = {"features.image_size": "16,32", "data.root": tmp_path / "data"}
+    overrides = {"features.image_size": "16,32", "data.root": tmp_path / "data"} | HALF_MODEL
     run = ["--config=smoke", f"--workdir={work}", *flags(overrides)]
     assert main([*run, "--config.steps=6"]) == 0 and main(run) == 0
     first, *_, last = figures(work)
