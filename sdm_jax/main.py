@@ -80,6 +80,7 @@ def _run(arguments: Sequence[str]) -> int:
     overrides, others = split_overrides(arguments)
     options = parse(others)
     command = options.pop("command")
+    process.keep_freed_memory()
     if (name := options.get("config")) is not None:
         options["config"] = load_config(name, overrides)
         if options.get("workdir", "") is None:

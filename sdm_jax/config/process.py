@@ -21,12 +21,11 @@ log = logging.getLogger(__name__)
 
 
 def set_up(config: ConfigDict) -> None:
-    """Sets the XLA flags that a config asks for, and makes the C allocator keep large buffers."""
+    """Sets the XLA flags that a config asks for."""
     _warn_of_two_cudas()
     given = os.getenv("XLA_FLAGS", "")  # XLA reads them when the first device is used.
     wanted = (flag for key, flags in XLA_FLAGS.items() if config.get(key) for flag in flags)
     os.environ["XLA_FLAGS"] = " ".join([given, *(x for x in wanted if x not in given)]).strip()
-    keep_freed_memory()
 
 
 def keep_freed_memory() -> None:

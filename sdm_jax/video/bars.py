@@ -136,7 +136,10 @@ def _bar(detail: np.ndarray) -> float:
     count, sides = detail.shape[1], np.stack([detail[0], detail[0, ::-1]])
     # A step shows in the lines on both sides of it, and the two bars may differ by a line.
     edges = np.maximum(sides[:, :-1], sides[:, 1:]).min(axis=0)
-    for line in np.flatnonzero(edges[: round(BAR_WIDTHS[1] * count)] > _EDGE_DETAIL):
+    # A third of each bar is bare, so most frames have no line to try.
+    bare = np.count_nonzero(detail.max(axis=0) < _BAR_DETAIL)
+    widest = min(round(BAR_WIDTHS[1] * count), 3 * bare // 2 + 2)
+    for line in np.flatnonzero(edges[:widest] > _EDGE_DETAIL):
         near = edges[line : line + 4]  # Compression rings before the edge.
         peak = line + np.argmax(near > near.max() / 2)
         is_sharp = line >= 3 and edges[peak] > 3 * sides[:, line - 2].max()
