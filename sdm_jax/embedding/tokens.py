@@ -69,7 +69,8 @@ class Entry(NamedTuple):
         """Writes the .npz with these arrays, atomically."""
         about: dict[str, Any] = self.origin._asdict() | dict(model=self.model, probes=self.probes)
         del about["tokens"]
-        np.savez(buffer := io.BytesIO(), format=folder.FORMAT_VERSION, **about | arrays)
+        about |= arrays
+        np.savez(buffer := io.BytesIO(), format=folder.FORMAT_VERSION, **about)
         write_atomically(self.path, buffer.getvalue())
 
     def replace_table(self, table: bytes | None) -> None:

@@ -173,7 +173,7 @@ def _encoded(clip: RenderedClip | WorldClip) -> bytes:
     arrays = vars(clip) | dict(depth=np.float16(clip.depth), label=np.uint8(clip.label))
     with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
         for name, array in arrays.items():
-            np.save(member := io.BytesIO(), array, allow_pickle=False)
+            np.save(member := io.BytesIO(), np.asarray(array), allow_pickle=False)
             # A ZipInfo has a fixed date, so equal clips give equal bytes.
             entry = zipfile.ZipInfo(f"{name}.npy")
             archive.writestr(entry, member.getvalue(), zipfile.ZIP_DEFLATED, compresslevel=1)

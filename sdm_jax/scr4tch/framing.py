@@ -8,6 +8,7 @@ from PIL import Image
 
 from sdm_jax.scr4tch.cues import SHRINK
 from sdm_jax.video.images import resize_image
+from sdm_jax.video.sizes import Size
 
 SCENE_PIXELS = 256 * 144  # The scene of a whole frame has at most about this many pixels.
 MIN_SIDE, MAX_SIDE = 32, 1152  # Its sides stay within these, even if that stretches a thin frame.
@@ -44,6 +45,6 @@ def middle_square(image: np.ndarray) -> np.ndarray:
     return image[top : top + side, left : left + side]
 
 
-def square(image: np.ndarray, size: int) -> np.ndarray:
+def square(image: np.ndarray, size: Size) -> np.ndarray:
     """Crops a uint8 image [H, W, 3] to its central square and resizes it to [size, size, 3]."""
     return np.array(resize_image(Image.fromarray(middle_square(image)), size))

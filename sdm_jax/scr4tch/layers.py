@@ -42,7 +42,7 @@ class Transformer(nn.Module):
         layout = [x.shape[:2] for x in groups]
         x = jnp.concatenate([x.reshape(-1, x.shape[-1]) for x in groups]).astype(jnp.float32)
         visible = visible | jnp.eye(len(x), dtype=bool)
-        cycle = [layout, [(1, len(x))]] if self.alternate else [[(1, len(x))]]
+        cycle: list[Any] = [layout, [(1, len(x))]] if self.alternate else [[(1, len(x))]]
         masks = [_masks(visible, views) for views in cycle]
         block = nn.remat(Block) if self.remat else Block
         if self.is_initializing() or self.depth <= UNROLLED or self.depth % len(cycle):
@@ -50,7 +50,7 @@ class Transformer(nn.Module):
                 layer = block(self.heads, self.dtype, 1 / (2 * i + 2), name=f"block{i}")
                 x = layer(x, masks[i % len(cycle)])
         else:
-            apply = block(self.heads, self.dtype, parent=None).apply
+            apply: Any = block(self.heads, self.dtype, parent=None).apply
 
             def one_cycle(x: jax.Array, weights: Any) -> tuple[jax.Array, None]:
                 for own, mask in zip(weights, masks, strict=True):

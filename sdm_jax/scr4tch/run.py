@@ -28,6 +28,7 @@ from sdm_jax.training.run import Record, Run, Start
 from sdm_jax.training.workdir import ANOTHER, saved_step
 from sdm_jax.video.cuts import MarkedVideo
 from sdm_jax.video.reading import iter_frames
+from sdm_jax.video.sizes import Size
 
 # A change to any of these makes another run.
 FIXED = (
@@ -87,11 +88,11 @@ class SquareVideos(Folder):
     def _video(self, path: Path, files: list[Path]) -> Video:
         video = super()._video(path, files)
 
-        def frames(fps: float, size: int) -> Iterator[np.ndarray]:
+        def frames(fps: float, size: Size) -> Iterator[np.ndarray]:
             whole = iter_frames(path, fps, None, source_fps=self.source_fps)
             return (square(frame, size) for frame in whole)
 
-        def marked(fps: float, size: int) -> Iterator[tuple[np.ndarray, float | None]]:
+        def marked(fps: float, size: Size) -> Iterator[tuple[np.ndarray, float | None]]:
             whole = MarkedVideo(path, fps, None, self.source_fps)
             return ((square(frame, size), cut) for frame, cut in whole)
 

@@ -27,7 +27,7 @@ def affine_map(
     weights = _weights((tokens - mean) / scale, targets - centre) / scale[:, None]
     errors = np.square((validation[0] - mean) @ weights + centre - validation[1]).mean(axis=1)
     best = weights[errors.argmin(axis=0), :, np.arange(len(centre))].T
-    return np.ascontiguousarray(best, np.float32), np.float32(centre - mean @ best)
+    return np.ascontiguousarray(best, np.float32), (centre - mean @ best).astype(np.float32)
 
 
 def probe_errors(

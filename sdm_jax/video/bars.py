@@ -42,7 +42,7 @@ def without_captions(before: np.ndarray | None, frame: np.ndarray) -> np.ndarray
     if before is None:
         return frame
     greys = np.array([Image.fromarray(x).convert("L") for x in (before, frame)], np.float32)
-    old, new = np.stack(np.gradient(greys, axis=(1, 2)), axis=1)  # each [2, H, W]
+    old, new = np.array(np.gradient(greys, axis=(1, 2))).swapaxes(0, 1)  # each [2, H, W]
     contrast, change, margin = np.abs(new), np.abs(new - old), round(CAPTIONS * len(frame))
     faint = contrast > _FAINT_EDGE
     # An edge along the motion looks still too, so each direction is judged by itself.

@@ -95,7 +95,7 @@ def iter_timed_frames(
     _check_rate(path, "fps", fps)
     sides = size if isinstance(size, tuple | list) and len(size) == 2 else [size]
     if size is not None and not all(
-        isinstance(x, numbers.Integral) and 1 <= x <= MAX_SIDE for x in sides
+        isinstance(x, numbers.Integral) and 1 <= int(x) <= MAX_SIDE for x in sides
     ):
         raise UserError(
             f"{path}: size is {size!r}. Give a whole number from 1 to {MAX_SIDE}, two of them, "

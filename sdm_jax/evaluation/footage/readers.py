@@ -6,6 +6,7 @@ the "object" [T - 1, 2 or 3].
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import cv2
 import numpy as np
@@ -65,7 +66,7 @@ def untrained_matching(model: Encoder) -> Reader:
 
 
 def _rigid_fit(
-    positions: np.ndarray, flow: np.ndarray, error: np.ndarray
+    positions: np.ndarray, flow: np.ndarray, error: Any
 ) -> tuple[np.ndarray, np.ndarray]:
     """Fits the camera's motion [6] to a flow, and takes the object's [2] from what is left.
 

@@ -83,7 +83,7 @@ def whole_video_scores(model: Trained, videos: Iterable[Labelled]) -> list[Compa
             guesses = window.scene.masks[view], expit(window.estimate.mask_logits[view])
             images = (Image.fromarray(np.asarray(x)) for x in guesses)
             enlarged = (x.resize(true.shape[::-1], Image.Resampling.BILINEAR) for x in images)
-            rows.append([true.ravel(), *(np.ravel(x) > 0.5 for x in enlarged)])
+            rows.append([true.ravel(), *(np.asarray(x).ravel() > 0.5 for x in enlarged)])
     return _compared("mask", *map(np.concatenate, zip(*rows, strict=True)))
 
 

@@ -4,6 +4,7 @@ import itertools
 import json
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from ml_collections import ConfigDict
 
@@ -88,7 +89,7 @@ def _write(folder: Path, model: Trained, metrics: page.Metrics, results: Sequenc
     write_atomically(folder / SCORES, json.dumps(content, indent=1).encode())
     about = absolute(folder).name, model.config, model.step, metrics
     sections = itertools.groupby(results, lambda result: result.data)
-    formats = dict(number=_format_number, baselines=_format_baselines)
+    formats: dict[str, Any] = dict(number=_format_number, baselines=_format_baselines)
     page.write(folder / REPORT, TEMPLATE, *about, results_by_data=sections, **formats)
 
 
