@@ -9,7 +9,7 @@ from ml_collections import ConfigDict
 
 from sdm_jax.backbones.architectures import map_shape
 from sdm_jax.backbones.backbone import Backbone
-from sdm_jax.config import chosen_keys
+from sdm_jax.config import chosen_keys, flatten
 from sdm_jax.data.feeds import host_bytes
 from sdm_jax.performance import bench_sdm, counting, plan, timing
 from sdm_jax.sdm.workload import SdmWorkload
@@ -20,13 +20,14 @@ DEVICE_SHARE, CPU_SHARE = 0.9, 0.3
 # A step that would fit with this many times the bytes of its maps is not worth tracing.
 SURELY_FITS = 4_000
 SLOW_FLOPS = 50e9  # A CPU is too slow for a model that needs more for each clip.
-SLOW_EVAL_CLIPS = 8
+# On such a CPU, the default evaluations and readouts would each add hours to a short trial.
+LESS_WORK = {"eval_at_start": False, "eval_clips": 8, "readouts.fit": False}
 
 log = logging.getLogger(__name__)
 
 
 def fit_to_devices(config: ConfigDict, earlier: dict[str, Any] | None, backbone: Backbone) -> None:
-    """Sets `speed.accumulate` and, on a slow CPU, the evaluation, unless the user has set them.
+    """Sets `speed.accumulate` and, on a slow CPU, the keys in LESS_WORK, unless the user has.
 
     Args:
         config: A config whose feed is settled.
@@ -49,9 +50,11 @@ def fit_to_devices(config: ConfigDict, earlier: dict[str, Any] | None, backbone:
     if jax.default_backend() != "cpu":
         return
     if (flops := sum(counting.flops_per_clip(workload).values())) > SLOW_FLOPS:
-        fewer = dict(eval_at_start=False, eval_clips=SLOW_EVAL_CLIPS)
-        for key in fewer.keys() - chosen:
-            config[key] = earlier["config"][key] if earlier else fewer[key]
+        values = flatten(earlier["config"]) if earlier else LESS_WORK
+        unset = {key: values[key] for key in LESS_WORK if key not in chosen}
+        config.update_from_flattened_dict(unset)
+        for key, value in unset.items():
+            log.info("On this CPU, config.%s is %s unless you set it.", key, value)
         _warn_of_time(config, flops)
 
 

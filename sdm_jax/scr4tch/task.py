@@ -96,8 +96,8 @@ class Scr4tchTask:
             return dict(loss=loss, **terms)
 
         microbatch_size = config.batch_size // sharding.microbatches(config, self._mesh.size)
-        means = held_out.mean_losses(clips, microbatch_size, self._read, losses)
-        return {f"held_out_{name}": mean for name, mean in means.items()}
+        found = held_out.for_each_clip(clips, microbatch_size, self._read, losses)
+        return {f"held_out_{name}": float(x.mean()) for name, x in found.items()}
 
     def _choose(self, step: int, slot: int) -> Chosen:
         """Picks the clip for one slot of a step's batch. The same seed picks the same clip."""

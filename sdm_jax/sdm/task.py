@@ -74,7 +74,9 @@ class SdmTask:
         config, model, size = self._config, self.learner.model, self._config.batch_size
         windows = [self.sampler.window(*divmod(i, size)) for i in range(PRIOR_CLIPS)]
         first_frames = jax.jit(self.learner.first_frames)
-        features = self._measure(lambda x: dict(f=first_frames(x, *self.constants)), windows)["f"]
+        features = self._measure(
+            lambda x: dict(f=first_frames(x, *self.constants)), windows, "Fitting the priors"
+        )["f"]
         axes = priors.principal_axes(features, model.width, model.grid[1])
         axes = multihost_utils.broadcast_one_to_all(axes)  # Hosts may round differently.
         params = op_by_op(self.init, jax.random.key(config.seed))
@@ -148,9 +150,11 @@ class SdmTask:
         """Returns each clip's losses and tokens."""
         return self._measure(lambda x: self._diagnose(params, x, *self.constants), windows)
 
-    def _measure(self, measure: Callable, windows: Sequence[Window]) -> dict[str, np.ndarray]:
+    def _measure(
+        self, measure: Callable, windows: Sequence[Window], title: str = "Evaluating"
+    ) -> dict[str, np.ndarray]:
         size = max(self._config.batch_size // self._config.speed.accumulate, 2)
-        return held_out.for_each_clip(windows, size, self._read, measure)
+        return held_out.for_each_clip(windows, size, self._read, measure, title)
 
     def _read(
         self, window: Callable[[int, int], Window], steps: range, batch_size: int

@@ -8,19 +8,11 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
+from tqdm import tqdm
+
+from sdm_jax.training import hosts
 
 Choice = TypeVar("Choice")
-
-
-def mean_losses(
-    clips: Sequence[Choice],
-    batch_size: int,
-    read: Callable[[Callable[[int, int], Choice], range, int], Generator[Any]],
-    losses: Callable[[Any], Mapping[str, jax.Array]],
-) -> dict[str, float]:
-    """Returns the mean of each loss over `clips`. The arguments are those of `for_each_clip`."""
-    values = for_each_clip(clips, batch_size, read, losses)
-    return {name: float(x.mean()) for name, x in values.items()}
 
 
 def for_each_clip(
@@ -28,6 +20,7 @@ def for_each_clip(
     batch_size: int,
     read: Callable[[Callable[[int, int], Choice], range, int], Generator[Any]],
     measure: Callable[[Any], Mapping[str, jax.Array]],
+    title: str = "Evaluating",
 ) -> dict[str, np.ndarray]:
     """Returns named arrays with one row for each clip, or nothing if there are no clips.
 
@@ -36,6 +29,7 @@ def for_each_clip(
         batch_size: The last batch is filled up with the first clips again, which do not count.
         read: Yields batches, given the clip for each step and slot, the steps and the batch size.
         measure: Gives each named array [B, ...] of a batch.
+        title: Names the progress bar, which appears if the work is slow.
     """
     if not clips:
         return {}
@@ -45,5 +39,7 @@ def for_each_clip(
 
     steps = range(math.ceil(len(clips) / batch_size))
     with contextlib.closing(read(clip_at, steps, batch_size)) as batches:
-        rows = [multihost_utils.process_allgather(measure(x), tiled=True) for x in batches]
+        slow: Any = dict(unit="batch", delay=5, leave=False, disable=not hosts.is_first())
+        shown = tqdm(batches, title, len(steps), **slow)
+        rows = [multihost_utils.process_allgather(measure(x), tiled=True) for x in shown]
     return {name: np.concatenate([row[name] for row in rows])[: len(clips)] for name in rows[0]}

@@ -52,3 +52,12 @@ def test_a_slow_cpu_is_told_the_time_and_evaluates_less(monkeypatch, caplog):
     config = fitted(smoke(batch_size=8, steps=2**31 - 1, eval_clips=20))
     assert (config.eval_at_start, config.eval_clips) == (False, 20)
     assert "and the run" in caplog.text and "configs/quick.py" in caplog.text
+
+
+@pytest.mark.parametrize("chosen", [{}, {"readouts.fit": True}])
+def test_a_slow_cpu_fits_readouts_only_if_asked(monkeypatch, untraced, chosen):
+    monkeypatch.setattr(sizing, "SLOW_FLOPS", -1)
+    monkeypatch.setattr(sizing, "_warn_of_time", lambda *_: None)
+    tiny = {"features.backbone": "random", "data.feed": "frames", "features.dtype": "float32"}
+    monkeypatch.setattr(sizing, "SURELY_FITS", float("inf"))
+    assert fitted(load_config("sdm", tiny | chosen)).readouts.fit == bool(chosen)
