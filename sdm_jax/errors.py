@@ -2,11 +2,15 @@
 
 import contextlib
 import re
+import zipfile
+import zlib
 from collections.abc import Iterator
 
 ANY_COMMAND = "Stop other programs that use it, or choose a smaller batch, model or image size."
 # What the reader of a parsed file raises when a field is missing, or has another type.
 MALFORMED = (AttributeError, LookupError, TypeError, ValueError)
+# Reading any file may also raise these. The last three are from an .npz that is cut or damaged.
+UNREADABLE = (*MALFORMED, OSError, EOFError, zipfile.BadZipFile, zlib.error)
 # Control characters, line separators, overrides of the writing direction, and undecodable bytes.
 # Other odd spaces and joiners are part of ordinary names, such as macOS's screen recordings.
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -39,9 +43,9 @@ def named_damage(message: str, *others: type[Exception]) -> Iterator[None]:
 
     Args:
         message: Names the file, and says how to replace it.
-        others: What the file's library raises, beyond OSError and the errors in MALFORMED.
+        others: What the file's library raises, beyond the errors in UNREADABLE.
     """
-    damage: tuple[type[Exception], ...] = (OSError, *MALFORMED, *others)
+    damage: tuple[type[Exception], ...] = (*UNREADABLE, *others)
     try:
         yield
     except UserError:

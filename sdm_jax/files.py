@@ -4,15 +4,18 @@ import contextlib
 import errno
 import glob
 import hashlib
+import io
 import logging
 import os
 import tempfile
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
-from sdm_jax.errors import UserError, first_line
+import numpy as np
+
+from sdm_jax.errors import UserError, first_line, named_damage
 
 RECEIPTS = ".sdm-written"  # This folder has an empty file NAME.HASH for each output beside it.
 _BUCKET_CLIENTS = ("gcsfs.", "aiohttp.", "google.auth.", "google.api_core.")
@@ -61,6 +64,24 @@ def on_disk(path: str | Path) -> Iterator[Path]:
     with tempfile.NamedTemporaryFile(buffering=0) as copy:
         Path(copy.name).write_bytes(as_path(path).read_bytes())
         yield Path(copy.name)
+
+
+def read_tensors(path: str | Path, damaged: str) -> tuple[dict[str, str], dict[str, np.ndarray]]:
+    """Returns a safetensors file's metadata and arrays, or raises UserError(`damaged`)."""
+    import safetensors.numpy  # A bare accelerator image lacks it.
+
+    with (
+        named_damage(damaged, safetensors.SafetensorError),
+        on_disk(path) as local,
+        safetensors.safe_open(local, framework="numpy") as file,
+    ):
+        return file.metadata() or {}, safetensors.numpy.load_file(local)
+
+
+def npz_bytes(**arrays: Any) -> bytes:
+    """Returns the content of an uncompressed .npz file."""
+    np.savez(buffer := io.BytesIO(), **arrays)
+    return buffer.getvalue()
 
 
 def is_storage_error(error: BaseException) -> bool:

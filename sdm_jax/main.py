@@ -13,14 +13,17 @@ from typing import Any
 from sdm_jax.commands.arguments import parse, split_overrides
 from sdm_jax.config import load_config, process
 from sdm_jax.errors import UserError, first_line, named_exhaustion
-from sdm_jax.training.paths import check_for_checkpoints
 
 # These read no data, and run where tqdm and the data libraries are not installed.
 WITHOUT_DATA = ("plan", "bench", "profile", "tune")
 # These start without JAX. `similar` turns the compile cache on if it has to run a model.
 WITHOUT_JAX = ("similar", "table")
 # These modules have a function for each of their commands. Any other command is its module's `run`.
-SHARED_MODULES = dict(training=("render", "extract", "train", "probe"), performance=WITHOUT_DATA)
+SHARED_MODULES = dict(
+    training=("render", "extract", "train", "probe"),
+    videos=("embed", "tag", "label"),
+    performance=WITHOUT_DATA,
+)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -86,8 +89,6 @@ def _run(arguments: Sequence[str]) -> int:
         if options.get("workdir", "") is None:
             default = Path("runs", Path(name).stem)
             options["workdir"] = [default] if command == "probe" else default
-        if command == "train":
-            check_for_checkpoints(options["workdir"])
         process.set_up(options["config"])
         if options["config"].get("init_from") and command in WITHOUT_DATA:
             from sdm_jax.training.run import open_run

@@ -6,7 +6,7 @@ from ml_collections import ConfigDict
 
 from sdm_jax.backbones.vit import ViT
 from sdm_jax.errors import UserError
-from sdm_jax.video.sizes import height_and_width
+from sdm_jax.video.sizes import Size, height_and_width
 
 
 def _dinov2(width: int, registers: int) -> ViT:
@@ -57,9 +57,9 @@ def with_blocks(name: str, whole: ViT, blocks: Sequence[int] | None) -> ViT:
     return whole.clone(blocks=chosen)
 
 
-def patch_grid(features: ConfigDict, vit: ViT) -> tuple[int, int]:
+def patch_grid(image_size: Size, vit: ViT) -> tuple[int, int]:
     """Returns the numbers of rows and columns of patches in a frame."""
-    sides = height_and_width(features.image_size)
+    sides = height_and_width(image_size)
     for side in sides:
         if side % vit.patch_size:
             raise UserError(
@@ -71,7 +71,7 @@ def patch_grid(features: ConfigDict, vit: ViT) -> tuple[int, int]:
 
 def map_shape(features: ConfigDict, vit: ViT) -> tuple[int, int]:
     """Returns the numbers of patches and channels in a frame's features, after any projection."""
-    rows, columns = patch_grid(features, vit)
+    rows, columns = patch_grid(features.image_size, vit)
     if features.projection > vit.channels:
         raise UserError(
             f"config.features.projection: {features.projection} is more than the backbone's "

@@ -19,7 +19,7 @@ from flax import traverse_util
 from sdm_jax.backbones.brightness import with_brightness
 from sdm_jax.backbones.vit import ViT
 from sdm_jax.errors import UserError, check_format
-from sdm_jax.files import as_path, on_disk, write_atomically
+from sdm_jax.files import as_path, read_tensors, write_atomically
 from sdm_jax.layers.transformer import has_flash
 
 FORMAT_VERSION = 1
@@ -121,11 +121,9 @@ class Backbone:
         advice = "copy it again from where the model was trained or exported"
         if not as_path(path).is_file():
             raise UserError(f"{path}: the backbone file is missing; {advice}.")
-        try:
-            with on_disk(path) as local, safetensors.safe_open(local, framework="numpy") as file:
-                metadata, tensors = file.metadata() or {}, safetensors.numpy.load_file(local)
-        except safetensors.SafetensorError as error:
-            raise UserError(f"{path}: the file is cut short or damaged; {advice}.") from error
+        metadata, tensors = read_tensors(
+            path, f"{path}: the file is cut short or damaged; {advice}."
+        )
         if "backbone_format" not in metadata:
             raise UserError(f"{path}: not a saved backbone; give a file written by Backbone.save.")
         check_format(path, int(metadata["backbone_format"]), FORMAT_VERSION)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from sdm_jax.backbones.vit import ViT
 from sdm_jax.errors import UserError
-from sdm_jax.layers.luma import LUMA, LUMA_MEAN, LUMA_STD
+from sdm_jax.layers.grid import LUMA, LUMA_MEAN, LUMA_STD
 
 
 class BrightnessViT(ViT):

@@ -1,1 +1,1 @@
-"""One module per command, each with a `run` that returns the exit status."""
+"""The commands, each a function that returns the exit status. `main.py` finds them by name."""

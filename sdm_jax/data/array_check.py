@@ -17,15 +17,8 @@ import numpy as np
 
 from sdm_jax.backbones.backbone import CHUNK, Backbone
 from sdm_jax.backbones.vit import ViT
-from sdm_jax.data.arrays import (
-    ArrayFile,
-    Conversion,
-    Layout,
-    normalise,
-    open_array,
-    possible_layouts,
-    split_blocks,
-)
+from sdm_jax.data import arrays
+from sdm_jax.data.arrays import ArrayFile, Conversion, Layout
 from sdm_jax.errors import UserError, printable
 from sdm_jax.video.images import LazyImage, resize_image
 from sdm_jax.video.reading import at_rate, iter_timed_frames
@@ -97,8 +90,8 @@ def check(
     samples, errors = [], []
     for path, video in candidates:
         try:
-            array = open_array(path)
-            layouts = possible_layouts(array, backbone.vit, sampling.image_size)
+            array = arrays.open_array(path)
+            layouts = arrays.possible_layouts(array, backbone.vit, sampling.image_size)
             tried = (_sample(array, x, video, backbone, sampling) for x in layouts)
             samples.append(max(tried, key=lambda x: (x.is_as_long, *(y.likeness for y in x.pairs))))
         except UserError as error:
@@ -188,8 +181,8 @@ def _fit(pairs: Sequence[Pair], layout: Layout, vit: ViT) -> Conversion:
     ones = np.ones((len(blocks), vit.width), np.float32)
     plain = Conversion(vit, layout, len(pairs[0].saved), blocks, ones, 0 * ones)
 
-    saved = np.concatenate([split_blocks(x.saved, vit)[0][:, blocks] for x in pairs])
-    computed = np.concatenate([split_blocks(x.computed, vit)[0] for x in pairs])
+    saved = np.concatenate([arrays.split_blocks(x.saved, vit)[0][:, blocks] for x in pairs])
+    computed = np.concatenate([arrays.split_blocks(x.computed, vit)[0] for x in pairs])
     centred = saved - saved.mean(axis=0)
     # The ratio of deviations, unlike a least-squares slope, does not shrink with noise.
     sign = np.sign((centred * computed).sum(axis=0))
@@ -206,7 +199,7 @@ def _difference(conversion: Conversion, pair: Pair) -> float:
 
     A block's error is relative to the RMS of its features, which is 1.
     """
-    blocks, grey = split_blocks(conversion(pair.saved) - pair.computed, conversion.vit)
+    blocks, grey = arrays.split_blocks(conversion(pair.saved) - pair.computed, conversion.vit)
     squares = [*np.square(blocks).mean(axis=(0, 2)), np.square(grey).sum() / max(grey.size, 1)]
     return float(np.sqrt(np.max(squares)))
 
@@ -233,9 +226,12 @@ def _correlations(saved: np.ndarray, computed: np.ndarray, vit: ViT) -> np.ndarr
     """
 
     def by_channel(blocks: np.ndarray) -> np.ndarray:
-        standard = normalise(blocks.transpose(1, 2, 0))
+        standard = arrays.normalise(blocks.transpose(1, 2, 0))
         return standard.reshape(len(standard), -1)
 
-    ours, theirs = by_channel(split_blocks(computed, vit)[0]), split_blocks(saved, vit)[0]
-    products = [ours @ by_channel(x).T for x in (theirs, normalise(theirs))]
+    ours, theirs = (
+        by_channel(arrays.split_blocks(computed, vit)[0]),
+        arrays.split_blocks(saved, vit)[0],
+    )
+    products = [ours @ by_channel(x).T for x in (theirs, arrays.normalise(theirs))]
     return np.maximum(*products) / ours.shape[1]

@@ -19,14 +19,15 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors
 
+from sdm_jax.backbones.architectures import patch_grid
 from sdm_jax.backbones.vit import ViT
-from sdm_jax.errors import UserError, first_line, printable
-from sdm_jax.video.sizes import Size, height_and_width
+from sdm_jax.errors import UNREADABLE, UserError, first_line, printable
+from sdm_jax.video.sizes import Size
 
 SUFFIXES = (".npy", ".safetensors")
 _SAFETENSORS_FLOATS = ("F16", "BF16", "F32", "F64")  # Importing JAX teaches NumPy bfloat16.
 # NumPy parses a header as a Python literal, and lets the parser's errors through.
-_UNREADABLE = (OSError, EOFError, ValueError, SyntaxError, TokenError, safetensors.SafetensorError)
+_NO_ARRAY = (*UNREADABLE, SyntaxError, TokenError, safetensors.SafetensorError)
 
 Index = tuple[slice, ...]
 
@@ -105,7 +106,7 @@ def _readable(name: str) -> Iterator[None]:
         yield
     except UserError:
         raise
-    except _UNREADABLE as error:
+    except _NO_ARRAY as error:
         raise UserError(
             f"{name}: cannot be read as an array ({first_line(error)}). Save one array of "
             "numbers in it, with np.save or safetensors."
@@ -150,7 +151,7 @@ def possible_layouts(array: ArrayFile, vit: ViT, image_size: Size) -> list[Layou
     Raises:
         UserError: If there is none. The message says which size is wrong.
     """
-    rows, columns = (side // vit.patch_size for side in height_and_width(image_size))
+    rows, columns = patch_grid(image_size, vit)
     prefixes, grey = (0, vit.cls_token, vit.cls_token + vit.registers), vit.extra_channels
     lengths = sorted({rows * columns + x for x in prefixes})
 

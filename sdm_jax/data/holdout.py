@@ -5,11 +5,9 @@ No video ever changes its split, and videos that share footage share one.
 
 import contextlib
 import dataclasses
-import io
 import itertools
 import json
 import logging
-import zipfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
@@ -19,8 +17,8 @@ from scipy.cluster.hierarchy import DisjointSet
 
 from sdm_jax.data.sources.source import Video, in_threads
 from sdm_jax.errors import UserError, named_damage, printable
-from sdm_jax.files import write_atomically
-from sdm_jax.video import looks, notices
+from sdm_jax.files import npz_bytes, write_atomically
+from sdm_jax.video import looks
 
 HELD_OUT_FRACTION = 0.1  # This fraction of the videos is held out, within the two limits below.
 MIN_HELD_OUT, MAX_HELD_OUT = 2, 256
@@ -100,16 +98,14 @@ def save_looks(folder: Path, videos: Iterable[Video]) -> Sequence[Path]:
 
     def save(path: Path) -> None:
         with contextlib.suppress(UserError):  # Extraction names an unreadable video.
-            np.savez(buffer := io.BytesIO(), **wanted[path]()._asdict())
-            write_atomically(path, buffer.getvalue(), shared=True)
+            write_atomically(path, npz_bytes(**wanted[path]()._asdict()), shared=True)
 
     wanted = {folder / LOOKS / f"{x.fingerprint}.npz": x.looks for x in videos if x.looks}
-    with notices.silenced():
-        in_threads(save, [path for path in wanted if not path.exists()], "Making thumbnails")
+    in_threads(save, [path for path in wanted if not path.exists()], "Making thumbnails")
     return sorted(filter(Path.exists, wanted))
 
 
 def _load_looks(path: Path) -> looks.Looks:
     message = f"{path}: is damaged. Delete it, since it is only a cache."
-    with named_damage(message, EOFError, zipfile.BadZipFile), np.load(path) as arrays:
+    with named_damage(message), np.load(path) as arrays:
         return looks.Looks(**arrays)

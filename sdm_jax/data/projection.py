@@ -14,8 +14,8 @@ import safetensors.numpy
 import scipy.linalg
 import xxhash
 
-from sdm_jax.errors import UserError, check_format
-from sdm_jax.files import as_path, on_disk, write_atomically
+from sdm_jax.errors import check_format, named_damage
+from sdm_jax.files import as_path, read_tensors, write_atomically
 
 FORMAT_VERSION = 1
 PLACE_COMPONENTS = 24  # A projection for matching leaves out up to this many directions.
@@ -92,13 +92,11 @@ class Projection:
     @classmethod
     def restore(cls, path: str | Path) -> Self:
         """Reads a file written by `save`."""
-        try:
-            with on_disk(path) as local, safetensors.safe_open(local, framework="numpy") as file:
-                version = int((file.metadata() or {})["projection_format"])
-                check_format(path, version, FORMAT_VERSION)
-                return cls(file.get_tensor("mean"), file.get_tensor("matrix"))
-        except (OSError, KeyError, safetensors.SafetensorError) as error:
-            raise UserError(
-                f"{path}: the projection is missing or damaged. Copy it again from the feature "
-                "store or from a model that was trained on that store."
-            ) from error
+        damaged = (
+            f"{path}: the projection is missing or damaged. Copy it again from the feature store "
+            "or from a model that was trained on that store."
+        )
+        metadata, tensors = read_tensors(path, damaged)
+        with named_damage(damaged):
+            check_format(path, int(metadata["projection_format"]), FORMAT_VERSION)
+            return cls(**tensors)

@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
+import psutil
 import xxhash
 
 from sdm_jax.errors import UserError
@@ -207,12 +208,8 @@ def is_gone(name: str, last_write: float) -> bool:
     """
     if time.time() - last_write > SILENT_SECONDS:
         return True
-    if local := re.fullmatch(rf"{_host()}-(\d+)-\w+", name):
-        try:
-            os.kill(int(local[1]), 0)  # Signal 0 only asks whether the process exists.
-        except OSError as error:
-            return isinstance(error, ProcessLookupError)
-    return False
+    local = re.fullmatch(rf"{_host()}-(\d+)-\w+", name)
+    return local is not None and not psutil.pid_exists(int(local[1]))
 
 
 def _host() -> str:

@@ -6,9 +6,7 @@ Axes: V videos, T frames, N patches, C stored channels, F backbone channels.
 import contextlib
 import dataclasses
 import functools
-import io
 import json
-import zipfile
 from pathlib import Path
 from typing import Any, Self
 
@@ -19,7 +17,7 @@ import xxhash
 from sdm_jax.data import batch, shards
 from sdm_jax.data.projection import Projection
 from sdm_jax.errors import UserError, check_format, named_damage
-from sdm_jax.files import write_atomically
+from sdm_jax.files import npz_bytes, write_atomically
 
 FORMAT_VERSION = 1
 MANIFEST, PROJECTION = "manifest.json", "projection.safetensors"
@@ -96,7 +94,7 @@ class Store:
             raise UserError(f"{self.folder}: has no finished {source!r}. Run {shards.EXTRACT}.")
         path = self.folder / source / INDEX
         damaged = f"{path}: is damaged. Run {shards.EXTRACT}, which rebuilds it."
-        with named_damage(damaged, EOFError, zipfile.BadZipFile), path.open("rb") as file:
+        with named_damage(damaged), path.open("rb") as file:
             table = Table(self, source, **np.load(file, allow_pickle=False))
         table.check_sizes()
         return table
@@ -173,9 +171,7 @@ class Table:
     def save(self) -> None:
         """Writes the source's index, so that `Store.table` gives this table from now on."""
         columns = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)[2:]}
-        buffer = io.BytesIO()
-        np.savez(buffer, **columns)
-        write_atomically(self.store.folder / self.source / INDEX, buffer.getvalue(), shared=True)
+        write_atomically(self.store.folder / self.source / INDEX, npz_bytes(**columns), shared=True)
 
     def _read(self, part: str, video: int, start: int, *arrays: np.ndarray) -> None:
         path = self.path(self.shards[video], part)

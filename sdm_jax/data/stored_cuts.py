@@ -55,7 +55,6 @@ def writing(source_folder: Path) -> Iterator[Callable[[str, list[int]], None]]:
         nonlocal deadline
         if unsaved:
             content = json.dumps(dict(format=FORMAT_VERSION, cuts=unsaved)).encode()
-            (source_folder / CUTS).mkdir(parents=True, exist_ok=True)
             write_atomically(source_folder / CUTS / f"{uuid.uuid4().hex}.json", content)
             unsaved.clear()
         deadline = time.monotonic() + COMMIT_SECONDS

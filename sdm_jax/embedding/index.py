@@ -6,7 +6,6 @@ Axes: V videos, M shots, S transitions, K numbers per transition. It needs only 
 import dataclasses
 import io
 import json
-import zipfile
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,6 +14,7 @@ import numpy as np
 
 from sdm_jax.embedding.folder import Manifest, Origin
 from sdm_jax.errors import check_format, named_damage
+from sdm_jax.files import npz_bytes
 from sdm_jax.sdm.readout import PROBED_TOKENS
 from sdm_jax.tagging.tags import transitions_by_shot
 
@@ -148,8 +148,7 @@ def encode(videos: Iterable[tuple[Origin, Iterable[IndexedShot]]]) -> bytes:
     arrays: dict[str, Any] = {of: np.array(x, np.float32) for of, x in outlines.items()}
     arrays["videos"] = np.frombuffer(json.dumps(listed).encode(), np.uint8)
     arrays["shots"] = np.array(places, float).reshape(-1, 4)
-    np.savez(buffer := io.BytesIO(), format=FORMAT_VERSION, **arrays)
-    return buffer.getvalue()
+    return npz_bytes(format=FORMAT_VERSION, **arrays)
 
 
 def read(source: Path | io.BytesIO, of: str) -> Index:
@@ -158,9 +157,6 @@ def read(source: Path | io.BytesIO, of: str) -> Index:
         f"{source}: is missing or damaged. Delete it, and run `sdm tag` or `sdm embed` on its "
         "folder again."
     )
-    with (
-        named_damage(damaged, EOFError, zipfile.BadZipFile),
-        np.load(source, allow_pickle=False) as file,
-    ):
+    with named_damage(damaged), np.load(source, allow_pickle=False) as file:
         check_format(source, file["format"], FORMAT_VERSION)
         return Index(json.loads(file["videos"].tobytes()), file["shots"], file[of])

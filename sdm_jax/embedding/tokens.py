@@ -1,11 +1,9 @@
 """Keeps the folder that `sdm embed` writes, with an .npz, a table and a plot for each video."""
 
 import copy
-import io
 import json
 import logging
 import os
-import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -17,8 +15,8 @@ from sdm_jax.data.sources.source import fingerprint, fingerprint_files
 from sdm_jax.embedding import folder, index, motion
 from sdm_jax.embedding.folder import EMBEDDED, INDEX, Manifest, Origin
 from sdm_jax.embedding.inputs import Input, Save
-from sdm_jax.errors import UserError, named_damage, printable
-from sdm_jax.files import is_there, write_atomically
+from sdm_jax.errors import UNREADABLE, UserError, named_damage, printable
+from sdm_jax.files import is_there, npz_bytes, write_atomically
 from sdm_jax.sdm.trained import Encoder
 from sdm_jax.tagging.shots import Arrays
 
@@ -42,7 +40,7 @@ class Entry(NamedTuple):
             with np.load(path, allow_pickle=False) as file:
                 origin = Origin._make(str(file.get(x, "")) for x in Origin._fields)
                 return cls(path, origin, str(file["model"]), str(file["probes"]))
-        except (OSError, EOFError, KeyError, TypeError, ValueError, zipfile.BadZipFile):
+        except UNREADABLE:
             return None
 
     @property
@@ -57,7 +55,7 @@ class Entry(NamedTuple):
         """Reads the tokens, and what is saved with them. Damage is named, and gives None."""
         damaged = f"{self.path}: is damaged, so its video must be embedded again."
         try:
-            with named_damage(damaged, zipfile.BadZipFile), np.load(self.path) as file:
+            with named_damage(damaged), np.load(self.path) as file:
                 later = {x: file[x] for x in ("cuts", "steps", "object") if x in file}
                 needed = ("primary", "residual", "times")
                 return later | {x: np.asarray_chkfinite(file[x]) for x in needed}
@@ -69,9 +67,7 @@ class Entry(NamedTuple):
         """Writes the .npz with these arrays, atomically."""
         about: dict[str, Any] = self.origin._asdict() | dict(model=self.model, probes=self.probes)
         del about["tokens"]
-        about |= arrays
-        np.savez(buffer := io.BytesIO(), format=folder.FORMAT_VERSION, **about)
-        write_atomically(self.path, buffer.getvalue())
+        write_atomically(self.path, npz_bytes(format=folder.FORMAT_VERSION, **about | arrays))
 
     def replace_table(self, table: bytes | None) -> None:
         """Writes or deletes the table. One that is newer than the .npz was edited, and is kept."""

@@ -19,7 +19,6 @@ PARTS = (
     "video/reading",
     "video/bars",
     "sdm/hub",
-    "layers/luma",
     "layers/grid",
     "sdm/matching/epipolar",
     "export/torch_layers",

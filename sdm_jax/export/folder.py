@@ -9,19 +9,8 @@ import safetensors.numpy
 from sdm_jax.errors import UserError
 from sdm_jax.export import bundle, card
 from sdm_jax.files import write_atomically
-from sdm_jax.sdm import exports
+from sdm_jax.sdm import exports, hub
 from sdm_jax.sdm.exports import describe
-from sdm_jax.sdm.hub import (
-    AUTO_MAP,
-    CARD,
-    CONFIG,
-    EXPORT_FORMAT,
-    MODULE,
-    WEIGHTS,
-    check_replaceable,
-    checksum,
-    is_hub_name,
-)
 from sdm_jax.sdm.trained import Encoder
 from sdm_jax.sdm.variants import refuse_variant
 
@@ -40,11 +29,11 @@ def write(model: Encoder, folder: Path, with_backbone: bool = True) -> None:
             left out has no Hugging Face name.
     """
     refuse_variant(model.config, "export")
-    check_replaceable(folder)
+    hub.check_replaceable(folder)
     backbone, vit = model.backbone, model.backbone.vit
     config = dict(
         model_type="sdm",
-        format=EXPORT_FORMAT,
+        format=hub.EXPORT_FORMAT,
         image_size=model.config.features.image_size,
         fps=model.config.features.fps,
         # Every field is written, so that the PyTorch module needs no defaults of its own.
@@ -60,8 +49,8 @@ def write(model: Encoder, folder: Path, with_backbone: bool = True) -> None:
     }
     tree = dict(dynamics=model.params, probes=probes)
     if with_backbone:
-        tree["backbone"], config["auto_map"] = backbone.params, AUTO_MAP
-    elif is_hub_name(name := model.config.features.backbone):
+        tree["backbone"], config["auto_map"] = backbone.params, hub.AUTO_MAP
+    elif hub.is_hub_name(name := model.config.features.backbone):
         config["backbone_digest"] = backbone.digest
     else:
         raise UserError(f"--without-backbone: {name} is not a Hugging Face name. Leave that out.")
@@ -70,13 +59,13 @@ def write(model: Encoder, folder: Path, with_backbone: bool = True) -> None:
     weights = safetensors.numpy.save(exports.to_torch(tree), dict(format="pt"))
     # The weights are written first and moved into place last. So a full disk leaves an earlier
     # export whole, and a killed process never leaves weights beside another export's files.
-    new_weights = folder / f"{WEIGHTS}.new"
+    new_weights = folder / f"{hub.WEIGHTS}.new"
     write_atomically(new_weights, weights)
-    config["sha256"] = checksum(new_weights)
-    (folder / WEIGHTS).unlink(missing_ok=True)
-    write_atomically(folder / CONFIG, json.dumps(config, indent=1).encode())
-    (folder / MODULE).unlink(missing_ok=True)
+    config["sha256"] = hub.checksum(new_weights)
+    (folder / hub.WEIGHTS).unlink(missing_ok=True)
+    write_atomically(folder / hub.CONFIG, json.dumps(config, indent=1).encode())
+    (folder / hub.MODULE).unlink(missing_ok=True)
     if with_backbone:
-        write_atomically(folder / MODULE, bundle.source().encode())
-    write_atomically(folder / CARD, card.text(config).encode())
-    new_weights.replace(folder / WEIGHTS)
+        write_atomically(folder / hub.MODULE, bundle.source().encode())
+    write_atomically(folder / hub.CARD, card.text(config).encode())
+    new_weights.replace(folder / hub.WEIGHTS)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from sdm_jax.export.torch_layers import attention, rope_angles
-from sdm_jax.layers.luma import LUMA, LUMA_MEAN, LUMA_STD
+from sdm_jax.layers.grid import LUMA, LUMA_MEAN, LUMA_STD
 
 
 class ViTBlock(nn.Module):

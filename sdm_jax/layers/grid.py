@@ -31,6 +31,9 @@ RIDGE = 1e-3  # This penalty makes the token of blank frames 0.
 AFFINE_STIFFNESS = (0.02, 0.3, 0.3)
 EARLY_POLYNOMIALS = (6, 15)  # The fits before the last have degree 2, and then degree 4.
 
+LUMA = (0.299, 0.587, 0.114)  # ITU-R BT.601's weights of red, green and blue
+LUMA_MEAN, LUMA_STD = 0.45, 0.225  # They standardise a brightness that runs from 0 to 1.
+
 
 def places(patches: int) -> np.ndarray:
     """Returns the (x, y) centres [N, 2] of the patches, from 0 to 1."""

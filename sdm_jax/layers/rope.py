@@ -1,4 +1,4 @@
-"""Rotary position embeddings over a grid of N patches, stored row by row.
+"""Rotary position embeddings over N patches, stored row by row in a grid (rows, columns).
 
 A head of size d has P = d / 2 pairs, and pair i is its channels (i, i + P).
 """
@@ -11,16 +11,14 @@ from sdm_jax.layers.matmul import stored
 
 BASE = 100.0
 
-Grid = tuple[int, int]  # the numbers of rows and of columns
 
-
-def angles_2d(grid: Grid, pairs: int) -> np.ndarray:
+def angles_2d(grid: tuple[int, int], pairs: int) -> np.ndarray:
     """Returns angles [N, P]. Half of the pairs rotate with the row, and half with the column."""
     row, column = np.indices(grid).reshape(2, -1)
     return np.hstack([_angles(row, pairs // 2), _angles(column, pairs - pairs // 2)])
 
 
-def angles_3d(grid: Grid, pairs: int) -> tuple[np.ndarray, np.ndarray]:
+def angles_3d(grid: tuple[int, int], pairs: int) -> tuple[np.ndarray, np.ndarray]:
     """Returns the angles of each position [N, P] and those of one time step [1, P].
 
     A patch's angles at time t are those of its position plus t times those of the time step. A

@@ -24,7 +24,6 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from sdm_jax.backbones.backbone import Backbone
-from sdm_jax.backbones.shapes import architecture
 from sdm_jax.data import manifest, mix, pipeline, prepare, shards
 from sdm_jax.data.batch import count_bytes
 from sdm_jax.data.feeds import store_folder
@@ -36,7 +35,7 @@ from sdm_jax.labels import Label
 from sdm_jax.performance import timing
 from sdm_jax.performance.timing import Job
 from sdm_jax.sdm.task import SdmTask
-from sdm_jax.sdm.workload import SdmWorkload
+from sdm_jax.sdm.workload import SdmWorkload, architecture
 from sdm_jax.training import sharding
 from sdm_jax.training.metrics import read_metrics
 from sdm_jax.training.workload import RunningStep

@@ -17,7 +17,6 @@ import jax.numpy as jnp
 import numpy as np
 from ml_collections import ConfigDict
 
-from sdm_jax.backbones.shapes import architecture
 from sdm_jax.backbones.vit import DTYPES, param_shapes
 from sdm_jax.data import feeds
 from sdm_jax.errors import UserError
@@ -28,7 +27,7 @@ from sdm_jax.performance.remote import Remote, remote, require_pytorch
 from sdm_jax.performance.timing import Job, compile_step
 from sdm_jax.reporting.terminal import columns, rate, with_si_prefix
 from sdm_jax.sdm.variants import refuse_variant
-from sdm_jax.sdm.workload import SdmWorkload
+from sdm_jax.sdm.workload import SdmWorkload, architecture
 from sdm_jax.training.sharding import microbatch_size
 from sdm_jax.video.sizes import height_and_width
 

@@ -2,7 +2,7 @@
 
 It shares no code with the JAX model and takes no shortcuts, so that agreement means something.
 
-Shapes: B clips, T frames, N patches (a square row-major grid), C feature channels, D width, d head
+Shapes: B clips, T frames, N patches (a row-major grid), C feature channels, D width, d head
 size, P = d / 2 rotated pairs, Q queries, K keys.
 """
 

@@ -7,7 +7,6 @@ import json
 import os
 import uuid
 import zipfile
-import zlib
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -26,8 +25,6 @@ FORMAT = 1
 MANIFEST = "manifest.json"
 FILES_PER_FOLDER = 1000
 ROOT_KEY = "config.data.root"
-# zipfile and zlib raise one of these for a damaged file, depending on which bytes are wrong.
-_DAMAGE_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError)
 
 Clip = TypeVar("Clip", RenderedClip, WorldClip)
 
@@ -128,7 +125,8 @@ class ClipFolder(abc.ABC, Generic[Clip]):
         if not os.access(path, os.R_OK):
             raise UserError(f"{path}: is not rendered yet, or may not be read. Run {render}.")
         damaged = f"{path}: is cut short or damaged. Delete it and run {render}."
-        with named_damage(damaged, *_DAMAGE_ERRORS), zipfile.ZipFile(path) as archive:
+        # For some wrong bytes, zipfile raises a RuntimeError.
+        with named_damage(damaged, RuntimeError), zipfile.ZipFile(path) as archive:
             # Reading a member whole checks its CRC before NumPy parses it.
             return {name: np.load(io.BytesIO(archive.read(f"{name}.npy"))) for name in names}
 

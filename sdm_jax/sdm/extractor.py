@@ -103,7 +103,7 @@ class Extractor(nn.Module):
         unroll: The number of transitions in each iteration of the scan.
     """
 
-    grid: rope.Grid
+    grid: tuple[int, int]
     width: int
     depth: int
     heads: int

@@ -27,7 +27,7 @@ class TokenAttention(nn.Module):
 class PredictorBlock(nn.Module):
     """A transformer decoder block whose patches attend to each other and then to one token."""
 
-    grid: rope.Grid
+    grid: tuple[int, int]
     heads: int
     dtype: DTypeLike
     flash: bool
@@ -60,7 +60,7 @@ class Predictor(nn.Module):
         remat: Whether each block's activations are computed again for the gradient.
     """
 
-    grid: rope.Grid
+    grid: tuple[int, int]
     depth: int
     heads: int
     dtype: DTypeLike

@@ -9,15 +9,13 @@ import dataclasses
 import io
 import json
 import logging
-import zipfile
-import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from sdm_jax.errors import MALFORMED, NewerFormatError, check_format
+from sdm_jax.errors import UNREADABLE, NewerFormatError, check_format
 from sdm_jax.files import write_atomically
 
 HEADLINE_BASELINES = ("cls_concat", "mean_diff")
@@ -190,7 +188,7 @@ def _read(workdir: Path, task: str) -> tuple[int, str | None, TaskResult] | None
             return about["step"], about.get("model"), _result(about["result"], file["frames"])
     except NewerFormatError:
         raise
-    except (OSError, EOFError, *MALFORMED, zipfile.BadZipFile, zlib.error):
+    except UNREADABLE:
         log.warning("%s: is damaged, and is left out. `sdm probe` writes it again.", path)
         return None
 

@@ -135,6 +135,7 @@ def own_motion(scene: np.ndarray) -> np.ndarray:
     """Returns the camera's motion [S, 6] in the earlier frame's axes, from a probe's target.
 
     The target [S, 6] is how the scene moves as the camera sees it, so the result is its inverse.
+    The target's angles are in radians, and those of the result in degrees.
     """
     inverse = rotations(scene[:, 3:]).swapaxes(1, 2)
     yaw = np.arctan2(inverse[:, 0, 2], inverse[:, 2, 2])

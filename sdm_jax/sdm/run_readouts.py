@@ -13,7 +13,7 @@ import safetensors.numpy
 import xxhash
 
 from sdm_jax.errors import check_format, named_damage
-from sdm_jax.files import on_disk, write_atomically
+from sdm_jax.files import read_tensors, write_atomically
 from sdm_jax.sdm.probe_results import TaskResult
 from sdm_jax.sdm.readout import Readout, own_motion
 
@@ -98,16 +98,13 @@ def restore(workdir: Path) -> tuple[str | None, dict[str, Readout]]:
     if not (path := workdir / READOUTS).exists():
         return None, {}
     damaged = f"{path}: is damaged. Delete it, and run `sdm train` again to fit the readouts anew."
-    with named_damage(damaged, safetensors.SafetensorError):
-        with on_disk(path) as local, safetensors.safe_open(local, framework="numpy") as file:
-            metadata, tensors = file.metadata() or {}, safetensors.numpy.load_file(local)
+    metadata, tensors = read_tensors(path, damaged)
+    with named_damage(damaged):
         check_format(path, int(metadata["readouts_format"]), FORMAT_VERSION)
         if metadata["checksum"] != _checksum(tensors):
-            raise safetensors.SafetensorError("the tensors fail their checksum")
-        abouts = json.loads(metadata["about"])
-        return metadata["model"], {
-            of: Readout.take(tensors, f"{of}.", x) for of, x in abouts.items()
-        }
+            raise ValueError("the tensors fail their checksum")
+        abouts = json.loads(metadata["about"]).items()
+        return metadata["model"], {of: Readout.take(tensors, f"{of}.", x) for of, x in abouts}
 
 
 def _checksum(tensors: Mapping[str, np.ndarray]) -> str:

@@ -31,15 +31,9 @@ from sdm_jax.sdm.readout import PROBED_TOKENS, Readout, check_finite
 from sdm_jax.sdm.variants import build_model
 from sdm_jax.tagging import shots
 from sdm_jax.tagging.shots import Arrays, Row
+from sdm_jax.video import reading
 from sdm_jax.video.bars import pictures_of
 from sdm_jax.video.images import checked_frames
-from sdm_jax.video.reading import (
-    at_rate,
-    check_window,
-    iter_frames,
-    listed_clips,
-    restarts_at,
-)
 
 Key = TypeVar("Key")
 # The recurrence carries the last frame's features [N, C], and the tokens that led to that frame.
@@ -121,7 +115,7 @@ class Encoder:
             with named(f"Clip {index}"):
                 yield from self._at_rate(clip, source_fps)
 
-        videos = [(i, frames(i, clip)) for i, clip in enumerate(listed_clips(clips))]
+        videos = [(i, frames(i, clip)) for i, clip in enumerate(reading.listed_clips(clips))]
         rows: list[list[Motion]] = [[] for _ in videos]
         for index, motion in self.stream_many(videos, window):
             rows[index].append(motion)
@@ -159,7 +153,7 @@ class Encoder:
         """
         if source_fps is not None:
             # Each frame is copied, because a camera may refill its buffer while the frame is held.
-            frames = at_rate(map(np.array, frames), self.config.features.fps, source_fps)
+            frames = reading.at_rate(map(np.array, frames), self.config.features.fps, source_fps)
         return (motion for _, motion in self.stream_many([(None, frames)], window))
 
     def stream_many(
@@ -173,10 +167,10 @@ class Encoder:
             videos: Pairs of any key and a video's uint8 RGB frames [H, W, 3] at the model's rate.
             window: The recurrence restarts for each run of this many frames, or never if it is 0.
         """
-        check_window(window)
+        reading.check_window(window)
         size = self.config.features.image_size
         items = (
-            ((key, t), frame, restarts_at(t, window))
+            ((key, t), frame, reading.restarts_at(t, window))
             for key, frames in videos
             for t, frame in enumerate(pictures_of((checked_frames([x])[0] for x in frames), size))
         )
@@ -292,8 +286,8 @@ class Encoder:
     def _at_rate(self, clip: Any, source_fps: float | None) -> Iterator[np.ndarray]:
         """Returns the frames of a path or an array at the model's rate, and at their own size."""
         if isinstance(clip, str | os.PathLike):
-            return iter_frames(clip, self.config.features.fps, None, source_fps=source_fps)
-        return at_rate(checked_frames(clip), self.config.features.fps, source_fps)
+            return reading.iter_frames(clip, self.config.features.fps, None, source_fps=source_fps)
+        return reading.at_rate(checked_frames(clip), self.config.features.fps, source_fps)
 
     @functools.cached_property
     def _advance(self) -> jax.stages.Wrapped:

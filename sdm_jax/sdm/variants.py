@@ -23,9 +23,9 @@ from sdm_jax.errors import UserError
 from sdm_jax.layers.transformer import LayerNorm, Mlp
 from sdm_jax.sdm.extractor import Extractor
 from sdm_jax.sdm.matching import fields
+from sdm_jax.sdm.matching.fields import Displacement, warp
 from sdm_jax.sdm.matching.fitting import PrimaryFit, ResidualFit
 from sdm_jax.sdm.matching.matches import Matches, match_frames
-from sdm_jax.sdm.matching.warping import Displacement, warp
 from sdm_jax.sdm.model import SDM, Dynamics, Keep, Tokens, every_clip
 from sdm_jax.sdm.rules import OPTIONS
 
@@ -33,7 +33,7 @@ from sdm_jax.sdm.rules import OPTIONS
 def build_model(config: ConfigDict, vit: ViT, **overrides: Any) -> SDM:
     """Returns the model of a config, for the features of a backbone. `overrides` set its fields."""
     sizes = {**config.model, "channels": map_shape(config.features, vit)[1], **overrides}
-    sizes["grid"] = patch_grid(config.features, vit)
+    sizes["grid"] = patch_grid(config.features.image_size, vit)
     options, name = {key: sizes.pop(key) for key in OPTIONS}, sizes.pop("variant")
     if any(options.values()):
         return Rewired(**sizes, **options, brightness=config.features.brightness)

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from ml_collections import ConfigDict
 
-from sdm_jax.backbones.architectures import map_shape
-from sdm_jax.backbones.shapes import architecture
+from sdm_jax.backbones.architectures import KNOWN, map_shape, with_blocks
+from sdm_jax.backbones.brightness import with_brightness
 from sdm_jax.backbones.vit import ViT, param_shapes
 from sdm_jax.data import feeds
 from sdm_jax.data.batch import (
@@ -110,6 +110,22 @@ class SdmWorkload(Workload):
             weights = param_shapes(self.learner.vit.clone(flash=False))
             return FrameBatch._make(arrays), [jax.eval_shape(self.learner.frozen, weights)]
         return Batch._make(arrays), []
+
+
+def architecture(features: ConfigDict) -> ViT:
+    """Returns the ViT that `config.features` describes.
+
+    The weights are loaded only if the backbone's name is not in `KNOWN`.
+    """
+    name = features.backbone
+    if name in KNOWN:
+        vit = with_blocks(name, KNOWN[name], features.blocks)
+    else:
+        from sdm_jax.backbones.loading import load_backbone
+
+        vit = load_backbone(name, features.blocks).vit
+    vit = with_brightness(vit, features.get("brightness", 0))
+    return vit if features.dtype == "auto" else vit.clone(dtype=jnp.dtype(features.dtype))
 
 
 WORKLOAD = SdmWorkload

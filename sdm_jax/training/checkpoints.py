@@ -1,6 +1,7 @@
 """Saves Orbax checkpoints asynchronously, and restores them on any number of devices."""
 
 import contextlib
+import os
 import re
 import zlib
 from collections.abc import Iterator
@@ -11,11 +12,27 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
-from sdm_jax.errors import UserError, check_format, first_line
+from sdm_jax.errors import UserError, check_format, first_line, printable
 from sdm_jax.files import absolute, in_bucket, is_storage_error
-from sdm_jax.training.paths import check_for_checkpoints
 
 FORMAT_VERSION = 1
+
+# Orbax, TensorStore or a bucket's client would misread these in a path. The words name them.
+_ANYWHERE = {
+    r"[\ud800-\udfff]": "bytes that are not UTF-8",  # TensorStore cannot take them.
+    r"(?<=.)gs:/": 'a name that ends in "gs:"',  # Orbax takes it for the start of a bucket's URL.
+}
+_ON_A_DISK = {
+    r"\\": "a backslash",  # TensorStore takes it for a slash.
+    r"\*\*": '"**"',  # Orbax puts the path into a glob.
+    r"\.__lock/": 'a name that ends in ".__lock"',  # TensorStore keeps those for itself.
+    r"^/(gs|s3|az|hf)/": "/gs, /s3, /az or /hf at its start",  # Orbax takes those for URLs.
+}
+_IN_A_BUCKET = {
+    r"[#?*[]": "one of # ? * [",  # The path is parsed both as a URL and as a glob.
+    r"[\x00-\x1f\x7f]": "a control character",  # Parsing a URL drops some of them.
+    r"/\.\./": '".."',  # Only some of the clients resolve it.
+}
 
 
 class Checkpoints:
@@ -128,3 +145,14 @@ def _checksum(tree: Any) -> int:
 @jax.jit
 def _sum_of_bits(x: jax.Array) -> jax.Array:
     return x.view(f"uint{8 * x.itemsize}").sum(dtype=np.uint32)
+
+
+def check_for_checkpoints(folder: Path) -> None:
+    """Raises UserError unless checkpoints can be kept in `folder`, with its links resolved."""
+    path = os.fspath(absolute(folder))
+    for pattern, words in (_ANYWHERE | (_IN_A_BUCKET if in_bucket(path) else _ON_A_DISK)).items():
+        if re.search(pattern, f"{path}/"):
+            raise UserError(
+                f"{printable(path)}: has {words}, and Orbax cannot write or read checkpoints "
+                "under such a path. Rename the folder, or give another --workdir."
+            )

@@ -17,10 +17,9 @@ from sdm_jax.errors import UserError, named_exhaustion
 from sdm_jax.files import optional_upload
 from sdm_jax.training import hosts, sharding, watching
 from sdm_jax.training.checkpoints import Checkpoints
-from sdm_jax.training.metrics import Metrics
+from sdm_jax.training.metrics import Metrics, WandbLog
 from sdm_jax.training.optimizer import Optimizer
 from sdm_jax.training.step import State, Trainer
-from sdm_jax.training.wandb_log import WandbLog
 from sdm_jax.training.watching import Meter, SkipWatch
 from sdm_jax.training.workdir import CHECKPOINTS
 
@@ -68,8 +67,7 @@ def train(task: Task, config: ConfigDict, mesh: Mesh, workdir: Path, initial: An
         workdir: The run's folder. If it has a checkpoint, training resumes from the newest.
         initial: The weights of a new run, on the host. They default to the task's fresh ones.
     """
-    settings = {**config.optimizer, **getattr(task, "optimizer_settings", {})}
-    optimizer = Optimizer(config.learning_rate, config.steps, **settings)
+    optimizer = Optimizer.of(config, task)
     trainer = trainer_of(task, optimizer, mesh, sharding.microbatches(config, mesh.size))
     schedule = sharding.replicate(optimizer.schedule, mesh)
     with contextlib.ExitStack() as stack:

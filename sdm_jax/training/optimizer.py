@@ -24,8 +24,8 @@ class Skipping(NamedTuple):
 class Optimizer:
     """The optimiser of a run of `steps` steps.
 
-    Its other fields are `config.optimizer`'s keys, apart from the last two. Those come from a task
-    whose loss changes during the run.
+    Its other fields are `config.optimizer`'s keys, apart from the last three. Those come from a
+    task whose loss changes during the run.
     """
 
     learning_rate: float
@@ -39,6 +39,12 @@ class Optimizer:
     skip_norm: float = 0.0  # If set, a larger or non-finite gradient makes no update.
     phase_starts: tuple[int, ...] = (0,)  # A new loss begins at each of these steps.
     decay_idle: bool = True  # If False, a weight that gets no gradient stays as it is.
+
+    @classmethod
+    def of(cls, config: Any, task: object) -> "Optimizer":
+        """Returns a config's optimiser, with any `optimizer_settings` of a task or a workload."""
+        settings = {**config.optimizer, **getattr(task, "optimizer_settings", {})}
+        return cls(config.learning_rate, config.steps, **settings)
 
     @property
     def schedule(self) -> dict[str, np.ndarray]:

@@ -20,8 +20,9 @@ from sdm_jax.data.sources.source import Source
 from sdm_jax.data.store import Store
 from sdm_jax.errors import UserError
 from sdm_jax.files import named_errors
-from sdm_jax.training import hosts, loop, sharding, wandb_log
+from sdm_jax.training import hosts, loop, metrics, sharding
 from sdm_jax.training import workdir as workdirs
+from sdm_jax.training.checkpoints import check_for_checkpoints
 
 Record = dict[str, Any]  # the content of run.json
 Fit = Callable[[ConfigDict, Record | None, Any], None]
@@ -105,7 +106,8 @@ def train(
     Returns:
         Whether the run has reached its last step. After SIGTERM it may not have.
     """
-    wandb_log.check_installed(config)
+    check_for_checkpoints(workdir)
+    metrics.check_wandb_installed(config)
     mesh = sharding.make_mesh(config.mesh.fsdp, config.batch_size, config.speed.accumulate)
     with named_errors(workdir, "--workdir"):
         before, run = workdirs.identity(workdir), open_run(config, workdir)

@@ -32,8 +32,7 @@ class Workload(abc.ABC):
             config.mesh.fsdp, config.batch_size, config.speed.accumulate, among=devices
         )
         self.accumulate = sharding.microbatches(config, self.mesh.size)
-        settings = {**config.optimizer, **getattr(self, "optimizer_settings", {})}  # as a task's
-        self.optimizer = Optimizer(config.learning_rate, config.steps, **settings)
+        self.optimizer = Optimizer.of(config, self)
         self.schedule = self.optimizer.schedule
 
     @functools.cached_property

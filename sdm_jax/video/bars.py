@@ -27,7 +27,7 @@ Box = tuple[slice, slice]  # the rows and the columns of a picture
 
 
 def pictures_of(frames: Iterable[np.ndarray], size: Size) -> Iterator[np.ndarray]:
-    """Yields a video's uint8 frames [H, W, 3] as a model should see them, [H, W, 3]."""
+    """Yields a video's uint8 RGB frames as a model should see them: bare, and resized to `size`."""
     before = None
     for (frame,) in (resize(x[None], size) for x in without_bars(frames)):
         yield without_captions(before, frame)

@@ -1,7 +1,8 @@
 """Opens a video file with FFmpeg, and chooses its main video track.
 
 PyAV exposes neither a track's crop nor where a file should end, so those two are read here from the
-containers' own headers.
+containers' own headers. Copying the track to a muxer would reveal its crop only for some codecs,
+and FFmpeg stops without a word where one MP4 was appended to another.
 """
 
 import collections

@@ -19,6 +19,7 @@ from scipy.spatial import KDTree
 
 from sdm_jax.errors import UserError
 from sdm_jax.video.images import LazyImage
+from sdm_jax.video.notices import silenced
 from sdm_jax.video.reading import iter_timed_frames
 
 SIDE, DETAIL = 16, 48  # A thumbnail is grey, and has this many pixels a side.
@@ -83,8 +84,8 @@ def of_video(path: Path) -> Looks:
                 kept.append(small)
                 details.append(detail)
 
-    for _ in iter_timed_frames(path, 1e-6, SIDE, 25, watch):  # It picks only the first frame.
-        pass
+    with silenced():
+        list(iter_timed_frames(path, 1e-6, SIDE, 25, watch))  # It picks only the first frame.
     return Looks(np.stack(kept), np.stack([details[i] for i in spread(len(kept), SOUGHT)]))
 
 

@@ -1,6 +1,7 @@
 """Warns about files that were read only in part, and reports those that could not be read."""
 
 import contextlib
+import contextvars
 import logging
 import os
 from collections.abc import Iterator
@@ -8,6 +9,7 @@ from collections.abc import Iterator
 from sdm_jax.errors import UserError, first_line, printable
 
 ASSUMED_FPS = 25  # FFmpeg assumes the same rate for a file that states none.
+_is_silent = contextvars.ContextVar("is_silent", default=False)
 
 
 class Notices:
@@ -41,18 +43,18 @@ class Notices:
         self._told = True
 
     def _warn(self, text: str) -> None:
-        logging.getLogger(__name__).warning("%s", printable(f"{self._path}: {text}"))
+        if not _is_silent.get():
+            logging.getLogger(__name__).warning("%s", printable(f"{self._path}: {text}"))
 
 
 @contextlib.contextmanager
 def silenced() -> Iterator[None]:
-    """Drops these warnings, during a first look at a file that will then be read."""
-    log = logging.getLogger(__name__)
-    before, log.disabled = log.disabled, True
+    """Drops this thread's warnings, during a first look at a file that will then be read."""
+    token = _is_silent.set(True)
     try:
         yield
     finally:
-        log.disabled = before
+        _is_silent.reset(token)
 
 
 @contextlib.contextmanager

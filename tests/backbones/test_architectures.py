@@ -4,8 +4,8 @@ import pytest
 
 from sdm_jax.backbones.architectures import KNOWN
 from sdm_jax.backbones.loading import load_backbone
-from sdm_jax.backbones.shapes import architecture
 from sdm_jax.config import load_config
+from sdm_jax.sdm.workload import architecture
 
 ALWAYS = ["random", "facebook/dinov2-small"]
 

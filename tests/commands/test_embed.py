@@ -13,7 +13,7 @@ import pytest
 from PIL import Image
 
 import sdm_jax
-from sdm_jax.commands import embed
+from sdm_jax.commands import videos as videos_module
 from sdm_jax.embedding import motion
 from sdm_jax.embedding.motion import plot
 from sdm_jax.main import main
@@ -32,7 +32,7 @@ def run(tmp_path, monkeypatch):
     monkeypatch.setattr(motion, "plot", lambda *_: b"")
 
     def start(*arguments, model=None):
-        for module in (embed, loading):
+        for module in (videos_module, loading):
             monkeypatch.setattr(module, "load", lambda _: model or small_model())
         return main(["embed", "--model=m", "--out=out", *map(str, arguments)])
 

@@ -9,7 +9,7 @@ import pytest
 import sdm_jax
 from sdm_jax.config import load_config
 from sdm_jax.data.store import Store
-from sdm_jax.evaluation.probemotion.tasks import registry, rendered
+from sdm_jax.evaluation.probemotion.tasks import TASKS, build, rendered
 from sdm_jax.main import main
 from sdm_jax.sdm import probe_results
 from tests.helpers import HALF_MODEL, flags
@@ -54,7 +54,7 @@ def test_every_descriptor_is_scored_and_absent_tasks_are_listed(folder, printed)
         assert [rows[task, "residual", n]["headline"] for n in (2, 3, 4)] == [False, True, False]
     assert all(row["best"] <= row["validated"] + 1e-6 for row in rows.values())
     assert all(row["low"] < row["validated"] < row["high"] for row in rows.values())
-    for task in registry.TASKS:
+    for task in TASKS:
         assert (f"Skipped {task}. " in printed) != task.startswith("synthetic")
     assert printed.endswith(f"The report is {folder / 'b' / 'report.html'}\n")
     assert "synthetic_object" in (folder / "b" / "report.html").read_text()
@@ -105,7 +105,7 @@ def test_a_run_brings_its_own_features_to_a_new_machine(folder, printed, tmp_pat
 
 def test_descriptors_from_elsewhere_are_matched_by_id(folder, arguments, printed, tmp_path):
     copy = shutil.copytree(folder / "a", tmp_path / "a")
-    problem = registry.build("synthetic_object", load_config("smoke")).problems[0]
+    problem = build("synthetic_object", load_config("smoke")).problems[0]
     truth = {example.video: example.target for example in [*problem.train, *problem.test]}
     clips = json.loads((copy / "probe_clips" / "synthetic_object.json").read_text())[::-1]
     (tmp_path / "others" / "truth").mkdir(parents=True)

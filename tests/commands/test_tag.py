@@ -10,7 +10,7 @@ from urllib.parse import unquote
 
 import pytest
 
-from sdm_jax.commands import embed, tag
+from sdm_jax.commands import videos as videos_module
 from sdm_jax.embedding import gallery
 from sdm_jax.main import main
 from sdm_jax.sdm import loading
@@ -32,7 +32,7 @@ def run(tmp_path, monkeypatch):
 
     def start(*arguments, model=None):
         opened = []
-        for module in (tag, embed, loading):
+        for module in (videos_module, loading):
             monkeypatch.setattr(module, "load", lambda _: model or small_model())
         monkeypatch.setattr(shots, "MarkedVideo", lambda x, *a: opened.append(x) or marked(x, *a))
         return main(["tag", "--out=out", *map(str, arguments)]), sorted(x.name for x in opened)

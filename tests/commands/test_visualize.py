@@ -7,7 +7,6 @@ from sdm_jax.commands import visualize
 from sdm_jax.evaluation import views
 from sdm_jax.main import main
 from sdm_jax.reporting import maps
-from sdm_jax.sdm import rollouts
 from tests.helpers import write_video
 from tests.models import small_model
 
@@ -35,7 +34,7 @@ def test_a_clip_past_the_end_or_the_limit_is_refused(arguments, refusal):
 def test_the_figures_show_the_models_own_predictions(tmp_path):
     model = small_model()
     frames = sdm_jax.read_video(write_video(tmp_path / "a.mkv", 3, seed=0), size=32)[0]
-    clip = rollouts.explain(model, frames)
+    clip = views.explain(model, frames)
 
     def by_hand(sdm):
         tokens, once, twice = sdm(clip.features[None])
@@ -45,7 +44,7 @@ def test_the_figures_show_the_models_own_predictions(tmp_path):
 
     both, second = jax.jit(lambda x: model.model.apply({"params": x}, method=by_hand))(model.params)
     np.testing.assert_allclose([clip.once, clip.twice], both, atol=1e-4)
-    rolled = rollouts.roll_out(model, clip.features[0], clip.tokens)
+    rolled = views.roll_out(model, clip.features[0], clip.tokens)
     np.testing.assert_allclose(rolled, [clip.twice[0], second], atol=1e-4)
     errors = views.stage_errors(clip._replace(twice=clip.features[1:]))
     assert errors[:2].min() > 1e-4 and errors[2].max() < 1e-6

@@ -6,7 +6,7 @@ import jax
 import pytest
 from jax.experimental.compilation_cache import compilation_cache
 
-from sdm_jax.commands import tag, training
+from sdm_jax.commands import training, videos
 from sdm_jax.config import compile_cache
 from sdm_jax.main import main
 
@@ -34,7 +34,7 @@ def compiled(scope="old"):
 
 
 def test_a_command_without_a_config_keeps_its_programs_in_the_users_folder(tmp_path, monkeypatch):
-    monkeypatch.setattr(tag, "run", lambda **_: compiled() and 0)
+    monkeypatch.setattr(videos, "tag", lambda **_: compiled() and 0)
     assert main(["tag", "a.mp4", "--out=tags"]) == 0
     assert [x.name[:10] for x in (tmp_path / "sdm_jax").iterdir()] == ["jit_double"]
 

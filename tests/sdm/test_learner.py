@@ -9,11 +9,10 @@ import numpy as np
 import pytest
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
-from sdm_jax.backbones.shapes import architecture
 from sdm_jax.config import load_config
 from sdm_jax.performance import counting
 from sdm_jax.sdm import learner
-from sdm_jax.sdm.workload import SdmWorkload
+from sdm_jax.sdm.workload import SdmWorkload, architecture
 
 COLLECTIVE = r"all.reduce|all.gather|reduce.scatter|all.to.all|collective.permute"
 H100, A100, V100 = (

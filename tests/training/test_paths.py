@@ -2,8 +2,7 @@ import pytest
 
 from sdm_jax.errors import UserError
 from sdm_jax.files import as_path
-from sdm_jax.training.checkpoints import Checkpoints
-from sdm_jax.training.paths import check_for_checkpoints
+from sdm_jax.training.checkpoints import Checkpoints, check_for_checkpoints
 
 
 @pytest.mark.parametrize("config", ["smoke", "scr4tch_smoke"])

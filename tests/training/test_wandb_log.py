@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 from wandb.proto.wandb_internal_pb2 import Record
 
 from sdm_jax.errors import UserError
-from sdm_jax.training import wandb_log
+from sdm_jax.training import metrics
 from tests.training.regression import train
 
 BLOCK, HEADER = 32_768, 7  # The file is a LevelDB log, after a header of its own.
@@ -64,9 +64,9 @@ def test_a_resumed_run_sends_its_rows_to_the_same_run(tmp_path):
 
 
 def test_the_files_of_a_run_in_a_bucket_end_up_there(tmp_path, monkeypatch):
-    monkeypatch.setattr(wandb_log, "in_bucket", lambda _: True)
-    monkeypatch.setattr(wandb_log.tempfile, "gettempdir", lambda: str(tmp_path))
-    log = wandb_log.WandbLog(ConfigDict(dict(wandb="motion")), tmp_path / "bucket")
+    monkeypatch.setattr(metrics, "in_bucket", lambda _: True)
+    monkeypatch.setattr(metrics.tempfile, "gettempdir", lambda: str(tmp_path))
+    log = metrics.WandbLog(ConfigDict(dict(wandb="motion")), tmp_path / "bucket")
     log.write(3, dict(loss=0.5))
     log.close()
     (path,) = (tmp_path / "bucket/wandb").glob("*/*.wandb")

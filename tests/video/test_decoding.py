@@ -1,5 +1,6 @@
 """Recordings that state no rate, were cut or joined, or hold more than one track."""
 
+from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 
 import av
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 from av.stream import Disposition
 
+from sdm_jax.video import notices
 from sdm_jax.video.reading import read_video
 from tests.videos import (
     B_FRAMES,
@@ -186,7 +188,7 @@ def test_an_empty_packet_repeats_the_frame(tmp_path, caplog):
 
 
 @pytest.mark.parametrize(
-    ("name", "shape", "notices"),
+    ("name", "shape", "count"),
     [
         ("no_rate.h264", (120, 64, 96), 0),
         ("cut.ts", (6, 64, 96), 1),
@@ -198,8 +200,17 @@ def test_an_empty_packet_repeats_the_frame(tmp_path, caplog):
         ("clean_aperture.mp4", (8, 32, 96), 0),
     ],
 )
-def test_files_from_other_writers(samples, caplog, name, shape, notices):
+def test_files_from_other_writers(samples, caplog, name, shape, count):
     if not (path := samples.with_name("inputs") / name).exists():
         pytest.skip("the sample file is absent")
     assert read_video(path, size=None, source_fps=30)[0].shape[:3] == shape
-    assert len(caplog.messages) == notices
+    assert len(caplog.messages) == count
+
+
+def test_a_first_look_in_one_thread_hides_no_notice_from_another(tmp_path, caplog):
+    path = write(tmp_path / "a.mjpeg", numbered(3), **JPEG)
+    with notices.silenced(), ThreadPoolExecutor() as pool:
+        read_video(path)
+        assert not caplog.messages
+        pool.submit(read_video, path).result()
+    assert len(caplog.messages) == 1

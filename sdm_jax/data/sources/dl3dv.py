@@ -13,17 +13,8 @@ from pathlib import Path, PureWindowsPath
 import numpy as np
 from ml_collections import ConfigDict
 
-from sdm_jax.data.sources.download import (
-    Download,
-    Footage,
-    image_number,
-    in_test,
-    numbered_images,
-    read_json,
-    size,
-    unreadable,
-    walk,
-)
+from sdm_jax.data.sources import download
+from sdm_jax.data.sources.download import Download, Footage
 from sdm_jax.data.sources.source import Notes, Source, Video, fingerprint, in_threads
 from sdm_jax.data.tables import folded, is_missing, read_sheet
 from sdm_jax.errors import UserError, named, named_damage
@@ -53,7 +44,10 @@ class Dl3dvScene:
 
     def read(self) -> tuple[Footage, dict[int, np.ndarray]]:
         """Returns the images, and camera-to-world poses [4, 4] in OpenCV axes by image number."""
-        files, poses = numbered_images(self.images), _read_poses(self.images.parent / POSES)
+        files, poses = (
+            download.numbered_images(self.images),
+            _read_poses(self.images.parent / POSES),
+        )
         # Either list can lack frames that the video had.
         numbers = files.keys() | poses.keys()
         count = max(numbers) - min(numbers) + 1
@@ -77,7 +71,7 @@ class Dl3dv(Source):
         def facts(scene: Dl3dvScene) -> str:
             files = [scene.images.parent / POSES, *sorted(scene.images.glob("*"))]
             rate = scene.seconds or -scene.default_rate
-            return fingerprint(scene.name, rate, [(x.name, size(x)) for x in files])
+            return fingerprint(scene.name, rate, [(x.name, download.size(x)) for x in files])
 
         return fingerprint(in_threads(facts, self.scenes), self.lowest_rate)
 
@@ -145,15 +139,15 @@ def test_names(setting: str) -> set[str]:
     folders, zips, _ = _search(root)
     if not folders and not zips:
         raise DOWNLOAD.absent(f"{root} has no scene")
-    return set(filter(in_test, [*folders, *zips]))
+    return set(filter(download.in_test, [*folders, *zips]))
 
 
 def _video_and_rate(scene: Dl3dvScene) -> tuple[Video, float]:
     try:
         footage, _ = scene.read()
-        return footage.video(scene.name, in_test(scene.name)), footage.rate
+        return footage.video(scene.name, download.in_test(scene.name)), footage.rate
     except UserError as error:
-        return unreadable(scene.name, str(error), in_test(scene.name)), math.inf
+        return download.unreadable(scene.name, str(error), download.in_test(scene.name)), math.inf
 
 
 def _search(root: Path) -> tuple[dict[str, Path], dict[str, Path], list[Path]]:
@@ -161,7 +155,7 @@ def _search(root: Path) -> tuple[dict[str, Path], dict[str, Path], list[Path]]:
     folders: dict[str, Path] = {}
     zips: dict[str, Path] = {}
     tables: list[Path] = []
-    for folder, subfolders, files in walk(root):
+    for folder, subfolders, files in download.walk(root):
         if POSES in files or _HASH.fullmatch(folder.name):
             # Some downloads put a level between the hash and the files.
             parts = [part.lower() for part in reversed(folder.absolute().parts)]
@@ -211,9 +205,11 @@ def _read_poses(path: Path) -> dict[int, np.ndarray]:
     """
     shape = '"frames" that each have "file_path" and a 4x4 "transform_matrix"'
     with named_damage(f"{path}: lacks {shape}. Fetch it again."):
-        frames = read_json(path)["frames"]
+        frames = download.read_json(path)["frames"]
         # The paths name a folder that the downloads lack. A Windows path splits at either slash.
-        numbers = [image_number(PureWindowsPath(frame["file_path"]).stem) for frame in frames]
+        numbers = [
+            download.image_number(PureWindowsPath(frame["file_path"]).stem) for frame in frames
+        ]
         matrices = np.array([frame["transform_matrix"] for frame in frames], float)
         poses = matrices.reshape(len(frames), 4, 4) @ _FROM_OPENGL
     rotations = poses[:, :3, :3]

@@ -1,7 +1,6 @@
 """Keeps the probes' test videos from training. Copies are known by their bytes or their looks."""
 
 import contextlib
-import io
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -15,9 +14,9 @@ from sdm_jax.data.sources.download import Download, walk
 from sdm_jax.data.sources.folder import VIDEO_SUFFIXES, find_videos
 from sdm_jax.data.sources.source import fingerprint, fingerprint_files, in_threads
 from sdm_jax.data.store import INDEX, Store
-from sdm_jax.errors import UserError
-from sdm_jax.files import write_atomically
-from sdm_jax.video import looks, notices
+from sdm_jax.errors import UNREADABLE, UserError
+from sdm_jax.files import npz_bytes, write_atomically
+from sdm_jax.video import looks
 from sdm_jax.video.images import read_image
 
 FORMAT_VERSION = 2  # It is part of the names of the cache's files, so no other version reads them.
@@ -111,17 +110,14 @@ def copies(
     if new := {key: path for path, key in keys.items() if key not in known}:
         sizes = {_count_and_size(files[path]) for path in new.values()}
         exact = {fingerprint_files(x) for x in tests if _count_and_size(x) in sizes}
-        with notices.silenced():
-            sought = _sought(tests, cache.with_suffix(".npz"))
+        sought = _sought(tests, cache.with_suffix(".npz"))
 
-            def is_copy(key: str) -> bool:
-                with contextlib.suppress(UserError):  # Extraction names an unreadable video.
-                    return key in exact or _shares_footage(new[key], sought)
-                return False
+        def is_copy(key: str) -> bool:
+            with contextlib.suppress(UserError):  # Extraction names an unreadable video.
+                return key in exact or _shares_footage(new[key], sought)
+            return False
 
-            known |= zip(
-                new, in_threads(is_copy, list(new), "Looking for test videos"), strict=True
-            )
+        known |= zip(new, in_threads(is_copy, list(new), "Looking for test videos"), strict=True)
         _keep(cache, json.dumps(known).encode())
     return {path for path, key in keys.items() if known[key]}
 
@@ -131,12 +127,10 @@ def _shares_footage(video: Path, sought: looks.Sought) -> bool:
 
 
 def _sought(tests: Sequence[Sequence[Path]], cache: Path) -> looks.Sought:
-    with contextlib.suppress(Exception), np.load(cache) as arrays:  # It may be absent or damaged.
+    with contextlib.suppress(*UNREADABLE), np.load(cache) as arrays:
         return looks.Sought(**arrays)
     sought = looks.Sought.of(in_threads(_pictures, tests, "Reading the test videos"))
-    buffer = io.BytesIO()
-    np.savez(buffer, pictures=sought.pictures, details=sought.details, owners=sought.owners)
-    _keep(cache, buffer.getvalue())
+    _keep(cache, npz_bytes(pictures=sought.pictures, details=sought.details, owners=sought.owners))
     return sought
 
 
@@ -153,7 +147,6 @@ def _pictures(files: Sequence[Path]) -> looks.Looks:
 
 def _keep(path: Path, content: bytes) -> None:
     with contextlib.suppress(OSError):  # Training may only read `data.root`.
-        path.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(path, content, shared=True)
 
 

@@ -10,15 +10,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from sdm_jax.data.sources.download import (
-    Download,
-    Footage,
-    in_test,
-    numbered_images,
-    read_json,
-    read_text,
-    walk,
-)
+from sdm_jax.data.sources import download
+from sdm_jax.data.sources.download import Download, Footage
 from sdm_jax.errors import UserError, named_damage
 from sdm_jax.video import images
 
@@ -53,7 +46,7 @@ class MaskedVideo:
     test: bool
 
     def footage(self) -> Footage:
-        return Footage(numbered_images(self.images), self.rate)
+        return Footage(download.numbered_images(self.images), self.rate)
 
     def mask(self, image: Path) -> np.ndarray | None:
         """Reads an image's object ids, uint8 [H, W] with 0 for the background.
@@ -81,7 +74,7 @@ class MaskedVideo:
 def find_sets(root: Path) -> list[Path]:
     """Returns the folders under `root` that hold both images and masks."""
     found = []
-    for folder, subfolders, _ in walk(root):
+    for folder, subfolders, _ in download.walk(root):
         if IMAGES in subfolders and MASKS in subfolders:
             found.append(folder)
         subfolders[:] = [x for x in subfolders if x not in (IMAGES, MASKS)]
@@ -114,7 +107,7 @@ def read_davis(setting: str) -> list[MaskedVideo]:
 
 def _read_names(path: Path) -> set[str]:
     """Reads a list of sequence names into lower case, in which the dataset spells them all."""
-    names = set(read_text(path).lower().split())
+    names = set(download.read_text(path).lower().split())
     if not names or not all(name.replace("-", "").replace("_", "").isalnum() for name in names):
         raise UserError(f"{path}: must list one sequence name on each line. Fetch it again.")
     return names
@@ -126,8 +119,8 @@ def read_youtube_vos(setting: str) -> list[MaskedVideo]:
     found = [x for x in find_sets(root) if "train" in x.absolute().name.lower()]
     top = YOUTUBE_VOS.only(root, f"train folder with {IMAGES} and {MASKS}", found)
     with named_damage(f'{top / "meta.json"}: has no table of "videos". Fetch it again.'):
-        names = sorted(read_json(top / "meta.json")["videos"].keys())
+        names = sorted(download.read_json(top / "meta.json")["videos"].keys())
     return [
-        MaskedVideo(x, top / IMAGES / x, top / MASKS / x, YOUTUBE_VOS_FPS, in_test(x))
+        MaskedVideo(x, top / IMAGES / x, top / MASKS / x, YOUTUBE_VOS_FPS, download.in_test(x))
         for x in names
     ]

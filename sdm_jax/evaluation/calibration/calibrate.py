@@ -13,7 +13,7 @@ from ml_collections import ConfigDict
 from sdm_jax.data import prepare
 from sdm_jax.data.shares import shares
 from sdm_jax.data.sources import procedural
-from sdm_jax.evaluation.calibration import examples, network, simulated
+from sdm_jax.evaluation.calibration import examples, network
 from sdm_jax.evaluation.calibration.examples import Examples
 from sdm_jax.sdm import loading, ridge, run_readouts
 from sdm_jax.sdm.readout import Readout, own_motion
@@ -118,7 +118,7 @@ def _network(
     pools = [(train, 1.0)]
     if of == "camera" and options.simulated:
         size = (options.simulated, run.model.width, math.prod(run.model.grid))
-        kinds = (train, simulated.camera_examples(*size), simulated.picture_examples(*size))
+        kinds = (train, examples.camera_examples(*size), examples.picture_examples(*size))
         pools = list(zip(kinds, CAMERA_FRACTIONS, strict=True))
     pools = [(pool.with_mirror_images(of), fraction) for pool, fraction in pools]
     if earlier and earlier.network:

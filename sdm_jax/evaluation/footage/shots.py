@@ -3,6 +3,7 @@
 import itertools
 import logging
 import math
+import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -13,7 +14,7 @@ import numpy as np
 import scenedetect
 from tqdm import tqdm
 
-from sdm_jax.data.tables import is_number, read_shots
+from sdm_jax.data.tables import read_shots
 from sdm_jax.errors import UserError
 from sdm_jax.evaluation.footage.readers import Points, sampled_flow
 from sdm_jax.sdm.trained import Encoder
@@ -133,7 +134,11 @@ def _labels(table: Path, shots: Mapping[float, Mapping[str, str]]) -> list[Row]:
     labels: list[dict[str, Any]] = []
     for (start, row), following in zip(shots.items(), [*shots, math.inf][1:], strict=True):
         end, objects = row.get("end_s", ""), row.get("objects", "")
-        if (end and not is_number(end)) or objects not in ("", "still", "moving"):
+        if not re.fullmatch(r"(\d+[.,]?\d*|[.,]\d+)?", end) or objects not in (
+            "",
+            "still",
+            "moving",
+        ):
             raise UserError(
                 f"{table}: the shot of {row['video']} at {start:g} s needs a number or nothing as "
                 "end_s, and still, moving or nothing as objects."

@@ -26,9 +26,9 @@ from sdm_jax.evaluation.labels.descriptors import (
 )
 from sdm_jax.evaluation.labels.table import Table, read_table
 from sdm_jax.evaluation.probemotion.scoring import resample
-from sdm_jax.files import in_bucket, named_errors, write_atomically
+from sdm_jax.files import named_errors, write_atomically
 from sdm_jax.reporting.terminal import columns, stage
-from sdm_jax.sdm.loading import load
+from sdm_jax.sdm.loading import load, location
 from sdm_jax.training.workdir import writing
 from sdm_jax.video.looks import Looks
 
@@ -79,8 +79,9 @@ def run(
         parts = fitting.assign_parts(groups, truth, table.classes)
         weights, report = fit_and_score(x, truth, groups, parts, table.classes)
 
-        source = str(Path(model).resolve()) if model and _on_a_disk(model) else model
-        fitted = probe.Probe(source, encoder.digest, report["chosen"], table.classes, weights)
+        fitted = probe.Probe(
+            location(model), encoder.digest, report["chosen"], table.classes, weights
+        )
         about = dict(format=FORMAT_VERSION, model=encoder.digest, column=table.column)
         fitted.save(out)
         write_atomically(out / SCORES, json.dumps(about | report, indent=1).encode())
@@ -137,10 +138,6 @@ def fit_and_score(
 
 def _labels(table: Table) -> np.ndarray:
     return np.array([row.label for row in table.rows], int if table.classes else float)
-
-
-def _on_a_disk(model: str) -> bool:
-    return not in_bucket(model) and os.path.isdir(model)  # noqa: PTH112, as a Path may raise.
 
 
 def _check_out(out: Path, labels: Path) -> None:

@@ -3,7 +3,6 @@
 Axes: H and W pixels, P points. Points are (x, y) in pixels.
 """
 
-import zipfile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +12,7 @@ from PIL import Image
 from scipy import ndimage, signal
 from scipy.spatial.transform import Rotation
 
-from sdm_jax.errors import UserError
+from sdm_jax.errors import UNREADABLE, UserError
 
 SIDE = 256  # Images are resized to this many pixels on the longer side. The sizes below assume it.
 FOCAL = SIDE / 2 / np.tan(np.radians(30))  # The true field of view is unknown; 60 degrees is usual.
@@ -154,7 +153,7 @@ def read_cameras(path: Path) -> dict[int, np.ndarray]:
             np.isfinite(cameras).all() and (abs(np.linalg.det(cameras[..., :3]) - 1) < 0.1).all()
         ):
             raise ValueError("extrinsic holds a matrix that is no pose")
-    except (OSError, EOFError, KeyError, ValueError, zipfile.BadZipFile) as error:
+    except UNREADABLE as error:
         raise UserError(
             f"{path}: cannot be read as cameras ({error}). Save `extrinsic` [S, 3, 4] and the "
             "images' numbers `frames` [S] with numpy.savez."

@@ -11,7 +11,6 @@ import contextlib
 import functools
 import itertools
 import math
-import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -29,7 +28,7 @@ from sdm_jax.data.extract import Encoded, encode, frames_per_call
 from sdm_jax.data.projection import Projection
 from sdm_jax.data.sources.source import Source
 from sdm_jax.data.store import Store, Table
-from sdm_jax.errors import UserError
+from sdm_jax.errors import UNREADABLE, UserError
 from sdm_jax.evaluation.probemotion.task import Example
 from sdm_jax.scr4tch.trained import Trained
 from sdm_jax.sdm.model import SDM, Params, Tokens
@@ -280,7 +279,7 @@ def read_external(
         try:
             with np.load(path, allow_pickle=False) as file:
                 ids, values = file["ids"].astype(str).tolist(), file["descriptors"].astype("f4")
-        except (OSError, EOFError, KeyError, TypeError, ValueError, zipfile.BadZipFile) as error:
+        except UNREADABLE as error:
             raise UserError(f"{path}: cannot be read ({error}). {advice}") from error
         if values.ndim != 2 or len(values) != len(ids) or not values.size:
             raise UserError(f"{path}: has descriptors {values.shape} for {len(ids)} ids. {advice}")

@@ -35,7 +35,7 @@ from sdm_jax.evaluation.probemotion.descriptors import (
 from sdm_jax.evaluation.probemotion.report import write_report
 from sdm_jax.evaluation.probemotion.scoring import Scorer
 from sdm_jax.evaluation.probemotion.task import Example, Task, balance_classes
-from sdm_jax.evaluation.probemotion.tasks import registry
+from sdm_jax.evaluation.probemotion.tasks import TASKS, build, chosen
 from sdm_jax.files import absolute, as_path, named_errors, write_atomically
 from sdm_jax.reporting import maps
 from sdm_jax.reporting.page import REPORT
@@ -278,8 +278,8 @@ def probe(config: ConfigDict, workdir: Sequence[Path], extract: bool) -> int:
         UserError: If no task could run, or if a task's data is there but cannot be used. The other
             tasks still run before that is raised.
     """
-    names = registry.chosen(config)
-    check_folder(config.probe.descriptors, registry.TASKS)
+    names = chosen(config)
+    check_folder(config.probe.descriptors, TASKS)
     folders = list({absolute(folder): folder for folder in workdir}.values())
     if differing := differing_keys([loading.read_run(folder)["config"] for folder in folders]):
         log.info("The runs differ in %s, so they get no mean.", ", ".join(differing))
@@ -348,9 +348,7 @@ def _probe(evaluate: Evaluator, names: Sequence[str]) -> tuple[Results, list[str
     for i, name in enumerate(names, 1):
         try:
             with stage(f"Task {i} of {len(names)}: {name}"):
-                probe_results.save(
-                    folder, step, evaluate(registry.build(name, evaluate.config)), digest
-                )
+                probe_results.save(folder, step, evaluate(build(name, evaluate.config)), digest)
         except UserError as error:
             skipped[name] = str(error)
             if not isinstance(error, AbsentError):
@@ -358,7 +356,7 @@ def _probe(evaluate: Evaluator, names: Sequence[str]) -> tuple[Results, list[str
     if len(skipped) == len(names):
         name = (failed or names)[0]
         raise UserError(f"No task could run. {name}: {skipped[name]}")
-    restored = [probe_results.restore(folder, step, name, digest) for name in registry.TASKS]
+    restored = [probe_results.restore(folder, step, name, digest) for name in TASKS]
     tasks = [task for task in restored if task]
     for name in skipped.keys() & {task.name for task in tasks}:
         skipped[name] += " Its scores are from an earlier probe of these weights."

@@ -14,23 +14,13 @@ from PIL import Image
 from sdm_jax.evaluation.probemotion import tables
 from sdm_jax.evaluation.probemotion.tables import TOKENS
 from sdm_jax.reporting import maps, page
-from sdm_jax.reporting.page import (
-    BLUE,
-    GREEN,
-    GREY,
-    ORANGE,
-    Panel,
-    add_legend,
-    new_axes,
-    styled,
-    to_svg,
-)
+from sdm_jax.reporting.page import Panel
 from sdm_jax.sdm.probe_results import Results, Score, Summary, TaskResult
 
 TEMPLATE = Path(__file__).with_name("templates") / "sdm.html"
 SCENES = ("synthetic", "world", "kubric")  # Each has the tasks X_camera and X_object.
 
-COLOURS = dict(primary=BLUE, residual=ORANGE, both=GREEN)
+COLOURS = dict(primary=page.BLUE, residual=page.ORANGE, both=page.GREEN)
 MARKERS = dict(primary="o", residual="s", both="^")
 SCORE_AXIS = dict(mse="MSE (lower is better)", accuracy="accuracy, % (higher is better)")
 
@@ -111,28 +101,28 @@ def _jpeg(frame: np.ndarray) -> bytes:
     return maps.encoded(Image.fromarray(frame), "JPEG")
 
 
-@styled
+@page.styled
 def plot_tokens(camera: Mapping[str, Score], moving_object: Mapping[str, Score]) -> bytes:
     """Plots the scores of p and r side by side, on a camera task and on an object task.
 
     Each argument holds one task's scores by descriptor.
     """
-    axes = new_axes("", SCORE_AXIS["mse"])
+    axes = page.new_axes("", SCORE_AXIS["mse"])
     for token, shift in (("primary", -0.19), ("residual", 0.19)):
         positions, scores = np.arange(2) + shift, [camera[token], moving_object[token]]
         heights = [x.validated for x in scores]
         axes.bar(positions, heights, 0.36, color=COLOURS[token], label=TOKENS[token])
         axes.vlines(positions, [x.low for x in scores], [x.high for x in scores], color="black")
-    axes.axhline(1, color=GREY, linestyle=":", label="chance")
+    axes.axhline(1, color=page.GREY, linestyle=":", label="chance")
     axes.set_xticks([0, 1], ["camera motion", "object motion"])
-    add_legend(axes, columns=3)
-    return to_svg(axes)
+    page.add_legend(axes, columns=3)
+    return page.to_svg(axes)
 
 
-@styled
+@page.styled
 def plot_context(scores: Sequence[Score]) -> bytes:
     """Plots one task's scores for the model's tokens against the number of frames in a clip."""
-    axes = new_axes("frames", SCORE_AXIS[scores[0].metric])
+    axes = page.new_axes("frames", SCORE_AXIS[scores[0].metric])
     for token, name in TOKENS.items():
         rows = [(x.frames, x.validated, x.low, x.high) for x in scores if x.descriptor == token]
         if rows:
@@ -141,20 +131,20 @@ def plot_context(scores: Sequence[Score]) -> bytes:
             axes.fill_between(frames, low, high, color=colour, alpha=0.15, linewidth=0)
             axes.plot(frames, value, color=colour, marker=marker, markersize=4, label=name)
     axes.set_xticks(sorted({x.frames for x in scores}))
-    add_legend(axes, columns=3)
-    return to_svg(axes)
+    page.add_legend(axes, columns=3)
+    return page.to_svg(axes)
 
 
-@styled
+@page.styled
 def plot_predictions(truth: np.ndarray, predicted: np.ndarray) -> bytes:
     """Plots one component's predicted values [M] against its true values [M], on equal axes."""
-    axes = new_axes("true", "predicted", size=(2.3, 2.1), box=(0.3, 0.23, 0.65, 0.71))
+    axes = page.new_axes("true", "predicted", size=(2.3, 2.1), box=(0.3, 0.23, 0.65, 0.71))
     opacity = min(0.8, 8 / math.sqrt(len(truth)))
     # The dots are rasterised, since thousands of vector dots would make the page large and slow.
-    axes.scatter(truth, predicted, 6, color=BLUE, alpha=opacity, linewidths=0, rasterized=True)
+    axes.scatter(truth, predicted, 6, color=page.BLUE, alpha=opacity, linewidths=0, rasterized=True)
     limits = [*axes.get_xlim(), *axes.get_ylim()]
     span = min(limits), max(limits)
-    axes.plot(span, span, ":", color=GREY)
+    axes.plot(span, span, ":", color=page.GREY)
     axes.set(xlim=span, ylim=span)
     axes.locator_params(nbins=3)
-    return to_svg(axes)
+    return page.to_svg(axes)

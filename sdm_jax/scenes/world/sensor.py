@@ -17,7 +17,7 @@ import scipy.fft
 from PIL import Image, ImageFilter
 from scipy import ndimage
 
-from sdm_jax.layers.luma import LUMA
+from sdm_jax.layers.grid import LUMA
 from sdm_jax.scenes.world.layout import log_uniform
 
 REACH = 48  # A blur spreads a pixel by at most this many, to either side.

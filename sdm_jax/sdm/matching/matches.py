@@ -18,15 +18,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sdm_jax.layers.grid import (
-    COARSE_WINDOW,
-    CONTRAST_FLOOR,
-    DAMPING,
-    DISTANCE_PENALTY,
-    FINE_WINDOW,
-    neighbourhood,
-    places,
-)
+from sdm_jax.layers import grid
 
 
 class Matches(NamedTuple):
@@ -97,7 +89,7 @@ def match_pair(source: jax.Array, target: jax.Array, cells: int) -> Matches:
     before, after = brightness(source, cells), brightness(target, cells)
     zero_jacobian = jnp.zeros((len(source), 2, 2))
 
-    step, _ = _lucas_kanade(_halved(before), _halved(after), COARSE_WINDOW, zero_jacobian)
+    step, _ = _lucas_kanade(_halved(before), _halved(after), grid.COARSE_WINDOW, zero_jacobian)
     own, _ = step(nearest)
     own, _ = step(own)
     typical = jnp.broadcast_to(jnp.median(own, axis=0), own.shape)
@@ -106,7 +98,7 @@ def match_pair(source: jax.Array, target: jax.Array, cells: int) -> Matches:
 
     # The windows now follow the roll, zoom and slant that neighbouring matches show.
     jacobian = _jacobian(displacement, 1 / (error + 0.05))
-    step, structure = _lucas_kanade(before, after, FINE_WINDOW, jacobian)
+    step, structure = _lucas_kanade(before, after, grid.FINE_WINDOW, jacobian)
     displacement, _ = _best(step, _with_neighbours(displacement, jacobian))
     displacement, _ = step(displacement)
     displacement, error = step(displacement)
@@ -117,8 +109,8 @@ def _nearest_patches(source: jax.Array, target: jax.Array) -> tuple[jax.Array, j
     """Returns the displacement [N, 2] from each patch's most similar one, and their cosine [N]."""
     source, target = (x - x.mean(axis=0) for x in (source, target))
     source, target = (x * jax.lax.rsqrt((x * x).sum(1)[:, None] + 1e-6) for x in (source, target))
-    place = places(len(source))
-    score = target @ source.T - DISTANCE_PENALTY * _squared_distances(place)
+    place = grid.places(len(source))
+    score = target @ source.T - grid.DISTANCE_PENALTY * _squared_distances(place)
     return place - jnp.asarray(place)[score.argmax(axis=1)], score.max(axis=1)
 
 
@@ -136,8 +128,8 @@ def _lucas_kanade(
     Returns:
         The step, and the structure tensors [N, 3] that it uses.
     """
-    size, place = len(target), places(len(jacobian))
-    offset = (places(window**2).T[..., None] - 0.5) * window / size  # [2, W, 1]
+    size, place = len(target), grid.places(len(jacobian))
+    offset = (grid.places(window**2).T[..., None] - 0.5) * window / size  # [2, W, 1]
     x, y = place.T[:, None] + offset  # [W, N]
     inside = ((x > 0) & (x < 1) & (y > 0) & (y < 1)).astype(np.float32)
     inside /= inside.sum(axis=0)
@@ -151,12 +143,12 @@ def _lucas_kanade(
         return values - mean(values)
 
     def gain(values: jax.Array) -> jax.Array:
-        return jax.lax.rsqrt(mean(values**2) + CONTRAST_FLOOR**2)
+        return jax.lax.rsqrt(mean(values**2) + grid.CONTRAST_FLOOR**2)
 
     template, down, right = (centred(image, x, y) for image in (target, *jnp.gradient(target)))
     template, down, right = (values * gain(template) for values in (template, down, right))
     xx, xy, yy = mean(right * right), mean(right * down), mean(down * down)
-    determinant = (xx + DAMPING) * (yy + DAMPING) - xy**2
+    determinant = (xx + grid.DAMPING) * (yy + grid.DAMPING) - xy**2
     x = x - (offset * jacobian[:, 0].T[:, None]).sum(0)
     y = y - (offset * jacobian[:, 1].T[:, None]).sum(0)
 
@@ -164,7 +156,9 @@ def _lucas_kanade(
         seen = centred(source, x - displacement[:, 0], y - displacement[:, 1])
         gap = seen * gain(seen) - template
         a, b = mean(gap * right), mean(gap * down)
-        change = jnp.stack([(yy + DAMPING) * a - xy * b, (xx + DAMPING) * b - xy * a], axis=1)
+        change = jnp.stack(
+            [(yy + grid.DAMPING) * a - xy * b, (xx + grid.DAMPING) * b - xy * a], axis=1
+        )
         return displacement + change / determinant[:, None] / size, mean(gap**2)
 
     return step, jnp.stack([xx, xy, yy], axis=1)
@@ -178,13 +172,13 @@ def _best(step: Step, alternatives: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 def _with_neighbours(displacement: jax.Array, jacobian: jax.Array) -> jax.Array:
     """Returns each patch's displacement and the four that its neighbours suggest, [5, N, 2]."""
-    place, others = places(len(displacement)), neighbourhood(len(displacement))
+    place, others = grid.places(len(displacement)), grid.neighbourhood(len(displacement))
     return displacement[others] + (jacobian * (place - place[others])[:, :, None]).sum(axis=-1)
 
 
 def _jacobian(displacement: jax.Array, trust: jax.Array) -> jax.Array:
     """Returns the slopes [N, 2, 2] of a plane fitted to nearby, similar displacements."""
-    place = places(len(displacement))
+    place = grid.places(len(displacement))
     distances = _squared_distances(place)
     steepness = _squared_distances(displacement) / (distances / 16 + 1e-5)
     weights = np.exp(-distances * len(place) / 4.5) * trust / (1 + steepness) ** 2

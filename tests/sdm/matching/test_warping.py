@@ -1,7 +1,7 @@
 import einops
 import numpy as np
 
-from sdm_jax.sdm.matching.warping import warp
+from sdm_jax.sdm.matching.fields import warp
 
 
 def test_features_move_by_patches_and_brightness_by_samples():

@@ -4,7 +4,7 @@ import pytest
 from sdm_jax.config import load_config
 from sdm_jax.data.sources import kubric
 from sdm_jax.errors import AbsentError
-from sdm_jax.evaluation.probemotion.tasks import registry
+from sdm_jax.evaluation.probemotion.tasks import build
 from sdm_jax.scenes import targets
 from sdm_jax.scenes.kubric.scenes import draw_scene
 from sdm_jax.scenes.synthetic.recipe import SPLITS
@@ -30,7 +30,7 @@ def examples_with_scenes(task):
 
 
 def test_the_camera_target_is_the_last_pairs_motion(overrides):
-    task = registry.build("kubric_camera", load_config("smoke", overrides))
+    task = build("kubric_camera", load_config("smoke", overrides))
     assert (task.token, task.frames, task.components) == ("primary", 4, targets.CAMERA)
     for example, scene in examples_with_scenes(task):
         assert example.last == 4
@@ -41,7 +41,7 @@ def test_the_camera_target_is_the_last_pairs_motion(overrides):
 @pytest.mark.parametrize("axes", ["camera", "world"])
 def test_the_object_target_is_its_displacement(overrides, axes):
     config = load_config("smoke", overrides | {"probe.object_axes": axes})
-    task = registry.build("kubric_object", config)
+    task = build("kubric_object", config)
     assert task.token == "residual"
     for example, scene in examples_with_scenes(task):
         to_world = scene.camera_to_world[4, :3, :3] if axes == "camera" else np.eye(3)
@@ -51,7 +51,7 @@ def test_the_object_target_is_its_displacement(overrides, axes):
 
 def test_the_sides_are_balanced_and_apart_from_training(overrides):
     config = load_config("smoke", overrides)
-    task = registry.build("kubric_camera", config)
+    task = build("kubric_camera", config)
     (problem,), (source,) = task.problems, task.sources
     assert [example.video[:6] for example in problem.train] == 8 * ["probe/"]
     assert {example.video[:5] for example in problem.test} == {"test/"}
@@ -77,5 +77,5 @@ def test_the_sides_are_balanced_and_apart_from_training(overrides):
 def test_absent_scenes_are_never_rendered(overrides, monkeypatch, change, said):
     starts = fakes.replace_blender(monkeypatch)
     with pytest.raises(AbsentError, match=said):
-        registry.build("kubric_object", load_config("smoke", overrides | change))
+        build("kubric_object", load_config("smoke", overrides | change))
     assert not starts

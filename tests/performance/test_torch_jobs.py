@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from sdm_jax.performance import oracle
-from sdm_jax.performance.baseline import Baseline
+from sdm_jax.performance.torch_jobs import Baseline
 
 MIXED = [0, 0, 1, 2, 2]
 
