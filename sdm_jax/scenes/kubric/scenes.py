@@ -93,7 +93,7 @@ def draw_scene(
         cameras = _draw_cameras(rng, frames, moving=label != Label.STATIC_CAMERA)
         body = None if label == Label.STATIC_SCENE else _draw_body(rng, frames, objects)
         if body is None or is_valid_body(body, cameras):
-            background = _pick(rng, backgrounds) if backgrounds else None
+            background = backgrounds[rng.integers(len(backgrounds))] if backgrounds else None
             return KubricScene(split, cameras, body, background, seed=int(rng.integers(2**63)))
     raise UserError(
         f"config.data.kubric.objects: none of the {split} split's {len(objects)} objects passed "
@@ -126,7 +126,7 @@ def _draw_body(rng: np.random.Generator, frames: int, objects: Sequence[Path]) -
     mesh: Path | str
     for _ in range(OBJECT_DRAWS):
         if objects:
-            mesh = _pick(rng, objects)
+            mesh = objects[rng.integers(len(objects))]
             proportions = measure(mesh)
         else:
             mesh = str(rng.choice(SHAPES))
@@ -146,10 +146,6 @@ def _draw_line(
     heading = rng.normal(size=3)
     progress = np.linspace(0, 1, frames) - rng.uniform()
     return place + progress[:, None] * length * heading / np.linalg.norm(heading)
-
-
-def _pick(rng: np.random.Generator, files: Sequence[Path]) -> Path:
-    return files[int(rng.integers(len(files)))]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -227,8 +223,14 @@ class Blender:
                     log.seek(0)
                     last = log.read().strip().rpartition("\n")[2]
                     answer = f"it stopped with status {status} after {last!r}"
-                if answer.strip():
-                    raise UserError(_failure_message(self.python, scene, answer.strip()))
+                if cause := answer.strip():
+                    used = (scene.background, scene.body and scene.body.mesh)
+                    files = " and ".join(str(path) for path in used if isinstance(path, Path))
+                    advice = f"Check {files}, or rebuild" if files else "Rebuild"
+                    raise UserError(
+                        f"{self.python}: Blender failed ({cause}). {advice} the environment with "
+                        "`make -B kubric`. Finished scenes are kept."
+                    )
 
             yield render
 
@@ -259,16 +261,6 @@ class Blender:
                 positions=body.positions,
             ),
         )
-
-
-def _failure_message(python: Path, scene: KubricScene, cause: str) -> str:
-    used = (scene.background, scene.body and scene.body.mesh)
-    files = " and ".join(str(path) for path in used if isinstance(path, Path))
-    return (
-        f"{python}: Blender failed ({cause}). "
-        + (f"Check {files}, or rebuild" if files else "Rebuild")
-        + " the environment with `make -B kubric`. Finished scenes are kept."
-    )
 
 
 @dataclasses.dataclass(frozen=True)

@@ -3,6 +3,7 @@
 The world has z up and the ground at z = 0. Cameras have OpenCV axes: x right, y down, z forward.
 """
 
+import colorsys
 import dataclasses
 import enum
 import itertools
@@ -152,7 +153,7 @@ def _draw_body(rng: np.random.Generator, times: np.ndarray, cameras: np.ndarray)
     shape = Shape(int(rng.integers(len(Shape))))
     half_side = _HALF_SIDE[shape] * rng.uniform(*OBJECT_RADIUS)
     rotation = _draw_rotation(rng)
-    colour = _vivid_colour(hue=rng.uniform())
+    colour = np.array(colorsys.hsv_to_rgb(rng.uniform(), s=0.95, v=1))  # a vivid one, of any hue
     reach = half_side * _reach(shape, rotation[2])
     speeds = _speeds_to_try(rng.uniform(*OBJECT_SPEED))
     while True:
@@ -192,11 +193,6 @@ def _draw_rotation(rng: np.random.Generator) -> np.ndarray:
     x = unit(rng.normal(size=3))
     y = unit(np.cross(x, rng.normal(size=3)))
     return np.stack([x, y, np.cross(x, y)], axis=-1)
-
-
-def _vivid_colour(hue: float) -> np.ndarray:
-    pure = np.clip(np.abs((6 * hue + np.array([0, 4, 2])) % 6 - 3) - 1, 0, 1)
-    return 0.05 + 0.95 * pure
 
 
 def _direction(azimuth: float, elevation: float) -> np.ndarray:

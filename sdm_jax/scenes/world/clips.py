@@ -83,7 +83,7 @@ def _draw(
 
 def _draw_texture(rng: np.random.Generator, split: str, photos: Sequence[Path]) -> np.ndarray:
     if photos and rng.uniform() < PHOTO_FRACTION:
-        return raycast.photograph(photos[int(rng.integers(len(photos)))], rng)
+        return raycast.photograph(photos, rng)
     return raycast.dead_leaves(SPLITS.index(split), int(rng.integers(raycast.GENERATED)))
 
 
@@ -146,6 +146,5 @@ def _textures(split: int, photos: tuple[Path, ...]) -> np.ndarray:
     """Returns a split's generated textures and then, if there are photographs, as many crops."""
     found = [raycast.dead_leaves(split, i) for i in range(raycast.GENERATED)]
     rng = np.random.default_rng([split, 3])
-    for _ in range(raycast.GENERATED if photos else 0):
-        found.append(raycast.photograph(photos[rng.integers(len(photos))], rng))
+    found += [raycast.photograph(photos, rng) for _ in range(raycast.GENERATED) if photos]
     return np.concatenate(found)

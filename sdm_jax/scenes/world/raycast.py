@@ -284,9 +284,9 @@ def dead_leaves(split: int, index: int) -> np.ndarray:
     return _with_mipmaps(Image.fromarray(pixels.clip(0, 255).astype(np.uint8)))
 
 
-def photograph(path: Path, rng: np.random.Generator) -> np.ndarray:
-    """Returns a texture made from a random square crop of a photograph."""
-    image = read_image(path)
+def photograph(photos: Sequence[Path], rng: np.random.Generator) -> np.ndarray:
+    """Returns a texture made from a random square crop of a random photograph."""
+    image = read_image(photos[rng.integers(len(photos))])
     side = min(image.size) * rng.uniform(0.4, 1)
     left, top = (rng.uniform(0, length - side) for length in image.size)
     box = (left, top, left + side, top + side)
