@@ -1,7 +1,7 @@
 """Says which part of a video's frame a model reconstructs, and at what size."""
 
 import math
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -19,10 +19,6 @@ class Framing(NamedTuple):
 
     size: int
     whole: bool
-
-    @classmethod
-    def of(cls, config: Any) -> Self:
-        return cls(config.features.image_size, config.model.matching)
 
     def crop(self, image: np.ndarray) -> np.ndarray:
         """Returns the part of an image [H, W, ...] that the model sees, at its own resolution."""

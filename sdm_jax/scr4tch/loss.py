@@ -135,8 +135,7 @@ class Objective:
             estimate: What matching has found, for a model with `matching`.
         """
         if phase == Phase.LATENT:
-            terms = self.stage_one(net, frames, draws, estimate)
-            return terms["latent"], {}
+            return self.stage_one(net, frames, draws, estimate), {}
         terms = self.stage_two(net, frames, draws, progress, phase == Phase.RENDERED, estimate)
         ramp = jnp.minimum(progress / RAMP, 1)
         fade = 1 - progress if self.reprojection_fades else 1
@@ -156,11 +155,12 @@ class Objective:
 
     def stage_one(
         self, net: Network, frames: jax.Array, draws: Draws, estimate: Estimate | None = None
-    ) -> Terms:
+    ) -> jax.Array:
         """Returns the only term of stage 1: the squared error of the targets' latent render."""
-        latents = self._bootstrap(net, frames, draws, estimate)
+        augmented = self.augment(draws.augmentation, frames)
+        latents = net.bootstrap(augmented, draws.reference, draws.splits, estimate)
         (error,) = self._latent_errors(net, frames, draws, latents, latents.cameras, [draws.kept])
-        return dict(latent=_mse(error).mean())
+        return _mse(error).mean()
 
     def stage_two(
         self,
@@ -178,7 +178,8 @@ class Objective:
         """
         parts = self.parts
         contexts, targets = net.model.views(len(frames))
-        latents = self._bootstrap(net, frames, draws, estimate)
+        augmented = self.augment(draws.augmentation, frames)
+        latents = net.bootstrap(augmented, draws.reference, draws.splits, estimate)
         moving = scene.moving(parts, latents)
 
         # Both splits' cameras are decoded and encoded again. While the new tokens fade in, the
@@ -223,20 +224,12 @@ class Objective:
             labels = self._clearly_worse(_mse(static), _local_mean(_mse(dynamic)))
             terms["mask"] = (draws.kept > 0) * self._mask_loss(latents.mask_logits[targets], labels)
         elif parts.masks and estimate and self.mask_teacher == "matching":
-            terms["mask"] = self._mask_loss(
-                latents.mask_logits, jax.nn.sigmoid(estimate.mask_logits)
-            )
+            labels = jax.nn.sigmoid(estimate.mask_logits)
+            terms["mask"] = self._mask_loss(latents.mask_logits, labels)
         elif parts.masks:
             labels = self._unexplained(frames, sg(clip.cameras), sources, sg(depth))
             terms["mask"] = self._mask_loss(latents.mask_logits[sources], labels)
         return terms
-
-    def _bootstrap(
-        self, net: Network, frames: jax.Array, draws: Draws, estimate: Estimate | None
-    ) -> Latents:
-        return net.bootstrap(
-            self.augment(draws.augmentation, frames), draws.reference, draws.splits, estimate
-        )
 
     def _latent_errors(
         self,

@@ -30,31 +30,18 @@ from sdm_jax.video.cuts import MarkedVideo
 from sdm_jax.video.reading import iter_frames
 from sdm_jax.video.sizes import Size
 
-# A change to any of these makes another run.
-FIXED = (
-    "seed",
-    "batch_size",
-    "model",
-    "parts",
-    "loss",
-    "augment",
-    "optimizer.name",
-    "features",
-    "data.frames",
-    "data.skip_cuts",
-)
-
-
 log = logging.getLogger(__name__)
 
 
 class Scr4tchRun(Run):
     """One run holds both stages. Its scenes are streamed, or stored as frames."""
 
-    FIXED = FIXED
+    # A change to any of these makes another run.
+    FIXED = (*Run.FIXED, "parts", "loss", "augment", "optimizer.name", "data.skip_cuts")
 
     def sources(self) -> list[Source]:
-        return training_sources(self.config)
+        """Opens the sources of `config.data.mix`. Copies of the test videos are left out."""
+        return registry.training_sources(self.config, SOURCES)
 
     def facts(self, store: Store | None) -> Record:
         earlier = self.earlier
@@ -105,11 +92,6 @@ SOURCES: dict[str, registry.Factory] = dict(
     world=functools.partial(RenderedSource, "world"),
     videos=lambda config: registry.own_videos(config, evaluation_videos(config), SquareVideos),
 )
-
-
-def training_sources(config: ConfigDict) -> list[Source]:
-    """Opens the sources of `config.data.mix`. Copies of the test videos are left out."""
-    return registry.training_sources(config, SOURCES)
 
 
 def evaluation_videos(config: ConfigDict) -> Iterator[list[Path]]:

@@ -9,7 +9,7 @@ import functools
 import json
 import logging
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import jax
 import numpy as np
@@ -81,7 +81,7 @@ class Trained:
     @property
     def framing(self) -> Framing:
         """Turns a video's frame into one that the methods below take."""
-        return Framing.of(self.config)
+        return Framing(self.config.features.image_size, self.model.matching)
 
     def usual_focal(self, frame: np.ndarray) -> float:
         """Returns the focal length, in widths of a frame [H, W, 3], that the model starts from."""
@@ -103,7 +103,8 @@ class Trained:
             estimate: For a model with `matching`, the clip's estimate. By default the clip is
                 matched by itself, but a longer stretch of its video gives a better one.
         """
-        inputs = self.images(frames), self._kept(kept), estimate or self.estimate(frames)
+        kept = self.model.motion_tokens if kept is None else kept
+        inputs = self.images(frames), np.asarray(kept), estimate or self.estimate(frames)
         return jax.device_get(_infer(*self._net, *inputs))
 
     def estimate(self, frames: np.ndarray) -> Estimate | None:
@@ -138,19 +139,16 @@ class Trained:
         """Returns the result of `render` as an image [H, W, 3] over the scene's backdrop."""
         return np.clip(self.render(scene, time, pose).over(scene.backdrop), 0, 1)
 
-    def latent_render(
-        self, frames: np.ndarray, kept: int | None = None, styled: np.ndarray | None = None
-    ) -> np.ndarray:
+    def latent_render(self, frames: np.ndarray, kept: int, seen: np.ndarray) -> np.ndarray:
         """Renders a clip's targets [t, H, W, 3] with the transformer, without Gaussians.
 
         Args:
-            frames: The clip, uint8 [N, H, W, 3]. The bootstrap sees all of it, targets included.
-            kept: How many of the motion tokens to use, from the first. The default is all.
-            styled: Images like those of `images`, for the bootstrap to see in place of `frames`.
+            frames: The clip, uint8 [N, H, W, 3].
+            kept: How many of the motion tokens to use, from the first.
+            seen: What the bootstrap sees of the clip, targets included, as `images` gives it.
         """
-        images, estimate = self.images(frames), self.estimate(frames)
-        seen = images if styled is None else styled
-        return np.asarray(_latent_render(*self._net, images, self._kept(kept), seen, estimate))
+        inputs = self.images(frames), np.asarray(kept), seen, self.estimate(frames)
+        return np.asarray(_latent_render(*self._net, *inputs))
 
     def untrained(self) -> Self:
         """Returns the same model with fresh weights, as a control."""
@@ -160,9 +158,6 @@ class Trained:
     @property
     def _net(self) -> tuple[Network, Parts]:
         return Network(self.model, self.params), self.learner.objective.parts
-
-    def _kept(self, kept: int | None) -> np.ndarray:
-        return np.asarray(self.model.motion_tokens if kept is None else kept)
 
 
 def find(model: str | Path | None) -> Path:
@@ -179,8 +174,8 @@ def load(folder: Path = BUILTIN_FOLDER) -> Trained:
         UserError: If the folder holds neither an export nor a run that has reached stage 2.
     """
     if is_export(folder):
-        about = read_about(folder)
-        return Trained(about["config"], about["step"], read_params(folder, about))
+        config, step, checksum = _read_about(folder)
+        return Trained(config, step, _read_params(folder, config, checksum))
     config, step = read_config(folder), workdir.saved_step(folder)
     schedule = Schedule.of(config, workdir.read_record(folder, SCR4TCH)["border"])
     if schedule.phase(step - 1) < Phase.RENDERED:
@@ -193,7 +188,7 @@ def load(folder: Path = BUILTIN_FOLDER) -> Trained:
 def read_config(folder: Path) -> ConfigDict:
     """Returns the config of an export, or of a run that has reached stage 2. It uses no device."""
     if is_export(folder):
-        return read_about(folder)["config"]
+        return _read_about(folder)[0]
     record, step = workdir.read_record(folder, SCR4TCH), workdir.saved_step(folder)
     if step <= record["border"]:
         raise UserError(
@@ -224,24 +219,24 @@ def export(folder: Path, config: ConfigDict, step: int, params: Params) -> None:
     write_atomically(folder / ABOUT, json.dumps(about, indent=1).encode())
 
 
-def read_about(folder: Path) -> dict[str, Any]:
-    """Returns an export's `step`, checked `config` and weights' `checksum`. It uses no device."""
+def _read_about(folder: Path) -> tuple[ConfigDict, int, str]:
+    """Returns an export's checked config, its step and its weights' checksum. It uses no device."""
     path = folder / ABOUT
     with named_damage(f"{path}: is damaged. Export or copy the model again."):
         about = json.loads(path.read_bytes())
         check_format(path, about["format"], FORMAT_VERSION)
         add_later_keys(about["config"])
         check(config := ConfigDict(about["config"]))
-        return dict(step=int(about["step"]), config=config, checksum=about["checksum"])
+        return config, int(about["step"]), about["checksum"]
 
 
-def read_params(folder: Path, about: dict[str, Any]) -> Params:
-    """Returns an export's weights, given the result of `read_about`."""
+def _read_params(folder: Path, config: ConfigDict, checksum: str) -> Params:
+    """Returns an export's weights, which must have this checksum and suit this config."""
     path = folder / WEIGHTS
     weights = path.read_bytes() if path.is_file() else b""
-    if xxhash.xxh3_64_hexdigest(weights) == about["checksum"]:
+    if xxhash.xxh3_64_hexdigest(weights) == checksum:
         params = traverse_util.unflatten_dict(safetensors.numpy.load(weights), sep=".")
-        shapes = jax.eval_shape(Learner.of(about["config"]).init, jax.random.key(0))
+        shapes = jax.eval_shape(Learner.of(config).init, jax.random.key(0))
         if jax.tree.map(np.shape, params) == jax.tree.map(np.shape, shapes):
             return jax.device_put(params)
     raise UserError(

@@ -10,7 +10,7 @@ from sdm_jax.data import extract, mix, prepare, stored_cuts
 from sdm_jax.errors import UserError
 from sdm_jax.main import main
 from sdm_jax.scr4tch.parts import Schedule
-from sdm_jax.scr4tch.run import training_sources
+from sdm_jax.scr4tch.run import Scr4tchRun
 from sdm_jax.scr4tch.task import Scr4tchTask
 from sdm_jax.training import loop, run, sharding
 from sdm_jax.video.cuts import MarkedVideo
@@ -112,7 +112,7 @@ def test_a_run_avoids_cuts_and_resumes_on_the_same_clips(overrides, tmp_path, re
 
 def test_scr4tch_spaces_its_frames_within_one_shot(overrides):
     config = load_config("scr4tch_smoke", overrides | {"features.fps": 2.0})
-    table = prepare.prepare(config, training_sources(config), None).table("videos")
+    table = prepare.prepare(config, Scr4tchRun(config).sources(), None).table("videos")
     assert stored_cuts.of_table(table) == CUTS
     mesh = sharding.make_mesh(1, config.batch_size, 1)
     streams = [stream_of(table, config.data.frames)]

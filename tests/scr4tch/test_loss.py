@@ -74,7 +74,7 @@ def test_each_split_is_rendered_with_the_others_camera(net, fixed, latents):
     def loss(cameras, frames):
         bootstrap = giving(latents._replace(cameras=cameras))
         scripted = Scripted(net, bootstrap=bootstrap, latent_render=net.latent_render)
-        return objective_with().stage_one(scripted, frames, fixed)["latent"]
+        return objective_with().stage_one(scripted, frames, fixed)
 
     in_a = np.isin(np.arange(16), fixed.splits[0]).reshape(4, 4).repeat(4, 0).repeat(4, 1)
     changed = FRAMES.copy()

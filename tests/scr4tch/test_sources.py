@@ -30,7 +30,7 @@ def configured(tmp_path):
 
 
 def names(config):
-    return {video.name for video in run.training_sources(config)[0].videos()}
+    return {video.name for video in run.Scr4tchRun(config).sources()[0].videos()}
 
 
 def test_no_test_video_is_trained_on(configured):
@@ -44,7 +44,7 @@ def test_no_test_video_is_trained_on(configured):
 
 def test_tests_that_are_named_only_after_training_are_refused(configured):
     def check(trained):
-        prepare.prepare(trained, run.training_sources(trained), None)
+        prepare.prepare(trained, run.Scr4tchRun(trained).sources(), None)
         leakage.check_not_trained_on(trained, run.evaluation_videos(configured(posed="posed")))
 
     check(configured(posed="posed"))
