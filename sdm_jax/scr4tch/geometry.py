@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy.spatial.transform import Rotation
 
 NEAR = 0.01  # A point must be deeper than this to count as in front of a camera.
@@ -114,7 +115,7 @@ def compose(rotations: np.ndarray, centres: np.ndarray) -> np.ndarray:
     return poses
 
 
-def camera_of(pose: np.ndarray, focal: float) -> Camera:
-    """Converts a pose [4, 4] and a focal length in image widths to a float32 `Camera`."""
-    quaternion = Rotation.from_matrix(pose[:3, :3]).as_quat(scalar_first=True)
-    return Camera._make(np.asarray(x, np.float32) for x in (quaternion, pose[:3, 3], focal))
+def camera_of(pose: np.ndarray, focal: ArrayLike) -> Camera:
+    """Converts poses [..., 4, 4] and focal lengths [...] in image widths to a float32 `Camera`."""
+    quaternion = Rotation.from_matrix(pose[..., :3, :3]).as_quat(scalar_first=True)
+    return Camera._make(np.asarray(x, np.float32) for x in (quaternion, pose[..., :3, 3], focal))

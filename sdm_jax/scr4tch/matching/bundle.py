@@ -52,9 +52,8 @@ class Bundle(NamedTuple):
     ) -> tuple[np.ndarray, np.ndarray]:
         """Returns the rotation [..., 3, 3] and shift [..., 3] between two cameras' axes."""
         inverse = self.rotations[target].mT
-        return inverse @ self.rotations[source], np.matvec(
-            inverse, self.centres[source] - self.centres[target]
-        )
+        shift = np.matvec(inverse, self.centres[source] - self.centres[target])
+        return inverse @ self.rotations[source], shift
 
 
 def rays(places: np.ndarray, focal: float) -> np.ndarray:
@@ -152,18 +151,13 @@ class _Problem(NamedTuple):
         by_point[list(bundle.flat)] = 0  # Their disparities then stay as they are.
 
         # Each pair of frames touches 13 unknowns: the source's 6, the target's 6, and the focal.
-        own = np.broadcast_to(
-            6 * np.arange(frames)[:, None, None] + np.arange(6), (frames, neighbours, 6)
-        )
-        others = 6 * self.tracks.neighbours[..., None] + np.arange(6)
+        pairs = np.broadcast_arrays(np.arange(frames)[:, None], self.tracks.neighbours)
+        own, others = (6 * x[..., None] + np.arange(6) for x in pairs)
         columns = np.concatenate([own, others, np.full((frames, neighbours, 1), 6 * frames)], -1)
         hessian, gradient = np.zeros((6 * frames + 1,) * 2), np.zeros(6 * frames + 1)
         flat = weighted.reshape(frames, neighbours, 13, -1)
-        np.add.at(
-            hessian,
-            (columns[..., None], columns[:, :, None]),
-            flat @ by_camera.reshape(flat.shape).mT,
-        )
+        blocks = flat @ by_camera.reshape(flat.shape).mT
+        np.add.at(hessian, (columns[..., None], columns[:, :, None]), blocks)
         np.add.at(gradient, columns, np.matvec(flat, errors.reshape(frames, neighbours, -1)))
         coupling = (weighted * by_point[:, :, None]).sum(axis=3).reshape(frames, -1, count).mT
 

@@ -151,11 +151,8 @@ def _swaying(tracks: Tracks, found: Bundle, travels: np.ndarray) -> np.ndarray:
     misses, rows = bundle.misses(found, tracks), np.zeros((len(travels), 3))
     for t in np.flatnonzero(travels).tolist():
         pair = _pair(tracks, t)
-        turn, travel = (
-            _turn(tracks, *pair, found.focal)[1],
-            _median(misses[pair], tracks.weights[pair]),
-        )
-        rows[t] = turn, travel, _motion(tracks, *pair)
+        _, turn = _turn(tracks, *pair, found.focal)
+        rows[t] = turn, _median(misses[pair], tracks.weights[pair]), _motion(tracks, *pair)
     turn, travel, motion = np.median(rows[travels], axis=0) if travels.any() else np.zeros(3)
     doubtful = turn < min(SWAY / 2, SWAY_SHARE * motion) and travel > 1.5 * PARALLAX
     return travels & (rows[:, 0] < SWAY) & doubtful

@@ -8,15 +8,14 @@ Axes: T frames of the stretch, N frames of a clip; H and W pixels of a frame, h 
 
 import dataclasses
 import functools
-from typing import NamedTuple, Self
+from typing import Self
 
 import cv2
 import numpy as np
 import scipy.special
-from scipy.spatial.transform import Rotation
 
 from sdm_jax.scr4tch.cues import MEDIAN_DEPTH, Estimate
-from sdm_jax.scr4tch.geometry import Camera, pixel_centres
+from sdm_jax.scr4tch.geometry import camera_of, compose, pixel_centres
 from sdm_jax.scr4tch.matching import cameras, flow
 from sdm_jax.scr4tch.matching.bundle import NEAREST, Bundle, rays
 from sdm_jax.scr4tch.matching.cameras import GAPS, triangulate
@@ -64,34 +63,19 @@ class Matched:
         `contexts` holds the indices, within the clip, of the frames that give the Gaussians.
         """
         views = [View(self.images, self.matches, self.bundle, t) for t in clip]
-        maps = Maps(*map(np.array, zip(*(x.maps() for x in views), strict=True)))
-        moves = [[views[i].moves(t, maps.disparity[i]) for i in contexts] for t in clip]
+        disparity, certainty, logits = map(np.array, zip(*(x.maps() for x in views), strict=True))
+        moves = np.array([[views[i].moves(t, disparity[i]) for i in contexts] for t in clip])
         middle = clip[len(clip) // 2]
         scale = MEDIAN_DEPTH * float(self.bundle.levels[middle])
         rotations, centres = self.bundle.relative(np.array(clip), middle)
-        quaternions = Rotation.from_matrix(rotations).as_quat(scalar_first=True)
         focals = np.full(len(clip), self.bundle.focal / self.images.shape[2])
-        return Estimate(
-            Camera._make(x.astype(np.float32) for x in (quaternions, scale * centres, focals)),
-            self.images[clip],
-            maps.disparity / scale,
-            maps.certainty,
-            maps.mask_logits,
-            np.array(moves),
-        )
+        found = camera_of(compose(rotations, scale * centres), focals)
+        return Estimate(found, self.images[clip], disparity / scale, certainty, logits, moves)
 
 
 def estimate(frames: np.ndarray, contexts: np.ndarray) -> Estimate:
     """Returns the estimate of one clip, uint8 [N, H, W, 3], from its own frames alone."""
     return Matched.of(frames, len(frames)).estimate(range(len(frames)), contexts)
-
-
-class Maps(NamedTuple):
-    """What the matches say about each pixel of a frame. Several frames add a first axis."""
-
-    disparity: np.ndarray  # [h, w]
-    certainty: np.ndarray  # [h, w]: 1 where the disparity was measured, and 0 where it is filled in
-    mask_logits: np.ndarray  # [h, w]: positive where a pixel moves
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,15 +87,15 @@ class View:
     bundle: Bundle
     t: int
 
-    def maps(self) -> Maps:
-        """Measures the frame's disparity and motion mask.
+    def maps(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Measures the frame's disparity, certainty and mask logits, each [h, w] as in `Estimate`.
 
         A moving pixel's depth cannot be triangulated, so it is put just in front of what is around
         it. The same goes for every pixel, at one depth, if the camera hardly travelled.
         """
         if not self._neighbours:
             flat = np.ones(self.images.shape[1:3], np.float32)
-            return Maps(self._level * flat, 0 * flat, UNMATCHED * flat)
+            return self._level * flat, 0 * flat, UNMATCHED * flat
         measured, certainty = self._triangulate()
         certainty *= self.t not in self.bundle.flat
         logits = self._mask_logits(measured, fill(measured, certainty, self._level))
@@ -119,7 +103,7 @@ class View:
         # The flow of a moving object spills over its edge, and would give its surroundings a depth.
         certainty *= np.square(1 - cv2.dilate(moving, np.ones((7, 7))))
         disparity = fill(measured, certainty, self._level) * (1 + (IN_FRONT - 1) * moving)
-        return Maps(disparity, certainty, logits)
+        return disparity, certainty, logits
 
     def moves(self, other: int, disparity: np.ndarray) -> np.ndarray:
         """Returns the moves [h, w, 3] that carry the pixels' points onto their matches in a frame.
@@ -130,9 +114,8 @@ class View:
         if (self.t, other) not in self.matches:
             return np.zeros((*disparity.shape, 3), np.float32)
         static, (rotation, _) = self._seen(other, disparity), self._relative(other)
-        return (
-            self._rays(self.matches[self.t, other].places) * static[..., 2:] - static
-        ) @ rotation
+        matched = self._rays(self.matches[self.t, other].places) * static[..., 2:]
+        return (matched - static) @ rotation
 
     def _triangulate(self) -> tuple[np.ndarray, np.ndarray]:
         """Returns the disparity that best explains each pixel's matches, and its certainty."""

@@ -92,9 +92,8 @@ def write_scene(
 
     assert most_motion
     _, start, window = most_motion
-    pictures.grid(window.frames, pictures.camera_by_time(model, window.scene), start).save(
-        folder / "grid.png"
-    )
+    cells = pictures.camera_by_time(model, window.scene)
+    pictures.grid(window.frames, cells, start).save(folder / "grid.png")
     try:
         page = recording.page()
     except Exception as error:  # viser starts a server, which can fail in many ways.
@@ -130,9 +129,8 @@ def _write_view(
     """Writes one view's Gaussians, its motion mask, and the depth of its render."""
     gaussians = window.widened(view) if model.model.matching else window.gaussians(view)
     (folder / GAUSSIANS / f"{name}.ply").write_bytes(_ply(gaussians))
-    Image.fromarray(pictures.to_bytes(window.scene.masks[view])).save(
-        folder / MASKS / f"{name}.png"
-    )
+    mask = pictures.to_bytes(window.scene.masks[view])
+    Image.fromarray(mask).save(folder / MASKS / f"{name}.png")
     np.save(folder / DEPTH / name, np.where(seen.alpha > 0.5, window.scale * seen.depth, 0))
 
 
@@ -148,17 +146,17 @@ def _write_cameras(
     for shot in shots:
         if np.ptp(path[shot, :3, 3], axis=0).max() < DRIFT:
             path[shot, 0, 3] += np.linspace(0, DRIFT, len(shot))
-    numbers = np.repeat(np.arange(len(shots)), list(map(len, shots)))
     frames = [
         dict(
             file_path=_image_name(t),
             time=t / fps,
-            shot=int(number),
-            fl_x=float(focal) * width,
-            fl_y=float(focal) * width,
-            transform_matrix=(pose @ geometry.OPENGL).tolist(),
+            shot=number,
+            fl_x=float(focals[t]) * width,
+            fl_y=float(focals[t]) * width,
+            transform_matrix=(path[t] @ geometry.OPENGL).tolist(),
         )
-        for t, (number, pose, focal) in enumerate(zip(numbers, path, focals, strict=True))
+        for number, shot in enumerate(shots)
+        for t in shot
     ]
     camera = dict(camera_model="OPENCV", w=width, h=height, cx=width / 2, cy=height / 2)
     files = {f"shot_{i:03d}.json": shot for i, shot in enumerate(shots) if len(shots) > 1}
