@@ -41,15 +41,10 @@ def lpips(image: np.ndarray, true: np.ndarray) -> np.ndarray:
 def distance(weights: Weights, image: jax.Array, true: jax.Array) -> jax.Array:
     """Sums over VGG's blocks the weighted squared differences of unit feature vectors."""
     x, total = (jnp.concatenate([image, true]) - MEAN) / DEVIATION, jnp.zeros(len(image))
+    options: Any = dict(dimension_numbers=("NHWC", "OIHW", "NHWC"), precision="highest")
     for convolutions, channels in weights:
         for kernel, bias in convolutions:
-            axes = ("NHWC", "OIHW", "NHWC")
-            x = nn.relu(
-                bias
-                + jax.lax.conv_general_dilated(
-                    x, kernel, (1, 1), "SAME", dimension_numbers=axes, precision="highest"
-                )
-            )
+            x = nn.relu(bias + jax.lax.conv_general_dilated(x, kernel, (1, 1), "SAME", **options))
         ours, theirs = jnp.split(x / (jnp.linalg.norm(x, axis=-1, keepdims=True) + 1e-10), 2)
         total += (jnp.square(ours - theirs) * channels).sum(axis=-1).mean(axis=(1, 2))
         x = nn.max_pool(x, (2, 2), (2, 2))

@@ -3,7 +3,6 @@
 Axes: N frames of a clip, M frames in all, P patches, D width, H and W pixels.
 """
 
-import functools
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -11,6 +10,7 @@ import flax.linen as nn
 import jax
 import numpy as np
 import optax
+from flax.training.train_state import TrainState
 from PIL import Image
 from scipy.special import expit
 from tqdm import tqdm
@@ -108,28 +108,19 @@ def _probe_logits(
     masks = np.concatenate([x.masks for x in train])
     probe = Probe(model.model.patch_size)
     params = jax.jit(probe.init)(jax.random.key(0), features[:1])
-    state = params, _optimizer(steps).init(params)
+    optimizer = optax.adam(optax.cosine_decay_schedule(RATE, steps))
+    state = TrainState.create(apply_fn=jax.jit(probe.apply), params=params, tx=optimizer)
     batches = np.random.default_rng(0).integers(len(features), size=(steps, BATCH))
     for rows in tqdm(batches, "Fitting the mask probe", mininterval=1):
-        state = _step(probe, steps, state, features[rows], masks[rows])
-    return np.concatenate([_apply(probe, state[0], model.latents(x.frames).features) for x in test])
+        state = _step(state, features[rows], masks[rows])
+    logits = [state.apply_fn(state.params, model.latents(x.frames).features) for x in test]
+    return np.concatenate(logits)
 
 
-def _optimizer(steps: int) -> optax.GradientTransformation:
-    return optax.adam(optax.cosine_decay_schedule(RATE, steps))
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _step(probe: Probe, steps: int, state: Any, features: jax.Array, masks: jax.Array) -> Any:
+@jax.jit
+def _step(state: TrainState, features: jax.Array, masks: jax.Array) -> TrainState:
     def loss(params: Any) -> jax.Array:
-        costs = optax.sigmoid_binary_cross_entropy(_apply(probe, params, features), masks > 0)
+        costs = optax.sigmoid_binary_cross_entropy(state.apply_fn(params, features), masks > 0)
         return (costs * (masks >= 0)).mean()
 
-    params, moments = state
-    updates, moments = _optimizer(steps).update(jax.grad(loss)(params), moments)
-    return optax.apply_updates(params, updates), moments
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _apply(probe: Probe, params: Any, features: jax.Array) -> Any:
-    return probe.apply(params, features)
+    return state.apply_gradients(grads=jax.grad(loss)(state.params))

@@ -55,18 +55,13 @@ class Clip(NamedTuple):
     frozen: Callable[[int], RenderedClip | WorldClip]
 
 
-def evaluate(
-    model: Trained, count: int, probe_steps: int, split: str = "test", lpips: bool = False
-) -> Iterator[Result]:
+def evaluate(model: Trained, options: ConfigDict) -> Iterator[Result]:
     """Yields the results on cameras, withheld views, masks, times, camera by time, and leak.
 
-    Args:
-        model: The model to test.
-        count: The number of clips. The mask probe is fitted to as many other clips.
-        probe_steps: The number of steps for which that probe is trained.
-        split: The split of the clips, "test" or "validation".
-        lpips: Whether withheld views are also scored by LPIPS.
+    `options` is a config's `evaluation` section. The mask probe is fitted to as many other clips
+    as are tested.
     """
+    split, count = options.split, options.clips
     data = "natural scenes" if _is_natural(model.config) else "ray-cast scenes"
     data += "" if split == "test" else f", {split}"
     test = _render_split(model, split, count)
@@ -78,14 +73,14 @@ def evaluate(
     scores = metrics.camera_scores(predicted, true, focals, true_focals, usual)
     yield Result(data, "cameras", f"{count} clips. {metrics.CAMERA_NOTE}", scores)
 
-    tables = views.measure(model, ((x.frames, x.poses) for x in test), lpips)
+    tables = views.measure(model, ((x.frames, x.poses) for x in test), options.lpips)
     yield views.result(data, tables)._replace(pictures=_view_pictures(model, test[:4]))
 
     if model.model.matching:
         note, scores = masks.THRESHOLD_NOTE, masks.whole_video_scores(model, _labelled(test))
     else:
         train = _labelled(_render_split(model, "probe", count))
-        note, scores = masks.NOTE, masks.scores(model, train, _labelled(test), probe_steps)
+        note, scores = masks.NOTE, masks.scores(model, train, _labelled(test), options.probe_steps)
     yield Result(data, "masks", note, scores, _mask_pictures(model, test[:4]))
 
     if movers := [x for x in test if x.masks.any()][:SLOW_CLIPS]:

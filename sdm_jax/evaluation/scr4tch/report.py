@@ -55,9 +55,7 @@ def run(config: ConfigDict, workdir: Sequence[Path], extract: bool) -> int:
             }
         # These are generators, so that each test runs only when the loop below reaches it.
         tests = itertools.chain(
-            rendered.evaluate(
-                model, options.clips, options.probe_steps, options.split, options.lpips
-            ),
+            rendered.evaluate(model, options),
             real.footage(model, labelled, options.lpips) if labelled else (),
             (real.davis(model, x, options.probe_steps) for x in [masked] if x),
             *(real.sequence(model, name, x, config) for name, x in loaded.items()),
