@@ -93,7 +93,7 @@ def draw_scene(
         cameras = _draw_cameras(rng, frames, moving=label != Label.STATIC_CAMERA)
         body = None if label == Label.STATIC_SCENE else _draw_body(rng, frames, objects)
         if body is None or is_valid_body(body, cameras):
-            background = backgrounds[rng.integers(len(backgrounds))] if backgrounds else None
+            background = backgrounds[int(rng.integers(len(backgrounds)))] if backgrounds else None
             return KubricScene(split, cameras, body, background, seed=int(rng.integers(2**63)))
     raise UserError(
         f"config.data.kubric.objects: none of the {split} split's {len(objects)} objects passed "
@@ -126,7 +126,7 @@ def _draw_body(rng: np.random.Generator, frames: int, objects: Sequence[Path]) -
     mesh: Path | str
     for _ in range(OBJECT_DRAWS):
         if objects:
-            mesh = objects[rng.integers(len(objects))]
+            mesh = objects[int(rng.integers(len(objects)))]
             proportions = measure(mesh)
         else:
             mesh = str(rng.choice(SHAPES))

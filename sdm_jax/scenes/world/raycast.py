@@ -286,7 +286,7 @@ def dead_leaves(split: int, index: int) -> np.ndarray:
 
 def photograph(photos: Sequence[Path], rng: np.random.Generator) -> np.ndarray:
     """Returns a texture made from a random square crop of a random photograph."""
-    image = read_image(photos[rng.integers(len(photos))])
+    image = read_image(photos[int(rng.integers(len(photos)))])
     side = min(image.size) * rng.uniform(0.4, 1)
     left, top = (rng.uniform(0, length - side) for length in image.size)
     box = (left, top, left + side, top + side)
