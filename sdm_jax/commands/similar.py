@@ -49,8 +49,7 @@ def run(
     ranked = (i for i in np.argsort(distances, kind="stable") if i not in rows)
     notes = Notes(str(among))
     nearest = list(itertools.islice(_current(ranked, shots, keep_missing, notes), top))
-    for line in notes.lines():
-        log.warning("%s", printable(line))
+    notes.warn()
 
     listed = [_describe(shots, i, among) | dict(distance=distances[i]) for i in nearest]
     if json:

@@ -5,7 +5,6 @@ import contextlib
 import csv
 import io
 import json
-import logging
 import os
 import re
 import urllib.parse
@@ -33,8 +32,6 @@ FIELDS = (
     *("shot", "start_s", "end_s", "camera", "objects", "moves", "steadiness", "tracking"),
     *("camera_speed", "object_speed", "shake", "confidence"),
 )
-
-log = logging.getLogger(__name__)
 
 
 def check_replaceable(folder: Path) -> None:
@@ -88,8 +85,7 @@ def _current_lines(folder: Path) -> list[Line]:
             notes.add("videos left out because they are gone", line.name)
         else:
             lines.append(line)
-    for note in notes.lines():
-        log.warning("%s", printable(note))
+    notes.warn()
     # Runs from different folders can give two videos one relative name.
     uses = collections.Counter(line.name for line in lines)
     lines = [x._replace(name=x.origin.source) if uses[x.name] > 1 else x for x in lines]

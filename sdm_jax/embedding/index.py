@@ -122,16 +122,12 @@ def outlined(
     # The first release saved no cuts, and the second no steps.
     within = np.isnan(arrays.get("cuts", np.full(len(arrays["primary"]), np.nan)))
     readable = within & (arrays.get("steps", 1) > 0)
-    return [
-        IndexedShot(
-            i,
-            bounds[i],
-            bounds[i + 1],
-            {of: outline(arrays[name][own]) for of, name in compared.items()},
-        )
-        for i, own in enumerate(transitions_by_shot(bounds, arrays["times"], readable))
-        if len(own)
-    ]
+    shots = []
+    for i, own in enumerate(transitions_by_shot(bounds, arrays["times"], readable)):
+        if len(own):
+            outlines = {of: outline(arrays[name][own]) for of, name in compared.items()}
+            shots.append(IndexedShot(i, bounds[i], bounds[i + 1], outlines))
+    return shots
 
 
 def encode(videos: Iterable[tuple[Origin, Iterable[IndexedShot]]]) -> bytes:

@@ -83,9 +83,8 @@ def _layer_norm_backward(dtype: DTypeLike, kept: Any, gradient: jax.Array) -> An
 
 def _standardise_backward(x: jax.Array, gradient: jax.Array) -> jax.Array:
     standard, gain = _standardised(x)
-    return ((gradient - _mean(gradient) - standard * _mean(gradient * standard)) * gain).astype(
-        x.dtype
-    )
+    across = gradient - _mean(gradient) - standard * _mean(gradient * standard)
+    return (across * gain).astype(x.dtype)
 
 
 layer_norm.defvjp(_layer_norm_forward, _layer_norm_backward)

@@ -196,6 +196,12 @@ def matmul_job(dtype: str) -> Job:
     return timing.jax_job(jax.jit(lambda x: matmul(x, x)), x)
 
 
+def matmul_rate(dtype: str, rounds: int) -> float:
+    """Returns the FLOPs per second of `matmul_job`."""
+    (seconds,) = timing.warm_up_and_interleave(dict(matmul=matmul_job(dtype)), rounds).values()
+    return 2 * matmul_size() ** 3 / statistics.median(seconds)
+
+
 def torch_device() -> str | None:
     """Returns PyTorch's name for JAX's device, or None if it has none, as for a TPU."""
     return dict(cpu="cpu", gpu="cuda").get(jax.default_backend())

@@ -1,7 +1,6 @@
 """Fits a run of SDM to its devices before it starts, and says if a CPU is too slow for it."""
 
 import logging
-import statistics
 from typing import Any
 
 import jax
@@ -73,9 +72,7 @@ def _device_bytes() -> float:
 
 
 def _warn_of_time(config: ConfigDict, flops_per_clip: float) -> None:
-    job = bench_sdm.matmul_job(config.model.dtype)
-    job.seconds()
-    rate = 2 * bench_sdm.matmul_size() ** 3 / statistics.median(job.seconds() for _ in range(3))
+    rate = bench_sdm.matmul_rate(config.model.dtype, rounds=1)
     step = config.batch_size * flops_per_clip / rate / jax.process_count()
     log.warning(
         "JAX has no accelerator here. At this CPU's %.0f GFLOP/s, a step takes at least %s and "

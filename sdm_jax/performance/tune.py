@@ -2,7 +2,6 @@
 
 import dataclasses
 import shlex
-import statistics
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -15,7 +14,7 @@ from ml_collections import ConfigDict
 
 from sdm_jax.errors import UserError, first_line
 from sdm_jax.labels import Label
-from sdm_jax.performance import bench_sdm, counting, h100, profiling, timing, trials
+from sdm_jax.performance import bench_sdm, counting, h100, profiling, trials
 from sdm_jax.performance.bench_sdm import bench_backbone, torch_device
 from sdm_jax.performance.remote import has_pytorch
 from sdm_jax.performance.trials import Outcome, Trial
@@ -63,7 +62,7 @@ def tune(
     yield "trials", [_row(x, needed) for x in outcomes]
     assert best.step
     flops = sum(counting.flops_per_clip(best.step.workload).values())
-    ceiling = _matmul_rate(config.model.dtype, rounds)
+    ceiling = bench_sdm.matmul_rate(config.model.dtype, rounds)
     figures = dict(
         flops_per_clip=flops,
         matmul_flops_per_s=ceiling,
@@ -114,12 +113,6 @@ def _feeding(step: Any, options: dict[str, Any], rounds: int) -> dict[str, Any]:
         return dict(copy_bytes_per_s=copy, by_feed=bench_data.time_feeds(step, options, rounds))
     except (ImportError, OSError, RuntimeError, ValueError) as error:
         return dict(error=first_line(error))
-
-
-def _matmul_rate(dtype: str, rounds: int) -> float:
-    job = bench_sdm.matmul_job(dtype)
-    (seconds,) = timing.warm_up_and_interleave(dict(matmul=job), rounds).values()
-    return 2 * bench_sdm.matmul_size() ** 3 / statistics.median(seconds)
 
 
 def _beside_pytorch(config: ConfigDict, rounds: int, compiled: bool) -> dict[str, Any]:

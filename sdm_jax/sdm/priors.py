@@ -278,9 +278,8 @@ class Priors:
         attention, signs = part["blocks_1"]["self_attention"], np.resize([1, -1], heads)[:, None]
         used = np.stack([pair(1), pair(0.1), pair(0.03)])  # for the field's 1, x and y
         lengths = length * (used > 0) / np.sqrt(np.maximum(used, 1e-9))
-        attention["q"]["kernel"][FIELD] += 0.4 * (_real(1j * lengths)[:, :, None] * signs).reshape(
-            6, -1
-        )
+        steering = _real(1j * lengths)[:, :, None] * signs
+        attention["q"]["kernel"][FIELD] += 0.4 * steering.reshape(6, -1)
         attention["k"]["kernel"][PLACE] += np.tile(_real(lengths[1:].sum(axis=1) + 0j), heads)
         values = np.eye(width, width // 2).reshape(width, -1, size).repeat(2, axis=1)
         attention["v"]["kernel"] = values.reshape(width, width)
@@ -291,10 +290,8 @@ class Priors:
             token["v"]["kernel"] = np.eye(width)
             token["out"]["kernel"][self._field, FIELD] = gain * heads**0.5 * np.eye(6)
             for block, four in np.ndindex(places.shape[:2]):
-                flow = 4 * size * four + 2 * block
-                token["out"]["kernel"][flow : flow + 2, FIELD] = gain * _field_of(
-                    places[block, four]
-                )
+                flow, field = 4 * size * four + 2 * block, _field_of(places[block, four])
+                token["out"]["kernel"][flow : flow + 2, FIELD] = gain * field
 
 
 def _field_of(place: np.ndarray) -> np.ndarray:

@@ -47,20 +47,15 @@ def probe_errors(
     """
     known = np.isfinite(motion).all(axis=(1, 2))
     fit, test = np.flatnonzero(known & fitted), np.flatnonzero(known & ~fitted)
-    if (
-        len(fit) < FEWEST_CLIPS
-        or not len(test)
-        or not np.isfinite(np.dstack([*tokens.values()])).all()
-    ):
+    is_finite = all(np.isfinite(x).all() for x in tokens.values())
+    if len(fit) < FEWEST_CLIPS or not len(test) or not is_finite:
         return {}
     truth, split = _standardised(motion, fit), 3 * len(fit) // 4
     errors = {}
     for token, values in tokens.items():
         x = _standardised(values, fit)
-        validated, tested = (
-            _errors(x, truth, fit[:split], fit[split:]),
-            _errors(x, truth, fit, test),
-        )
+        validated = _errors(x, truth, fit[:split], fit[split:])
+        tested = _errors(x, truth, fit, test)
         for name, components in COMPONENTS.items():
             best = validated[:, components].mean(axis=1).argmin()
             errors[f"probe_{name}_{token}"] = float(tested[best, components].mean())

@@ -28,24 +28,6 @@ from sdm_jax.training import hosts
 from sdm_jax.training.run import Record, Run, Start
 from sdm_jax.training.workdir import ANOTHER, saved_step
 
-# A change to any of these makes another run. The backbone and the videos are compared by content.
-FIXED = (
-    "init_from",
-    "seed",
-    "batch_size",
-    "model",
-    "loss",
-    "optimizer.name",
-    "features.image_size",
-    "features.fps",
-    "features.projection",
-    "features.brightness",
-    "data.frames",
-    "data.kinds",
-    "data.skip_cuts",
-)
-
-
 log = logging.getLogger(__name__)
 
 
@@ -56,7 +38,12 @@ class SdmRun(Run):
     shape and features.
     """
 
-    FIXED = FIXED
+    # A change to any of these makes another run. The backbone and videos are compared by content.
+    FIXED = (
+        *("init_from", "seed", "batch_size", "model", "loss", "optimizer.name"),
+        *("features.image_size", "features.fps", "features.projection", "features.brightness"),
+        *("data.frames", "data.kinds", "data.skip_cuts"),
+    )
 
     def __init__(self, config: ConfigDict, workdir: Path | None = None) -> None:
         super().__init__(config, workdir)

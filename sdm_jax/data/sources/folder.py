@@ -78,8 +78,7 @@ class Folder(Source):
         for path in sorted(barred):
             name = path.relative_to(self.root).as_posix()
             notes.add("videos left out because they test a probe", name)
-        for line in notes.lines():
-            log.warning("%s", line)
+        notes.warn()
         found = [x for x in found if x[0] not in barred]
         if not found:
             raise UserError(f"{self.root}: holds only videos that test a probe. {cure}")

@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 import json
+import logging
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -13,6 +14,7 @@ import xxhash
 from ml_collections import ConfigDict
 from tqdm import tqdm
 
+from sdm_jax.errors import printable
 from sdm_jax.labels import Label
 from sdm_jax.video.sizes import Size
 
@@ -22,9 +24,9 @@ if TYPE_CHECKING:
     from sdm_jax.video.looks import Looks
 
 _SAMPLE_BYTES = 1 << 16
-
-
 NAMED = 5  # A line of `Notes` lists at most this many names.
+
+log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -166,6 +168,11 @@ class Notes:
             more = ", ..." if len(names) > NAMED else ""
             lines.append(f"{self._dataset}: {cause} ({len(names):,}): {listed}{more}")
         return lines
+
+    def warn(self) -> None:
+        """Logs each of `lines` as a warning."""
+        for line in self.lines():
+            log.warning("%s", printable(line))
 
 
 def in_threads(

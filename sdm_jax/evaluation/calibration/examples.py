@@ -199,11 +199,7 @@ def _add_matching_noise(
     confidence = (in_view / (1 + np.exp(-logits)))[..., None]
     speed = np.linalg.norm(true.clip(-1, 1), axis=-1, keepdims=True)
     # The matches of a frame with itself are nearly exact.
-    std = (
-        noise
-        * NOISE
-        * np.exp(rng.normal(0, 0.5, (pairs, 1, 1)))
-        * (np.tanh(500 * speed) + 15 * speed)
-    )
+    level = noise * NOISE * np.exp(rng.normal(0, 0.5, (pairs, 1, 1)))
+    std = level * (np.tanh(500 * speed) + 15 * speed)
     noisy = true.clip(-1, 1) + rng.normal(size=true.shape) * std / np.sqrt(confidence + 0.05)
     return noisy.astype(np.float32), (confidence * [0.5, 0, 0.5]).astype(np.float32)

@@ -105,12 +105,9 @@ def flow_tags(path: Path, fps: float = 3, size: int = 224) -> list[Row]:
     rows, times = [], np.arange(len(motion) + 1) / fps
     for start, end in itertools.pairwise(bounds):
         affine, speeds = np.hsplit(motion[(times[:-1] >= start) & (times[1:] < end)], [6])
-        allowed = (
-            OBJECT_SPEED[0] * len(affine) + OBJECT_SPEED[1] * np.hypot(*affine[:, [0, 3]].T).sum()
-        )
-        tags = tags_of(
-            Measures(affine, 0 * affine, speeds * [1, 0], speeds.sum() / (allowed or 1)), fps
-        )
+        camera = np.hypot(*affine[:, [0, 3]].T).sum()
+        moving = speeds.sum() / (OBJECT_SPEED[0] * len(affine) + OBJECT_SPEED[1] * camera or 1)
+        tags = tags_of(Measures(affine, 0 * affine, speeds * [1, 0], moving), fps)
         rows.append(dict(start_s=start, end_s=end, **tags._asdict()))
     return rows
 

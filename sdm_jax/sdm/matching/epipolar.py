@@ -25,12 +25,8 @@ def rotations(angles: np.ndarray) -> np.ndarray:
     matrices = np.zeros((3, *angles.shape[:-1], 3, 3)) + np.eye(3)
     for axis, (i, j) in enumerate([(2, 0), (1, 2), (0, 1)]):  # Each turns axis i towards axis j.
         matrix, cos, sin = matrices[axis], np.cos(angles[..., axis]), np.sin(angles[..., axis])
-        matrix[..., i, i], matrix[..., j, j], matrix[..., j, i], matrix[..., i, j] = (
-            cos,
-            cos,
-            sin,
-            -sin,
-        )
+        matrix[..., i, i] = matrix[..., j, j] = cos
+        matrix[..., j, i], matrix[..., i, j] = sin, -sin
     return matrices[0] @ matrices[1] @ matrices[2]
 
 
@@ -70,9 +66,7 @@ def refined(motion: np.ndarray, primary: np.ndarray) -> np.ndarray:
         scale = FIELD_DOUBT + np.median(np.abs(error), axis=1, keepdims=True)
         weighted = slopes * (in_view * INDEPENDENT / POINTS / (scale**2 + error**2))[:, None]
         normal = weighted @ slopes.swapaxes(1, 2) + np.eye(8) / doubts[:, None] ** 2
-        normal[:, 3:6, 3:6] += (
-            1e3 * x[:, 3:6, None] * x[:, None, 3:6]
-        )  # The heading keeps its length.
+        normal[:, 3:6, 3:6] += 1e3 * x[:, 3:6, None] * x[:, None, 3:6]  # It stays a unit heading.
         gradient = weighted @ error[..., None] + ((x - prior) / doubts**2)[..., None]
         x = x - np.linalg.solve(normal, gradient)[..., 0]
         x[:, 3:6] = unit(x[:, 3:6])

@@ -1,6 +1,10 @@
 import json
 
+import pytest
+
 from sdm_jax.commands import evaluate
+from sdm_jax.errors import UserError
+from sdm_jax.evaluation.footage import shots
 from sdm_jax.main import main
 from tests.helpers import write_frames
 from tests.models import small_model
@@ -27,3 +31,9 @@ def test_both_taggers_are_scored_against_the_labels(tmp_path, monkeypatch, capsy
     expected = dict(edits_found=0.5, edits_real=1, camera=0.75, still=0.5, moving=1)
     assert {key: flow[key] for key in expected} == expected
     assert (model["edits_found"], model["edits_real"]) == (0.5, 1)
+
+
+@pytest.mark.parametrize("end", ["1 234.5", "50%", "soon"])
+def test_an_end_that_is_no_plain_number_is_named(end):
+    with pytest.raises(UserError, match="needs a number or nothing as end_s"):
+        shots._labels("shots.csv", {0.0: dict(video="a.mp4", end_s=end)})
