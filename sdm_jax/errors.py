@@ -5,12 +5,14 @@ import re
 import zipfile
 import zlib
 from collections.abc import Iterator
+from tokenize import TokenError
 
 ANY_COMMAND = "Stop other programs that use it, or choose a smaller batch, model or image size."
 # What the reader of a parsed file raises when a field is missing, or has another type.
 MALFORMED = (AttributeError, LookupError, TypeError, ValueError)
-# Reading any file may also raise these. The last three are from an .npz that is cut or damaged.
-UNREADABLE = (*MALFORMED, OSError, EOFError, zipfile.BadZipFile, zlib.error)
+# zipfile and NumPy raise one of these for a damaged array, depending on which bytes are wrong.
+_BAD_ARRAY = (EOFError, RuntimeError, SyntaxError, TokenError, zipfile.BadZipFile, zlib.error)
+UNREADABLE = (OSError, *MALFORMED, *_BAD_ARRAY)
 # Control characters, line separators, overrides of the writing direction, and undecodable bytes.
 # Other odd spaces and joiners are part of ordinary names, such as macOS's screen recordings.
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")

@@ -21,7 +21,7 @@ WITHOUT_JAX = ("similar", "table")
 # These modules have a function for each of their commands. Any other command is its module's `run`.
 SHARED_MODULES = dict(
     training=("render", "extract", "train", "probe"),
-    videos=("embed", "tag", "label"),
+    videos=("embed", "tag"),
     performance=WITHOUT_DATA,
 )
 

@@ -121,9 +121,8 @@ class Backbone:
         advice = "copy it again from where the model was trained or exported"
         if not as_path(path).is_file():
             raise UserError(f"{path}: the backbone file is missing; {advice}.")
-        metadata, tensors = read_tensors(
-            path, f"{path}: the file is cut short or damaged; {advice}."
-        )
+        damaged = f"{path}: may not be read, or is cut short or damaged; {advice}."
+        metadata, tensors = read_tensors(path, damaged)
         if "backbone_format" not in metadata:
             raise UserError(f"{path}: not a saved backbone; give a file written by Backbone.save.")
         check_format(path, int(metadata["backbone_format"]), FORMAT_VERSION)

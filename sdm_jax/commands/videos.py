@@ -1,4 +1,4 @@
-"""The commands that read many videos, and resume where they stopped: embed, tag and label."""
+"""`sdm embed` and `sdm tag`, which read many videos into a folder, and resume where they left."""
 
 import logging
 from collections.abc import Sequence
@@ -10,13 +10,8 @@ from sdm_jax.embedding.folder import INDEX, manifest_of
 from sdm_jax.embedding.inputs import list_inputs, resume
 from sdm_jax.embedding.journals import CSV, GALLERY, PICTURES, Journal
 from sdm_jax.embedding.tokens import TokenFolder, index_of
-from sdm_jax.errors import UserError
-from sdm_jax.evaluation.labels import descriptors
-from sdm_jax.evaluation.labels.descriptors import by_tokens
-from sdm_jax.evaluation.labels.probe import Probe, check_replaceable, write_predictions
 from sdm_jax.files import named_errors, write_atomically
 from sdm_jax.reporting import terminal
-from sdm_jax.reporting.terminal import stage
 from sdm_jax.sdm.loading import load, location
 from sdm_jax.tagging.shots import check_can_tag
 from sdm_jax.training.workdir import writing
@@ -88,37 +83,3 @@ def tag(
         *(out / CSV, shots, count, finished, out / GALLERY),
     )
     return 2 if problems or failed else 0
-
-
-def label(
-    videos: Sequence[Path], probe: Path, model: str | None, out: Path, source_fps: float | None
-) -> int:
-    """Labels every good video and names each bad one. The exit status is 2 if there was one.
-
-    Args:
-        videos: Video files, and folders that hold them.
-        probe: The folder that `sdm probe --labels` wrote.
-        model: The model that the probe was fitted with, if it has moved since.
-        out: The CSV file to write.
-        source_fps: The rate of image folders, and of files that state none.
-    """
-    fitted = Probe.restore(probe)
-    inputs, problems = list_inputs(videos)
-    with named_errors(out, "--out"):
-        check_replaceable(out)
-    with stage("Loading the model"):
-        encoder = load(model or fitted.model)
-    fitted.check(encoder, probe)
-    with named_errors(out, "--out"):
-        out.parent.mkdir(parents=True, exist_ok=True)
-        unfinished = out.with_name(f".{out.name}.sqlite")  # An interrupted run resumes from it.
-        paths = [video.path for video in inputs]
-        described = descriptors.described(unfinished, by_tokens, encoder, paths, source_fps)
-        rows = [[video, *fitted.cells(found)] for video, found in described]
-        if rows:
-            write_predictions(out, ["video", *fitted.columns], rows)
-        unfinished.unlink(missing_ok=True)
-    if not rows:
-        raise UserError(f"No video could be read, so {out} was not written.")
-    log.info("The labels of %d videos are in %s.", len(rows), out)
-    return 2 if problems or len(rows) < len(inputs) else 0

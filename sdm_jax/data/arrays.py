@@ -12,7 +12,6 @@ import dataclasses
 import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from tokenize import TokenError
 
 import einops
 import jax.numpy as jnp
@@ -26,8 +25,6 @@ from sdm_jax.video.sizes import Size
 
 SUFFIXES = (".npy", ".safetensors")
 _SAFETENSORS_FLOATS = ("F16", "BF16", "F32", "F64")  # Importing JAX teaches NumPy bfloat16.
-# NumPy parses a header as a Python literal, and lets the parser's errors through.
-_NO_ARRAY = (*UNREADABLE, SyntaxError, TokenError, safetensors.SafetensorError)
 
 Index = tuple[slice, ...]
 
@@ -106,7 +103,7 @@ def _readable(name: str) -> Iterator[None]:
         yield
     except UserError:
         raise
-    except _NO_ARRAY as error:
+    except (*UNREADABLE, safetensors.SafetensorError) as error:
         raise UserError(
             f"{name}: cannot be read as an array ({first_line(error)}). Save one array of "
             "numbers in it, with np.save or safetensors."

@@ -1,10 +1,11 @@
 """Decodes the next few videos in threads of their own, while a model works on the present one."""
 
 import collections
-import itertools
+import contextlib
+import queue
+import threading
 from collections.abc import Generator, Iterable, Iterator
-from concurrent.futures import Executor, ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 VIDEOS_AHEAD, FRAMES_AHEAD = 3, 32
 
@@ -20,29 +21,52 @@ def prefetched(
     Only the frames are read in other threads. An error among them is raised where it would have
     been. A video's frames are valid until the next video is asked for.
     """
-    started: collections.deque[tuple[Key, Iterator[Item], Executor]] = collections.deque()
+    started: collections.deque[tuple[Key, _Reader[Item]]] = collections.deque()
     remaining = iter(videos)
     try:
         while True:
-            for key, frames in itertools.islice(remaining, ahead - len(started)):
-                thread: Executor = ThreadPoolExecutor(1)
-                started.append((key, _read_ahead(iter(frames), thread), thread))
+            while len(started) < ahead and (video := next(remaining, None)):
+                started.append((video[0], _Reader(video[1])))
             if not started:
                 return
-            yield started[0][:2]
-            started.popleft()[2].shutdown(cancel_futures=True)
+            yield started[0][0], iter(started[0][1])
+            started.popleft()[1].close()
     finally:
-        for *_, thread in started:  # One that is inside a decoder when Python exits could crash it.
-            thread.shutdown(cancel_futures=True)
+        for _, reader in started:
+            reader.close()
 
 
-def _read_ahead(items: Iterator[Item], thread: Executor) -> Iterator[Item]:
-    """Starts to read items in a thread, which stays at most FRAMES_AHEAD ahead of their user."""
-    end = object()
-    coming = collections.deque(thread.submit(next, items, end) for _ in range(FRAMES_AHEAD))
+class _Reader(Generic[Item]):
+    """Reads an iterable in a thread, and stays at most FRAMES_AHEAD items ahead of its user."""
 
-    def take() -> Any:
-        coming.append(thread.submit(next, items, end))
-        return coming.popleft().result()
+    def __init__(self, items: Iterable[Item]) -> None:
+        # Each entry is (item, None), or else (None, the exception that ended the items).
+        self._queue: queue.Queue[tuple[Any, BaseException | None]] = queue.Queue(FRAMES_AHEAD)
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._fill, args=[items], daemon=True)
+        self._thread.start()
 
-    return itertools.takewhile(lambda x: x is not end, (take() for _ in itertools.count()))
+    def __iter__(self) -> Iterator[Item]:
+        while True:
+            item, end = self._queue.get()
+            if isinstance(end, StopIteration):
+                return
+            if end:
+                raise end
+            yield item
+
+    def close(self) -> None:
+        """Ends the thread. One that is inside a decoder when Python exits could crash it."""
+        self._closed.set()
+        with contextlib.suppress(queue.Empty):
+            while True:  # This makes room for what the thread may be waiting to put.
+                self._queue.get_nowait()
+        self._thread.join()
+
+    def _fill(self, items: Iterable[Item]) -> None:
+        try:
+            iterator = iter(items)
+            while not self._closed.is_set():
+                self._queue.put((next(iterator), None))
+        except BaseException as end:
+            self._queue.put((None, end))

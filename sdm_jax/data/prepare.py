@@ -167,9 +167,11 @@ def _pending(folder: Path, videos: Sequence[Video], cuts: bool = False) -> dict[
 
 
 def _refuse_large(folder: Path, wanted: dict[str, Any], source: Source, command: str) -> None:
-    count = len(_pending(folder / source.name, source.videos()))
+    videos = source.videos()
+    count = len(_pending(folder / source.name, videos))
     training_fields = next(iter(layout(wanted).values()))
-    size = count * source.typical_frames * count_bytes(training_fields[0])
+    frames = source.expected_frames(wanted["fps"]) * count / len(videos) if count else 0
+    size = frames * count_bytes(training_fields[0])
     if size > SMALL_BYTES:
         raise UserError(
             f"{folder}: lacks {count:,} videos of {source.name!r}, about {size / 1e9:,.0f} GB. "

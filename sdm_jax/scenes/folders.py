@@ -125,8 +125,7 @@ class ClipFolder(abc.ABC, Generic[Clip]):
         if not os.access(path, os.R_OK):
             raise UserError(f"{path}: is not rendered yet, or may not be read. Run {render}.")
         damaged = f"{path}: is cut short or damaged. Delete it and run {render}."
-        # For some wrong bytes, zipfile raises a RuntimeError.
-        with named_damage(damaged, RuntimeError), zipfile.ZipFile(path) as archive:
+        with named_damage(damaged), zipfile.ZipFile(path) as archive:
             # Reading a member whole checks its CRC before NumPy parses it.
             return {name: np.load(io.BytesIO(archive.read(f"{name}.npy"))) for name in names}
 

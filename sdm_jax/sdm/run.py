@@ -15,11 +15,12 @@ from sdm_jax.data.mix import Stream
 from sdm_jax.data.projection import Projection
 from sdm_jax.data.shares import check_clip_length, shares
 from sdm_jax.data.sources import kubric, procedural, registry
+from sdm_jax.data.sources.registry import needs_substitute
 from sdm_jax.data.sources.source import Source
 from sdm_jax.data.store import Store
 from sdm_jax.errors import UserError
 from sdm_jax.scenes.synthetic.recipe import PROBE_SPLITS, SPLITS
-from sdm_jax.sdm import loading, priors, probe_results, run_readouts, substitute
+from sdm_jax.sdm import loading, priors, probe_results, run_readouts
 from sdm_jax.sdm.exports import describe
 from sdm_jax.sdm.model import SDM
 from sdm_jax.sdm.task import SdmTask
@@ -52,11 +53,11 @@ class SdmRun(Run):
     def sources(self) -> list[Source]:
         """Opens the sources, after settling the mix and before settling the feed."""
         config, earlier = self.config, self.earlier
-        self._substitute = substitute.FIELD in earlier if earlier else substitute.is_needed(config)
+        self._substitute = registry.PAPERS_MIX in earlier if earlier else needs_substitute(config)
         if self._substitute:
             if "data.mix" not in chosen_keys(config):
-                config.data.mix = substitute.MIX
-            log.warning(substitute.NOTICE, " and ".join(shares(config)))
+                config.data.mix = registry.SUBSTITUTE_MIX
+            log.warning(registry.SUBSTITUTE_NOTICE, " and ".join(shares(config)))
         self._sources = registry.training_sources(config)
         backbone = self._parent.backbone if self._parent else prepare.open_backbone(config)
         if (feed := config.data.feed) == feeds.AUTO:
@@ -85,7 +86,7 @@ class SdmRun(Run):
 
     def facts(self, store: Store | None) -> Record:
         digests = loading.digests(self._backbone, store.projection if store else None)
-        return dict(features=digests) | ({substitute.FIELD: False} if self._substitute else {})
+        return dict(features=digests) | ({registry.PAPERS_MIX: False} if self._substitute else {})
 
     def start(self, store: Store | None, streams: Sequence[Stream], mesh: Mesh) -> Start:
         workdir, parent, earlier = self.workdir, self._parent, self.earlier

@@ -22,8 +22,8 @@ from sdm_jax.training import lease
 METRICS, TENSORBOARD = "metrics.jsonl", "tensorboard"
 SYNC_SECONDS = 30
 
-RUN_ID = "wandb_id.txt"  # It lets a resumed run continue its own charts.
-FINISH_SECONDS = 60  # The last upload may take this long. `wandb sync --include-online` ends it.
+WANDB_ID_FILE = "wandb_id.txt"  # It lets a resumed run continue its own charts.
+WANDB_FINISH_SECONDS = 60  # for the last upload; `wandb sync --include-online` completes one
 
 
 def read_metrics(workdir: Path) -> list[dict[str, float]]:
@@ -118,20 +118,20 @@ class WandbLog:
         import wandb
 
         self._workdir = workdir
-        if not (workdir / RUN_ID).exists():
-            write_atomically(workdir / RUN_ID, secrets.token_hex(8).encode())
+        if not (workdir / WANDB_ID_FILE).exists():
+            write_atomically(workdir / WANDB_ID_FILE, secrets.token_hex(8).encode())
         entity, _, project = config.wandb.rpartition("/")
         try:
             self._run = wandb.init(
                 entity=entity or None,
                 project=project,
-                id=(workdir / RUN_ID).read_text().strip(),
+                id=(workdir / WANDB_ID_FILE).read_text().strip(),
                 name="/".join(absolute(workdir).parts[-2:]),
                 dir=tempfile.gettempdir() if in_bucket(workdir) else workdir,
                 config=config.to_dict(),
                 resume="allow",
                 allow_val_change=True,
-                settings=wandb.Settings(console="off", finish_timeout=FINISH_SECONDS),
+                settings=wandb.Settings(console="off", finish_timeout=WANDB_FINISH_SECONDS),
             )
         except wandb.Error as error:
             raise UserError(

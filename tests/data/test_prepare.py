@@ -10,6 +10,7 @@ from unittest import mock
 import jax
 import numpy as np
 import pytest
+from PIL import Image
 
 import sdm_jax
 from sdm_jax.config import load_config
@@ -18,6 +19,7 @@ from sdm_jax.data.projection import Projection
 from sdm_jax.data.sources import registry
 from sdm_jax.errors import UserError
 from tests.helpers import own_videos, prepared, snapshot, write_video, write_videos
+from tests.videos import write
 
 LENGTHS = [3, 40, 1, 7, 33, 5]
 
@@ -250,3 +252,16 @@ def test_two_hosts_that_start_a_store_use_one_projection(overrides, monkeypatch,
 def test_a_file_system_with_no_locks_holds_a_store(overrides, monkeypatch):
     monkeypatch.setattr(fcntl, "flock", mock.Mock(side_effect=OSError(errno.ENOLCK, "No locks")))
     assert prepared(overrides)[1].table("videos").frames.tolist() == LENGTHS
+
+
+@pytest.mark.parametrize("kind", ["file", "images"])
+def test_a_few_long_videos_are_a_large_job(tmp_path, monkeypatch, kind):
+    frames = np.zeros((30, 32, 32, 3), np.uint8)  # At one every 10 s, a store takes about 600.
+    (video := tmp_path / "videos" / "long").mkdir(parents=True)
+    if kind == "file":
+        write(video / "a.mkv", frames, millis=range(0, 300_000, 10_000))
+    for i, frame in enumerate(frames if kind == "images" else ()):
+        Image.fromarray(frame).save(video / f"{i}.png")
+    monkeypatch.setattr(prepare, "SMALL_BYTES", 500 * 16 * 64)  # frames, patches and channels
+    with pytest.raises(UserError, match="lacks 1 videos .* Run `sdm extract`"):
+        prepared(own_videos(tmp_path) | {"data.source_fps": 0.1})

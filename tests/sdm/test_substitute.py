@@ -6,9 +6,9 @@ import shutil
 import pytest
 
 from sdm_jax.config import chosen_keys, flatten, load_config
+from sdm_jax.data.sources import registry
 from sdm_jax.main import main
 from sdm_jax.scenes.world import raycast
-from sdm_jax.sdm import substitute
 from tests.helpers import HALF_MODEL, figures, flags, write_videos
 
 
@@ -59,8 +59,8 @@ def test_it_streams_scenes_resumes_and_is_probed_with_no_features(tmp_path, monk
 )
 def test_any_of_the_papers_data_or_its_mix_by_name_rules_it_out(tmp_path, overrides):
     root = {"data.root": str(tmp_path)}
-    assert substitute.is_needed(load_config("sdm", root))
-    assert not substitute.is_needed(load_config("sdm", root | overrides))
+    assert registry.needs_substitute(load_config("sdm", root))
+    assert not registry.needs_substitute(load_config("sdm", root | overrides))
 
 
 def test_a_machine_with_some_of_the_data_is_refused(tmp_path, refusal):

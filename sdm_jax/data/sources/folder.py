@@ -23,7 +23,7 @@ from sdm_jax.video import looks
 from sdm_jax.video.containers import open_container
 from sdm_jax.video.cuts import MarkedVideo
 from sdm_jax.video.images import animation_kind, list_images
-from sdm_jax.video.reading import applied_rate, iter_frames
+from sdm_jax.video.reading import applied_rate, iter_frames, stated_seconds
 
 VIDEO_SUFFIXES = (
     *(".3g2", ".3gp", ".asf", ".avi", ".dv", ".f4v", ".flv", ".gif", ".h264", ".h265", ".hevc"),
@@ -56,12 +56,13 @@ class Folder(Source):
 
     def expected_frames(self, fps: float) -> float:
         def frames(video: Video) -> float:
-            with (
-                contextlib.suppress(av.FFmpegError, OSError, TypeError, UserError),
-                open_container(self.root / video.name) as container,
-            ):
-                return container.duration / av.time_base * fps  # type: ignore[operator]
-            return self.typical_frames  # An image folder, for example, states no length.
+            path = self.root / video.name
+            with contextlib.suppress(av.FFmpegError, OSError, TypeError, UserError):
+                if path.is_dir():
+                    return stated_seconds(path, self.source_fps) * fps
+                with open_container(path) as container:
+                    return container.duration / av.time_base * fps  # type: ignore[operator]
+            return self.typical_frames  # A raw stream, for example, states no length.
 
         videos = self.videos()
         return len(videos) * statistics.fmean(map(frames, videos[:: len(videos) // SAMPLED + 1]))

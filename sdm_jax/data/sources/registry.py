@@ -1,4 +1,4 @@
-"""Opens the sources that a config mixes."""
+"""Opens the sources that a config mixes, and says when our scenes stand in for the paper's data."""
 
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ml_collections import ConfigDict
 
+from sdm_jax.config import chosen_keys
 from sdm_jax.data.feeds import AUTO, store_folder
 from sdm_jax.data.shares import OWN, check_clip_length, shares
 from sdm_jax.data.sources import dl3dv, features, kubric, procedural, ssv2
@@ -16,6 +17,14 @@ from sdm_jax.data.store import INDEX
 from sdm_jax.errors import AbsentError, UserError
 
 Factory = Callable[[ConfigDict], Source]
+
+PAPERS_SOURCES = {"kubric", "ssv2", "dl3dv"}
+SUBSTITUTE_MIX = "world,synthetic"
+PAPERS_MIX = "papers_mix"  # This field of a run's record is false on the substitute, or is absent.
+SUBSTITUTE_NOTICE = (
+    "This is not the paper's mix: Kubric, SSv2 and DL3DV were absent when the run began, so it "
+    "trains on %s. docs/reproducing.md says how to get the paper's data."
+)
 
 
 def own_videos(
@@ -91,3 +100,18 @@ def training_sources(
             f"Or train on other data, such as --config.data.mix={other}."
         )
     return sources
+
+
+def needs_substitute(config: ConfigDict) -> bool:
+    """Returns whether the default mix is unchanged, and none of its data is set or rendered."""
+    data, kubric = config.data, config.data.kubric
+    roots = [
+        Path(data.root).expanduser(),
+        *(store_folder(config, x) for x in ("features", "frames")),
+    ]
+    return (
+        "data.mix" not in chosen_keys(config)
+        and shares(config).keys() >= PAPERS_SOURCES
+        and not any([data.ssv2, data.dl3dv, kubric.folder, kubric.objects, kubric.backgrounds])
+        and not any((root / "kubric").exists() for root in roots)
+    )

@@ -140,7 +140,7 @@ class Example:
         timed = ((t / self.fps, file) for t, file in enumerate(self.images))
         for file in pick_by_time(timed, fps):
             fault = f"{self.place}: has a frame that is no image. Prepare the dataset again."
-            with named_damage(fault, SyntaxError, Image.DecompressionBombError):
+            with named_damage(fault, Image.DecompressionBombError):
                 image = Image.open(io.BytesIO(file)).convert("RGB")
             yield np.array(images.resize_image(image, size))
 

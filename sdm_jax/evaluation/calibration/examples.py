@@ -37,11 +37,11 @@ MIRRORED = dict(camera=np.array([-1, 1, 1, -1, 1, -1]), object=np.array([-1, 1, 
 
 Read = Callable[[str, int], Any]  # It gives a scene's features [T, N, C], by its split and index.
 
-FRAMES = 4
-CHUNK = 100  # The tokens of this many scenes are fitted at once.
+SIMULATED_FRAMES = 4
+SIMULATED_CHUNK = 100  # The tokens of this many scenes are fitted at once.
 FIRST_INDEX = 10**8  # Simulated scenes are training scenes numbered past any that is rendered.
 # This is the typical error of a good match between nearby places, as a fraction of the frame.
-NOISE = 0.0013
+MATCH_NOISE = 0.0013
 
 
 class Examples(NamedTuple):
@@ -124,16 +124,18 @@ def camera_examples(scenes: int, width: int, patches: int) -> Examples:
     """Simulates examples from static scenes, each played forwards and backwards.
 
     Args:
-        scenes: The number of scenes, each of which has FRAMES frames.
+        scenes: The number of scenes, each of which has SIMULATED_FRAMES frames.
         width: The width D of a token.
         patches: The number N of patches in a frame.
     """
     rng, tokens, motions = np.random.default_rng(0), [], []
-    for start in tqdm(range(0, scenes, CHUNK), "Simulating", unit="hundred", mininterval=1):
+    for start in tqdm(
+        range(0, scenes, SIMULATED_CHUNK), "Simulating", unit="hundred", mininterval=1
+    ):
         flows = []
-        for index in range(start, min(start + CHUNK, scenes)):
+        for index in range(start, min(start + SIMULATED_CHUNK, scenes)):
             generator = layout.generator("train", FIRST_INDEX + index)
-            scene = layout.draw_layout(generator, Label.STATIC_SCENE, FRAMES)
+            scene = layout.draw_layout(generator, Label.STATIC_SCENE, SIMULATED_FRAMES)
             depth, movers = raycast.depth_and_movers(scene, math.isqrt(patches))
             clip = truth.Geometry.of(scene, depth, movers)
             for order in (slice(None), slice(None, None, -1)):
@@ -199,7 +201,7 @@ def _add_matching_noise(
     confidence = (in_view / (1 + np.exp(-logits)))[..., None]
     speed = np.linalg.norm(true.clip(-1, 1), axis=-1, keepdims=True)
     # The matches of a frame with itself are nearly exact.
-    level = noise * NOISE * np.exp(rng.normal(0, 0.5, (pairs, 1, 1)))
+    level = noise * MATCH_NOISE * np.exp(rng.normal(0, 0.5, (pairs, 1, 1)))
     std = level * (np.tanh(500 * speed) + 15 * speed)
     noisy = true.clip(-1, 1) + rng.normal(size=true.shape) * std / np.sqrt(confidence + 0.05)
     return noisy.astype(np.float32), (confidence * [0.5, 0, 0.5]).astype(np.float32)

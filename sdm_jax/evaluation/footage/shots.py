@@ -131,11 +131,8 @@ def _labels(table: Path, shots: Mapping[float, Mapping[str, str]]) -> list[Row]:
     labels: list[dict[str, Any]] = []
     for (start, row), following in zip(shots.items(), [*shots, math.inf][1:], strict=True):
         end, objects = row.get("end_s", ""), row.get("objects", "")
-        if not re.fullmatch(r"(\d+[.,]?\d*|[.,]\d+)?", end) or objects not in (
-            "",
-            "still",
-            "moving",
-        ):
+        is_time = re.fullmatch(r"(\d+[.,]?\d*|[.,]\d+)?", end)
+        if not is_time or objects not in ("", "still", "moving"):
             raise UserError(
                 f"{table}: the shot of {row['video']} at {start:g} s needs a number or nothing as "
                 "end_s, and still, moving or nothing as objects."

@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from sdm_jax.config import flatten
+from sdm_jax.data.sources import registry
 from sdm_jax.errors import UserError
 from sdm_jax.evaluation.probemotion.evaluate import BALANCED, differing_keys
 from sdm_jax.evaluation.probemotion.tables import PUBLISHED
 from sdm_jax.evaluation.probemotion.tasks.classes import BY_FILM
-from sdm_jax.sdm import loading, probe_results, substitute
+from sdm_jax.sdm import loading, probe_results
 from sdm_jax.sdm.probe_results import Score
 from sdm_jax.training import workdir
 
@@ -109,7 +110,7 @@ def _read(run: Path) -> tuple[dict[str, Any], list[Score]]:
     """Returns a finished run's config, and its scores at each task's standard clip length."""
     record, step = loading.read_run(run), workdir.saved_step(run)
     config = record["config"]
-    if substitute.FIELD in record:
+    if registry.PAPERS_MIX in record:
         raise UserError(f"{run}: was not trained on the paper's mix, whose data was absent.")
     if step < config["steps"]:
         raise UserError(f"{run}: is at step {step} of {config['steps']}. Finish it, and probe it.")
