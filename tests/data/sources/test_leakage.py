@@ -9,7 +9,7 @@ from sdm_jax.data import mix
 from sdm_jax.data.shares import shares
 from sdm_jax.data.sources import registry
 from sdm_jax.errors import UserError
-from sdm_jax.evaluation.probemotion.tasks import registry as tasks
+from sdm_jax.evaluation.probemotion import tasks
 from tests import downloads
 from tests.helpers import prepared, write_frames, write_video, write_videos
 from tests.pictures import pan
