@@ -26,7 +26,6 @@ def get_config() -> ConfigDict:
     config.keep_checkpoints = 3
     config.deterministic = False
     config.fast_compile = False
-    config.plain_reductions = True  # On a CPU, reductions use XLA's own loops, not YNNPACK's.
     config.profile_steps = ()
     config.wandb = ""  # a Weights & Biases project to log to as well, as PROJECT or ENTITY/PROJECT
 

@@ -3,7 +3,8 @@
 motion = sdm_jax.load().encode("clip.mp4")
 """
 
-import importlib
+import importlib.metadata
+import os
 from typing import TYPE_CHECKING, Any
 
 from sdm_jax.errors import UserError
@@ -17,6 +18,12 @@ __all__ = ["UserError", "load", "load_backbone", "read_video"]
 
 # Imported on first use, so that the model and the step run where only JAX is installed.
 _HOMES = dict(load="sdm.loading", load_backbone="backbones.loading", read_video="video.reading")
+
+# On a CPU, jaxlib 0.10 gives sums to YNNPACK, which gets some of them wrong. This leaves it only
+# the matmuls. XLA reads its flags once, when the first device is used.
+_FUSIONS, _given = "--xla_cpu_experimental_ynn_fusion_type", os.getenv("XLA_FLAGS", "")
+if importlib.metadata.version("jaxlib").startswith("0.10.") and _FUSIONS not in _given:
+    os.environ["XLA_FLAGS"] = f"{_given} {_FUSIONS}=individual_dot".strip()
 
 
 def __getattr__(name: str) -> Any:

@@ -12,11 +12,14 @@ from tests.startup import sitecustomize
 
 ROOT = Path(__file__).parents[1]
 
+_own = re.findall(r"\S+ynn_fusion_type\S+", os.getenv("XLA_FLAGS", ""))  # The package sets this.
+_one_part = "--xla_cpu_parallel_codegen_split_count=1"
+
 # Set in the environment, so that the commands that tests start get them too. Compiling takes most
 # of the tests' time, so it is made cheap, and done once for all processes and later runs.
 SETTINGS = dict(
     JAX_PLATFORMS="cpu",
-    XLA_FLAGS=" ".join([*XLA_FLAGS["fast_compile"], "--xla_cpu_parallel_codegen_split_count=1"]),
+    XLA_FLAGS=" ".join([*_own, *XLA_FLAGS["fast_compile"], _one_part]),
     JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0",
     # Python's stack would slow lowering, and part the cache's keys wherever scopes are in them.
     JAX_TRACEBACK_IN_LOCATIONS_LIMIT="0",

@@ -166,7 +166,7 @@ def _as_run(config: ConfigDict, workdir: Path) -> Workload:
     from sdm_jax.training.workdir import read_record
 
     record = read_record(workdir, model_name(config))
-    config.update(record["config"])
+    config.update({key: x for key, x in record["config"].items() if key in config})
     config.batch_size //= record["devices"]
     config.mesh.fsdp = 1
     return workload_class(config).of_run(config, record, jax.devices()[:1])

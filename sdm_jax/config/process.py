@@ -15,7 +15,6 @@ XLA_FLAGS = dict(  # by the config key that turns each on
 )
 if importlib.metadata.version("jaxlib").startswith("0.10."):  # XLA aborts on a flag that it lacks.
     XLA_FLAGS["fast_compile"].append("--xla_cpu_use_fusion_emitters=false")
-    XLA_FLAGS["plain_reductions"] = ["--xla_cpu_experimental_ynn_fusion_type=individual_dot"]
 
 log = logging.getLogger(__name__)
 

@@ -49,6 +49,9 @@ def attend(
     if flash:
         return jax.nn.dot_product_attention(q, k, v, mask=visible, implementation="cudnn")
     if q.shape[1] <= FEW_TOKENS and visible is None:  # XLA fuses these products, unlike matmuls.
+        # For one clip on a CPU, jaxlib 0.10.2 would fuse the split into heads too, and sum wrongly.
+        apart = jax.lax.optimization_barrier
+        q, k, v = jax.lax.platform_dependent((q, k, v), cpu=apart, default=lambda x: x)
         logits = (q[:, :, None].astype(jnp.float32) * k[:, None]).sum(axis=-1, keepdims=True)
         weights = nn.softmax(logits * q.shape[-1] ** -0.5, axis=2)  # [B, L, L, H, 1]
         return (weights * v[:, None]).sum(axis=2).astype(v.dtype)

@@ -1,5 +1,8 @@
 import importlib.metadata
+import os
 import re
+import subprocess
+import sys
 import tomllib
 from pathlib import Path
 from unittest import mock
@@ -46,3 +49,17 @@ def test_two_cudas_in_one_environment_are_named(tmp_path, monkeypatch, installed
     process.set_up(config)
     names = tuple(f"nvidia-{x}" for x in installed)
     assert [call.args[1:] for call in log.warning.call_args_list] == [names] * warned
+
+
+def test_a_program_that_imports_the_package_gets_right_sums():
+    """Without the package's flag, jaxlib 0.10.2 is off by more than 1."""
+    program = """if True:
+        import sdm_jax, jax, numpy as np
+        def products(x, split):
+            q, k, _ = (y.reshape(1, 5, 12, 64) for y in split(x, 3, axis=-1))
+            return (q[:, :, None] * k[:, None]).sum(axis=-1, keepdims=True)
+        x = np.random.default_rng(0).normal(size=(1, 5, 2304)).astype(np.float32)
+        found = jax.jit(products, static_argnums=1)(x, jax.numpy.split)
+        np.testing.assert_allclose(found, products(x, np.split), atol=1e-4)
+    """
+    subprocess.run([sys.executable, "-c", program], env=os.environ | dict(XLA_FLAGS=""), check=True)

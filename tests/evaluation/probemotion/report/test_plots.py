@@ -12,8 +12,7 @@ from tests.evaluation.probemotion.report import invented
 @pytest.fixture
 def as_axes(monkeypatch):
     """Makes the plots return their axes."""
-    for module in (page, report):
-        monkeypatch.setattr(module, "to_svg", lambda axes: axes)
+    monkeypatch.setattr(page, "to_svg", lambda axes: axes)
 
 
 def lines(axes):
