@@ -16,8 +16,9 @@ from sdm_jax.sdm.workload import SdmWorkload
 # The estimate of a step's memory may be this much of a device's, or of the host's. A CPU needs
 # about twice the estimate, for the float32 copies of its products' operands.
 DEVICE_SHARE, CPU_SHARE = 0.9, 0.3
-# A step that would fit with this many times the bytes of its maps is not worth tracing.
+# A step that would fit with this many times the bytes of its maps is not worth tracing,
 SURELY_FITS = 4_000
+LARGE = 32e9  # unless that is more than this, since it may then be too slow for a CPU.
 SLOW_FLOPS = 50e9  # A CPU is too slow for a model that needs more for each clip.
 # On such a CPU, the default evaluations and readouts would each add hours to a short trial.
 LESS_WORK = {"eval_at_start": False, "eval_clips": 8, "readouts.fit": False}
@@ -36,7 +37,7 @@ def fit_to_devices(config: ConfigDict, earlier: dict[str, Any] | None, backbone:
     patches, channels = map_shape(config.features, backbone.vit)
     clips, memory = config.batch_size // jax.device_count(), _device_bytes()
     numbers = clips * config.data.frames * patches * max(channels, config.model.width)
-    if SURELY_FITS * numbers < memory:
+    if SURELY_FITS * numbers < min(memory, LARGE):
         return
     chosen, workload = chosen_keys(config), SdmWorkload(config, jax.devices(), vit=backbone.vit)
     if "speed.accumulate" not in chosen:

@@ -43,7 +43,8 @@ def interleave(jobs: Mapping[str, Job], rounds: int) -> dict[str, list[float]]:
     """Returns each job's seconds in each round. Every job must have run once already."""
     timings: dict[str, list[float]] = {name: [] for name in jobs}
     for i in range(rounds):
-        log.info("Round %d of %d", i + 1, rounds)
+        if rounds > 1:
+            log.info("Round %d of %d", i + 1, rounds)
         for name, job in jobs.items():
             seconds = job.seconds()
             if seconds < MIN_SECONDS:

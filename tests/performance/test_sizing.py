@@ -61,3 +61,11 @@ def test_a_slow_cpu_fits_readouts_only_if_asked(monkeypatch, untraced, chosen):
     tiny = {"features.backbone": "random", "data.feed": "frames", "features.dtype": "float32"}
     monkeypatch.setattr(sizing, "SURELY_FITS", float("inf"))
     assert fitted(load_config("sdm", tiny | chosen)).readouts.fit == bool(chosen)
+
+
+def test_a_slow_cpu_is_noticed_however_much_memory_it_has(monkeypatch, untraced):
+    monkeypatch.setattr(sizing, "_device_bytes", lambda: 1e18)
+    monkeypatch.setattr(sizing, "SLOW_FLOPS", -1)
+    monkeypatch.setattr(sizing, "_warn_of_time", lambda *_: None)
+    tiny = {"features.backbone": "random", "data.feed": "frames", "features.dtype": "float32"}
+    assert not fitted(load_config("sdm", tiny)).readouts.fit
