@@ -105,8 +105,8 @@ def movie(target: Path | BinaryIO, fps: float) -> Iterator[Callable[[Image.Image
         stream = container.add_stream("h264", Fraction(fps).limit_denominator(1000))
 
         def add(page: Image.Image) -> None:
-            if not stream.codec_context.is_open:
-                stream.width, stream.height = page.size
+            if not (codec := stream.codec_context).is_open:
+                codec.width, codec.height = page.size
             container.mux(stream.encode(av.VideoFrame.from_image(page)))
 
         yield add

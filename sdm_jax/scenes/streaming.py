@@ -110,9 +110,8 @@ class Streamed(abc.ABC):
 
     def traced(self, count: int, frames: int, device: Any) -> jax.stages.Traced:
         """Returns the program of `render` for `count` clips of so many frames."""
-        there = functools.partial(
-            jax.ShapeDtypeStruct, sharding=jax.sharding.SingleDeviceSharding(device)
-        )
+        sharding = jax.sharding.make_single_device_sharding(device)
+        there = functools.partial(jax.ShapeDtypeStruct, sharding=sharding)
         scene = self.draw("train", 0, np.arange(frames))
         scenes = jax.tree.map(lambda x: there((count, *x.shape), x.dtype), scene)
         return _render.trace(self, scenes, there((self.texels,), np.uint32))

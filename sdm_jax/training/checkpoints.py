@@ -129,7 +129,7 @@ class Checkpoints:
 
 def restore_params(folder: Path, step: int, shapes: Any) -> Any:
     """Reads one checkpoint's weights onto this host's first device, without the optimiser's."""
-    device = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+    device = jax.sharding.make_single_device_sharding(jax.local_devices()[0])
     placed = jax.tree.map(lambda x: x.update(sharding=device), shapes)
     with contextlib.closing(Checkpoints(folder)) as checkpoints:
         return checkpoints.restore(step, params=placed)["params"]

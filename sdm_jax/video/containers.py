@@ -7,6 +7,7 @@ and FFmpeg stops without a word where one MP4 was appended to another.
 
 import collections
 import itertools
+import math
 import os
 import struct
 from collections.abc import Iterator
@@ -47,6 +48,7 @@ _FIRST_BOXES = (b"ftyp", b"moov", b"mdat", b"wide", b"free", b"styp")
 _ASF_HEADER, _ASF_DATA = bytes.fromhex("3026b2758e66cf11"), bytes.fromhex("3626b2758e66cf11")
 _SAMPLE_ENTRY_BYTES = 78  # These come before the boxes of an MP4 video sample entry.
 _LARGEST_OGG_PAGE = 65307
+_LAST_BYTES = {b"GIF8": b"\0;", b"\x89PNG": b"IEND", b"\xff\xd8": b"\xff\xd9"}  # GIF, APNG, MJPEG
 
 Margins = tuple[int, int, int, int]  # the pixels to remove at the left, top, right and bottom
 NO_MARGINS: Margins = (0, 0, 0, 0)
@@ -94,9 +96,13 @@ def main_track(
     streams = [x for x in streams if x.codec_context is not None]
     if not streams:
         raise UserError(f"{path}: uses a codec that PyAV cannot decode. Convert it to H.264.")
-    stream = max(streams, key=lambda x: (Disposition.default in x.disposition, x.width * x.height))
-    check_frame_size(path, stream.width, stream.height)
+    stream = max(streams, key=lambda x: (Disposition.default in x.disposition, math.prod(_size(x))))
+    check_frame_size(path, *_size(stream))
     return stream
+
+
+def _size(stream: av.VideoStream) -> tuple[int, int]:
+    return stream.codec_context.width, stream.codec_context.height
 
 
 def _moving_tracks(container: InputContainer, indices: list[int]) -> set[int]:
@@ -248,7 +254,7 @@ def _stream_is_cut(file: BinaryIO, size: int) -> bool:
         if len(page) < 27 or not page[5] & 4:
             return True
         return len(page) < 27 + page[26] + sum(page[27 : 27 + page[26]])
-    for opening, closing in ((b"GIF8", b"\0;"), (b"\xff\xd8", b"\xff\xd9")):  # GIF and raw MJPEG
+    for opening, closing in _LAST_BYTES.items():
         if head.startswith(opening):
             return closing not in _bytes_at(file, max(size - 64, 0), 64)
     for first, packet in ((0, 188), (4, 192)):  # MPEG-TS is made of packets of one size.

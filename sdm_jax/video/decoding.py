@@ -205,11 +205,11 @@ def _track_pictures(
 
     `offsets` receives the first and last offset of each video track's packets, by track number.
     """
-    nth = list(container.streams.video).index(stream)
+    nth, codec = list(container.streams.video).index(stream), stream.codec_context
     track = _Track(
         stream.sample_aspect_ratio or Fraction(1),
-        track_margins(path, start, stream.id, nth, stream.width, stream.height),
-        stream.codec_context.name,
+        track_margins(path, start, stream.id, nth, codec.width, codec.height),
+        codec.name,
         container.format.name,
         has_flag(container, "ts_discont"),
         is_untimed(container, stream),
