@@ -11,12 +11,35 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from sdm_jax.layers.matmul import unfused_on_a_cpu
+
 EPSILON = 1e-6  # It is added to a variance.
+
+
+def add_bias(x: jax.Array, bias: jax.Array) -> jax.Array:
+    """Returns x + bias in float32, so that the bias's gradient is summed in float32 too."""
+    return x.astype(jnp.float32) + (_in_every_row(bias, x.shape) if bias.ndim == 1 else bias)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
+def _in_every_row(bias: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    return jnp.broadcast_to(bias, shape)
+
+
+_in_every_row.defvjp(
+    lambda bias, shape: (_in_every_row(bias, shape), None),
+    lambda shape, _, gradient: (_sum_of_rows(gradient),),
+)
+
+
+def _sum_of_rows(x: jax.Array) -> jax.Array:
+    """Sums [..., D] to float32 [D]. On a CPU, a sum over several axes takes ten times as long."""
+    return unfused_on_a_cpu(x.reshape(-1, x.shape[-1])).sum(axis=0, dtype=jnp.float32)
 
 
 def _gelu(x: jax.Array, bias: jax.Array) -> jax.Array:
     """Returns the exact GELU of x + bias. Flax's goes through erfc, which is far slower."""
-    wide = x.astype(jnp.float32) + bias
+    wide = add_bias(x, bias)
     return (wide * (0.5 + 0.5 * jax.lax.erf(wide * 0.5**0.5))).astype(x.dtype)
 
 
@@ -76,8 +99,8 @@ def _layer_norm_forward(x: jax.Array, scale: jax.Array, bias: jax.Array, dtype: 
 
 def _layer_norm_backward(dtype: DTypeLike, kept: Any, gradient: jax.Array) -> Any:
     x, scale, mean, gain = kept
-    (x, gradient), rows = _afresh((x, gradient)), tuple(range(x.ndim - 1))
-    of_scale, of_bias = (gradient * (x - mean) * gain).sum(rows), gradient.sum(rows, jnp.float32)
+    x, gradient = _afresh((x, gradient))
+    of_scale, of_bias = _sum_of_rows(gradient * (x - mean) * gain), _sum_of_rows(gradient)
     return _standardise_backward(x, gradient * scale), of_scale, of_bias
 
 

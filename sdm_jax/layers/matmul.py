@@ -1,9 +1,9 @@
 """A bfloat16 matmul that sums in float32, and gives float32 weights a float32 gradient.
 
-This module holds all of the layers' code that differs between devices. XLA uses a CPU's bfloat16
-instructions only for matrices that are stored row by row and, in older versions, only for a float32
-result. It widens any other bfloat16 product first, which then runs at a quarter of the speed. On
-a CPU without those instructions, its float32 product is half as fast again as its bfloat16 one.
+XLA uses a CPU's bfloat16 instructions only for matrices that are stored row by row and, in older
+versions, only for a float32 result. It widens any other bfloat16 product first, which then runs at
+a quarter of the speed. On a CPU without those instructions, its float32 product is half as fast
+again as its bfloat16 one.
 """
 
 import functools
@@ -56,6 +56,11 @@ def _stored_jvp(
         jax.lax.platform_dependent, cpu=on_a_cpu, cuda=_row_major, default=lambda x: x
     )
     return pin(*primals), pin(*tangents)
+
+
+def unfused_on_a_cpu(x: Any) -> Any:
+    """Returns `x`. For a CPU, XLA computes it whole before anything that uses it."""
+    return jax.lax.platform_dependent(x, cpu=jax.lax.optimization_barrier, default=lambda x: x)
 
 
 def _row_major(x: jax.Array) -> jax.Array:

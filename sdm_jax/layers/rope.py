@@ -34,10 +34,19 @@ def angles_3d(grid: tuple[int, int], pairs: int) -> tuple[np.ndarray, np.ndarray
 
 def rotate(x: jax.Array, angles: np.ndarray) -> jax.Array:
     """Rotates the channel pairs of heads [..., N, H, d] by angles [N, P] or [1, P]."""
-    angles = angles[:, None, None]
-    cos, sin = np.float32(np.cos(angles)), np.float32(np.sin(angles) * [[-1], [1]])
-    halves = x.reshape(*x.shape[:-1], 2, x.shape[-1] // 2)  # XLA fuses a swap, but not a join.
-    return stored((halves * cos + jnp.flip(halves, -2) * sin).astype(x.dtype).reshape(x.shape))
+    cos, sin = (np.float32(f(angles))[:, None] for f in (np.cos, np.sin))
+
+    def joined(x: jax.Array) -> jax.Array:
+        a, b = jnp.split(x, 2, axis=-1)
+        return jnp.concatenate([a * cos - b * sin, a * sin + b * cos], axis=-1).astype(x.dtype)
+
+    def swapped(x: jax.Array) -> jax.Array:
+        halves = x.reshape(*x.shape[:-1], 2, x.shape[-1] // 2)
+        turned = halves * cos[:, None] + jnp.flip(halves, -2) * np.stack([-sin, sin], axis=-2)
+        return turned.astype(x.dtype).reshape(x.shape)
+
+    # For a GPU, XLA fuses a swap but not a join. On a CPU, a swap takes ten times as long.
+    return stored(jax.lax.platform_dependent(x, cpu=joined, default=swapped))
 
 
 def _angles(positions: np.ndarray, pairs: int) -> np.ndarray:

@@ -11,8 +11,8 @@ from jax.typing import DTypeLike
 
 from sdm_jax.layers import rope
 from sdm_jax.layers.deferred import deferred
-from sdm_jax.layers.functions import gelu, layer_norm, softmax_parts
-from sdm_jax.layers.matmul import matmul, stored
+from sdm_jax.layers.functions import add_bias, gelu, layer_norm, softmax_parts
+from sdm_jax.layers.matmul import matmul, stored, unfused_on_a_cpu
 
 TOKEN_INIT = nn.initializers.normal(0.02)
 FEW_TOKENS = 8  # With so few, launching a kernel costs more than running it.
@@ -50,8 +50,7 @@ def attend(
         return jax.nn.dot_product_attention(q, k, v, mask=visible, implementation="cudnn")
     if q.shape[1] <= FEW_TOKENS and visible is None:  # XLA fuses these products, unlike matmuls.
         # For one clip on a CPU, jaxlib 0.10.2 would fuse the split into heads too, and sum wrongly.
-        apart = jax.lax.optimization_barrier
-        q, k, v = jax.lax.platform_dependent((q, k, v), cpu=apart, default=lambda x: x)
+        q, k, v = unfused_on_a_cpu((q, k, v))
         logits = (q[:, :, None].astype(jnp.float32) * k[:, None]).sum(axis=-1, keepdims=True)
         weights = nn.softmax(logits * q.shape[-1] ** -0.5, axis=2)  # [B, L, L, H, 1]
         return (weights * v[:, None]).sum(axis=2).astype(v.dtype)
@@ -133,8 +132,7 @@ def _by_rows(x: jax.Array, kernel: jax.Array, apart: bool = False) -> jax.Array:
 
 
 def _biased(y: jax.Array, bias: jax.Array, with_gelu: bool = False) -> jax.Array:
-    """Adds the bias in float32, so that its gradient is summed in float32 too."""
-    return deferred(gelu if with_gelu else lambda y, bias: (y + bias).astype(y.dtype), y, bias)
+    return deferred(gelu if with_gelu else lambda y, b: add_bias(y, b).astype(y.dtype), y, bias)
 
 
 class Mlp(nn.Module):
