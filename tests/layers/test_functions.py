@@ -54,3 +54,9 @@ def test_the_gradient_keeps_one_bfloat16_array(function):
     x = jax.ShapeDtypeStruct((64, 256), jnp.bfloat16)
     kept = jax.tree.leaves(jax.eval_shape(lambda x: jax.vjp(function, x)[1], x))
     assert [y.dtype for y in kept if y.size == x.size] == [jnp.bfloat16]
+
+
+def test_a_biass_gradient_sums_all_rows_in_float32():
+    x = jnp.ones((3, 7, 49, 2), jnp.bfloat16)  # bfloat16 cannot hold 1,029.
+    gradient = jax.grad(lambda b: functions.add_bias(x, b).astype(x.dtype).sum())(jnp.zeros(2))
+    assert gradient.tolist() == [1029, 1029]
