@@ -70,7 +70,8 @@ def _row_major(x: jax.Array) -> jax.Array:
 
 def _exportable_row_major(x: jax.Array) -> jax.Array:
     """Does the same for inference. It may cost a copy, but `jax.export` accepts it."""
-    return jax.lax.optimization_barrier(x.ravel()).reshape(x.shape)
+    flat = x.reshape(-1, x.shape[-1]) if x.ndim > 2 else x.ravel()  # Whole rows copy faster.
+    return jax.lax.optimization_barrier(flat).reshape(x.shape)
 
 
 def _product(a: jax.Array, b: jax.Array, dtype: DTypeLike, pin: Callable = _row_major) -> jax.Array:
