@@ -179,11 +179,11 @@ def test_test_time_training_lowers_the_videos_loss_and_leaves_the_run(
     (copy / "run.json").write_text(json.dumps(record))
     monkeypatch.setattr(Metrics, "write", lambda self, step, row: rows.append(row))
     video, before = write_video(tmp_path / "a.mkv", 3, seed=0), snapshot(copy)
-    for steps in (0, 150):  # After fewer, a batch's noise can hide the gain.
+    for steps in (0, 300):  # After fewer, a batch's noise can hide the gain.
         options = [f"--model={copy}", f"--out={tmp_path}/{steps}", f"--adapt-steps={steps}"]
         assert main(["reconstruct", str(video), *options]) == 0
-    assert rows[-1]["reprojection"] < 0.5 * rows[0]["reprojection"] and snapshot(copy) == before
-    assert len({(tmp_path / x / "transforms.json").read_text() for x in ("0", "150")}) == 2
+    assert rows[-1]["reprojection"] < 0.3 * rows[0]["reprojection"] and snapshot(copy) == before
+    assert len({(tmp_path / x / "transforms.json").read_text() for x in ("0", "300")}) == 2
     assert "stopped before it drew Gaussians" in capsys.readouterr().err
 
 
