@@ -34,7 +34,7 @@ def angles_3d(grid: tuple[int, int], pairs: int) -> tuple[np.ndarray, np.ndarray
 
 def rotate(x: jax.Array, angles: np.ndarray) -> jax.Array:
     """Rotates the channel pairs of heads [..., N, H, d] by angles [N, P] or [1, P]."""
-    cos, sin = (np.float32(f(angles))[:, None] for f in (np.cos, np.sin))
+    cos, sin = (f(angles)[:, None].astype(np.float32) for f in (np.cos, np.sin))
 
     def joined(x: jax.Array) -> jax.Array:
         a, b = jnp.split(x, 2, axis=-1)
