@@ -25,9 +25,6 @@ os.environ["JAX_NUM_CPU_DEVICES"] = "4"
 import orbax.checkpoint as ocp
 from tests.training.regression import train
 finalize = ocp.StandardCheckpointHandler.finalize
-
-
-
 def dying(handler, folder):
     if folder.parent.name.startswith("9"):
         os.kill(os.getpid(), signal.SIGKILL)
